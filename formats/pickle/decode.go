@@ -23,8 +23,8 @@ const (
 // Decode returns the value of a pickle.
 func Decode(data []byte) (any, error) { return DecodeWith(data, nil) }
 
-// DecodeWith is Decode, but passes each *Object and PersistentID to replace, innermost first,
-// and puts the result in its place.
+// DecodeWith is Decode, but passes each *Dict, *Object and PersistentID to replace, innermost
+// first, and puts the result in its place.
 func DecodeWith(data []byte, replace func(any) (any, error)) (any, error) {
 	if len(data) > MaxSize {
 		return nil, fmt.Errorf("pickle has %d bytes; the limit is %d", len(data), MaxSize)
@@ -113,7 +113,7 @@ func (d *decoder) build(n raw.Node) any {
 	case raw.FrozenSet:
 		return d.set(n, "frozenset")
 	case raw.Dict:
-		return d.dict(n)
+		return d.replaced(d.dict(n))
 	case raw.Call, raw.New:
 		return d.replaced(d.object(n))
 	case raw.PersistentID:
