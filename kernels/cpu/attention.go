@@ -1,0 +1,69 @@
+package cpu
+
+import "github.com/moeckpt/moeckpt/kernels"
+
+// Rotate implements kernels.Device.
+func (d *Device) Rotate(x kernels.Heads, cos, sin kernels.Matrix, interleaved bool) {
+	step, gap := 1, cos.Cols
+	if interleaved {
+		step, gap = 2, 1
+	}
+	if cos.Rows == 0 {
+		return
+	}
+	d.eachRow(x.Matrix, func(i int) {
+		cosines, sines := row(cos, i%cos.Rows), row(sin, i%cos.Rows)
+		for h := range x.Count {
+			values := head(x, i, h)
+			for j := range cosines {
+				first, second := &values[j*step], &values[j*step+gap]
+				a, b, c, s := float64(*first), float64(*second), float64(cosines[j]), float64(sines[j])
+				*first, *second = float32(a*c-b*s), float32(b*c+a*s)
+			}
+		}
+	})
+}
+
+// Attend implements kernels.Device.
+func (d *Device) Attend(dst kernels.Heads, a kernels.Attention) {
+	rows := a.Q.Rows
+	queries := rows * a.Q.Count
+	d.parallel(queries, queries*a.Length*(a.Q.Width+a.V.Width)/2, func(task int) {
+		i, h := task%rows, task/rows
+		attend(head(dst, i, h), &a, i, h)
+	})
+}
+
+// attend computes head h of row i.
+func attend(dst []float32, a *kernels.Attention, i, h int) {
+	seen := visible(a, i%a.Length)
+	first, kv, query := i+1-seen, h/(a.Q.Count/a.K.Count), head(a.Q, i, h)
+	scratch := make([]float64, len(dst)+seen, len(dst)+seen+1)
+	mixed, weights := scratch[:len(dst)], scratch[len(dst):]
+	for j := range weights {
+		product := inner(query, head(a.K, first+j, kv)) + inner(query[a.K.Width:], row(a.SharedKey, first+j))
+		weights[j] = product * float64(a.Scale)
+	}
+	if !a.Sinks.Absent() {
+		weights = append(weights, float64(row(a.Sinks, 0)[h]))
+	}
+	softmax(weights)
+	for j, weight := range weights[:seen] {
+		for c, v := range head(a.V, first+j, kv) {
+			mixed[c] += weight * float64(v)
+		}
+	}
+	round(dst, mixed)
+}
+
+// visible returns how many positions, itself and those just before it, a position attends to.
+func visible(a *kernels.Attention, position int) int {
+	seen := position + 1
+	if a.Chunk > 0 {
+		seen = position%a.Chunk + 1
+	}
+	if a.Window > 0 {
+		seen = min(seen, a.Window)
+	}
+	return seen
+}
