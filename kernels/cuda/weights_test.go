@@ -1,0 +1,79 @@
+package cuda
+
+import (
+	"errors"
+	"runtime"
+	"slices"
+	"testing"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+func fillWith(v float32) func([]byte) error {
+	return func(dst []byte) error {
+		for n := copy(dst, bytesOf([]float32{v})); n < len(dst); n *= 2 {
+			copy(dst[n:], dst[:n])
+		}
+		return nil
+	}
+}
+
+// Freed weights are reused at once, while slow products that read them are still queued.
+func TestReusedWeightsWaitForTheirReaders(t *testing.T) {
+	const rows, in, rounds = 2048, 4096, 8
+	r := newRig(t, gpu(t), 0)
+	x, dst := r.matrixOf(rows, in, slices.Repeat([]float32{1}, rows*in)...), r.matrix(rows, rounds)
+	for i := range rounds {
+		w := r.NewWeights(tensor.F32, 1, 1, in)
+		must(t, r.Fill(w, 0, 1, fillWith(float32(i))))
+		for range 3 {
+			r.Linear(dst.ColRange(i, 1), x, w, kernels.LinearOptions{})
+		}
+		r.FreeWeights(w)
+	}
+	for i, got := range r.values(dst) {
+		if want := float32(i % rounds * in); got != want {
+			t.Fatalf("value %d is %g, want %g", i, got, want)
+		}
+	}
+}
+
+func TestFillTakesLargeBandsAndPassesErrorsOn(t *testing.T) {
+	agree(t, 0, floatTolerance, func(r *rig) {
+		const out, in = kernels.FillBytes/64/floatBytes + 1, 64
+		w := r.NewWeights(tensor.F32, 1, out, in)
+		defer r.FreeWeights(w)
+		broken := errors.New("short read")
+		if err := r.Fill(w, 0, 1, func([]byte) error { return broken }); !errors.Is(err, broken) {
+			t.Errorf("Fill returned %v, want %v", err, broken)
+		}
+		must(t, r.Fill(w, 0, out, fillWith(0.5)))
+		r.Linear(r.matrix(2, out), r.matrix(2, in), w, kernels.LinearOptions{})
+	})
+}
+
+// BenchmarkFill moves 1 GiB from ordinary memory through the staging buffers, on every core.
+func BenchmarkFill(b *testing.B) {
+	const bands = 256
+	d := gpu(b)
+	source := slices.Repeat([]byte{1}, bands*kernels.FillBytes)
+	w := d.NewWeights(tensor.BF16, 1, bands, kernels.FillBytes/2)
+	defer d.FreeWeights(w)
+	b.SetBytes(int64(len(source)))
+	for b.Loop() {
+		var group errgroup.Group
+		group.SetLimit(runtime.GOMAXPROCS(0))
+		for i := range bands {
+			group.Go(func() error {
+				return d.Fill(w, i, 1, func(dst []byte) error {
+					copy(dst, source[i*kernels.FillBytes:])
+					return nil
+				})
+			})
+		}
+		must(b, group.Wait())
+	}
+}
