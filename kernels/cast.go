@@ -23,6 +23,11 @@ func overflow(value any, to tensor.DType) error {
 
 // cast converts between dense matrices of different dtypes.
 func cast(dst, src matrix) error {
+	done := castVector(dst, src)
+	if done == dst.cols {
+		return nil
+	}
+	dst, src = dst.from(done), src.from(done)
 	var chunk [castChunk]float32
 	for t := range dst.tiles(1, castChunk) {
 		to, from, values := dst.part(t).row(0), src.part(t).row(0), chunk[:t.cols]
@@ -42,7 +47,7 @@ func cast(dst, src matrix) error {
 
 // castStrided gathers, casts and scatters through scratch tiles.
 func castStrided(dst, src matrix) error {
-	var gathered, converted [tileBytes / 4]byte
+	var gathered, converted [2 << 10]byte
 	for t := range dst.strips(len(gathered) / max(dst.dtype.Size(), src.dtype.Size())) {
 		to, from := dst.part(t), src.part(t)
 		if !src.dense() {

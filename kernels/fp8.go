@@ -23,7 +23,7 @@ func DecodeFP8(dst, codes, scales tensor.Block, block, origin [2]int) error {
 	if !dst.Shape.Equal(codes.Shape) {
 		return fmt.Errorf("cannot decode FP8 codes of shape %s to shape %s", list(codes.Shape), list(dst.Shape))
 	}
-	if to.rows > 1 && from.pitch < from.step {
+	if from.rows > 1 && from.pitch < from.step {
 		to, from, grid = to.transposed(), from.transposed(), grid.transposed()
 	}
 	if to.dtype == tensor.BF16 && to.dense() && from.dense() {
@@ -125,7 +125,7 @@ func (g scaleGrid) run(axis, index int) int {
 // decode fills dense BF16 from dense codes, which are the part at of the grid's codes.
 func (g scaleGrid) decode(dst, codes matrix, at tile) error {
 	// Few rows at a time keep both sides in streams that the hardware prefetches.
-	const streams = 8
+	const streams = 16
 	var t tile
 	for t.row = 0; t.row < at.rows; t.row += t.rows {
 		t.rows = min(at.rows-t.row, g.run(0, at.row+t.row), streams)
@@ -166,6 +166,11 @@ const decodeRows, decodeCols = 64, 128
 
 // scaleFP8 fills dense BF16 from dense codes that share a scale.
 func scaleFP8(dst, codes matrix, scale float32) error {
+	done := scaleFP8Vector(dst, codes, scale)
+	if done == dst.cols {
+		return nil
+	}
+	dst, codes = dst.from(done), codes.from(done)
 	for r := range dst.rows {
 		halves := as[uint16](dst.row(r))
 		for c, q := range codes.row(r) {
@@ -178,10 +183,10 @@ func scaleFP8(dst, codes matrix, scale float32) error {
 	return nil
 }
 
-// encoder is the scratch space of EncodeFP8.
+// encoder is the scratch space of EncodeFP8, small enough for the first-level cache.
 type encoder struct {
-	values [tileBytes / 4]float32
-	codes  [tileBytes / 4]byte
+	values [2048]float32
+	codes  [2048]byte
 }
 
 // load returns a matrix that fits the scratch space as row-major float32.
@@ -221,15 +226,16 @@ func (e *encoder) encode(codes, src matrix, scale float32) error {
 }
 
 // largestMagnitude compares bits, by which NaN is larger than infinity.
-func largestMagnitude(values []float32) (largest uint32) {
-	for _, bits := range as[uint32](values) {
+func largestMagnitude(values []float32) uint32 {
+	done, largest := largestVector(values)
+	for _, bits := range as[uint32](values[done:]) {
 		largest = max(largest, bits&^f32Sign)
 	}
 	return largest
 }
 
 func quantise(codes []byte, values []float32, scale float32) {
-	for i, v := range values {
-		codes[i] = toE4M3(v / scale)
+	for i := quantiseVector(codes, values, scale); i < len(values); i++ {
+		codes[i] = toE4M3(values[i] / scale)
 	}
 }

@@ -9,10 +9,6 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// tileBytes is the size of the scratch tiles that multi-step copies pass through: two of them
-// and the lines in flight fit a 32 KiB first-level cache.
-const tileBytes = 8 << 10
-
 // matrix is a 2-D block without slices for its geometry, so that cutting it allocates nothing.
 // Its elements are known to lie inside data.
 type matrix struct {

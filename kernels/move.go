@@ -4,13 +4,11 @@ import "unsafe"
 
 // move copies between matrices of one dtype, row by row.
 func move(dst, src matrix) {
-	if dst.dense() {
-		done := moveVector(dst, src)
-		if done == dst.cols {
-			return
-		}
-		dst, src = dst.from(done), src.from(done)
+	done := moveVector(dst, src)
+	if done == dst.cols {
+		return
 	}
+	dst, src = dst.from(done), src.from(done)
 	switch size := dst.dtype.Size(); {
 	case dst.dense() && src.dense():
 		for r := range dst.rows {

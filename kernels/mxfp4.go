@@ -71,6 +71,9 @@ func expandMXFP4Staged(dst, codes, scales matrix) error {
 
 // expandMXFP4 fills dense BF16 from dense codes.
 func expandMXFP4(dst, codes, scales matrix) error {
+	if expandMXFP4Vector(dst, codes, scales) {
+		return nil
+	}
 	for r := range dst.rows {
 		halves, pairs := as[[groupValues]uint16](dst.row(r)), as[[groupBytes]byte](codes.row(r))
 		for g := range halves {
