@@ -1,0 +1,168 @@
+package model
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"iter"
+	"slices"
+	"strings"
+)
+
+const maxConfigSize = 4 << 20
+
+// Config is a Hugging Face config.json. It keeps every key, known or not, and never changes:
+// edits return another Config.
+type Config struct {
+	root *object
+	// raw is the file as it was read, or nil after an edit.
+	raw []byte
+}
+
+// ParseConfig reads a config.json of any family, from transformers 4 or 5.
+func ParseConfig(data []byte) (*Config, error) {
+	switch text := bytes.TrimSpace(data); {
+	case len(data) > maxConfigSize:
+		return nil, fmt.Errorf("%d bytes; the limit for a config is %d", len(data), maxConfigSize)
+	case bytes.HasPrefix(text, []byte("<")):
+		return nil, errors.New("an HTML page, not a config; download the file again")
+	case bytes.HasPrefix(text, []byte("version https://git-lfs")):
+		return nil, errors.New("a Git LFS pointer, not a config; run git lfs pull")
+	}
+	root, err := parseObject(data)
+	if err != nil {
+		return nil, err
+	}
+	return &Config{root, bytes.Clone(data)}, nil
+}
+
+// Bytes returns the file: exactly as it was read, unless it has been edited.
+func (c *Config) Bytes() []byte {
+	if c.raw != nil {
+		return bytes.Clone(c.raw)
+	}
+	var out bytes.Buffer
+	writeJSON(&out, c.root, 0)
+	return append(out.Bytes(), '\n')
+}
+
+// text returns the language model's keys, which a multimodal config nests.
+func (c *Config) text() *object {
+	if nested := c.root.child("text_config"); nested != nil {
+		return nested
+	}
+	return c.root
+}
+
+func (c *Config) edit() *Config { return &Config{root: c.root.clone()} }
+
+// Get returns the value of a key as the file spells it, looking in text_config first. A value is
+// nil, bool, int, float64, string, []any or map[string]any.
+func (c *Config) Get(key string) (any, bool) {
+	value, ok := c.text().get(key)
+	if !ok {
+		value, ok = c.root.get(key)
+	}
+	return toGo(value), ok
+}
+
+// All yields the language model's keys in order, with values as Get returns them.
+func (c *Config) All() iter.Seq2[string, any] {
+	return func(yield func(string, any) bool) {
+		text := c.text()
+		for _, key := range text.keys {
+			if !yield(key, toGo(text.values[key])) {
+				return
+			}
+		}
+	}
+}
+
+// Family returns the name of the config's family, or its model_type if that is not known.
+func (c *Config) Family() string {
+	if family, err := c.family(); err == nil {
+		return family.Name
+	}
+	modelType, _ := c.root.values["model_type"].(string)
+	return modelType
+}
+
+// ErrUnknownFamily says that no registered family has a config's model_type.
+var ErrUnknownFamily = errors.New("unknown model family")
+
+func (c *Config) family() (*Family, error) {
+	modelType, _ := c.root.values["model_type"].(string)
+	architectures, _ := c.root.values["architectures"].([]any)
+	var names []string
+	for _, family := range Families() {
+		// Some configs that come with their own code name only the class.
+		if slices.Contains(family.ModelTypes, modelType) || modelType == "" && slices.Contains(architectures, any(family.Architecture)) {
+			return &family, nil
+		}
+		names = append(names, family.Name)
+	}
+	return nil, fmt.Errorf("%w %q; known families: %s", ErrUnknownFamily, modelType, strings.Join(names, " "))
+}
+
+// Spec returns the architecture that the config describes.
+func (c *Config) Spec() (*Spec, error) {
+	family, err := c.family()
+	if err != nil {
+		return nil, err
+	}
+	blueprint, err := family.read(c)
+	if err != nil {
+		return nil, err
+	}
+	return blueprint.spec()
+}
+
+// ConfigFor returns a config that describes spec. That is base, changed only where spec differs
+// from it. With a nil base it is a new config of the one family that can describe spec.
+func ConfigFor(spec *Spec, base *Config) (*Config, error) {
+	spec = spec.Clone()
+	spec.VocabPadded = false // a config has no word for it
+	if err := spec.Normalise(); err != nil {
+		return nil, err
+	}
+	if base == nil {
+		return newConfig(spec)
+	}
+	current, err := base.Spec()
+	if err != nil {
+		return nil, err
+	}
+	if current.Equal(spec) {
+		return base, nil
+	}
+	family, _ := base.family()
+	config, misfits := family.write(spec, base)
+	if len(misfits) > 0 {
+		return nil, fmt.Errorf("a %s config cannot describe this model: %s", family.Name, misfits[0])
+	}
+	return config, nil
+}
+
+func newConfig(spec *Spec) (*Config, error) {
+	var found *Config
+	var fitting, nearestMisfits []string
+	var nearest string
+	for _, family := range Families() {
+		config, misfits := family.write(spec, nil)
+		if len(misfits) == 0 {
+			found, fitting = config, append(fitting, family.Name)
+		} else if config != nil && (nearest == "" || len(misfits) < len(nearestMisfits)) {
+			nearest, nearestMisfits = family.Name, misfits
+		}
+	}
+	const advice = "give the model's Hugging Face config with --config"
+	switch {
+	case len(fitting) == 1:
+		return found, nil
+	case len(fitting) > 1:
+		return nil, fmt.Errorf("the architecture fits several families (%s); %s", strings.Join(fitting, ", "), advice)
+	case nearest == "":
+		return nil, fmt.Errorf("the architecture fits no known family; %s", advice)
+	}
+	return nil, fmt.Errorf("the architecture fits no known family (%s is the nearest, but %s); %s", nearest, nearestMisfits[0], advice)
+}

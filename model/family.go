@@ -1,0 +1,189 @@
+package model
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// Family declares one kind of Hugging Face model. The declaration serves both directions: from a
+// config and its tensors to a Spec, and back.
+type Family struct {
+	Name string
+	// ModelTypes lists the values of model_type that mean this family; the default is Name alone.
+	// New configs get the first, and Architecture as their class.
+	ModelTypes   []string
+	Architecture string
+	// Defaults is a JSON object of the values that transformers gives to absent keys.
+	Defaults string
+	// Describe ties config keys to fields of the Blueprint, and sets the fields that no key changes.
+	Describe func(k *Keys, b *Blueprint)
+	// Names says where the tensors differ from the usual ones.
+	Names Names
+
+	defaults *object
+}
+
+var registry struct {
+	sync.RWMutex
+	families []Family
+}
+
+func init() {
+	for _, family := range []Family{mixtral, qwen2MoE, qwen3MoE, olmoe, deepseekV3, glm4MoE, gptOSS, llama4, longcatFlash, llamoe} {
+		Register(family)
+	}
+}
+
+// Register adds a family. It panics if the declaration is malformed, or its name or a model type is taken.
+func Register(family Family) {
+	var err error
+	if family.defaults, err = parseObject([]byte(cmp.Or(family.Defaults, "{}"))); err != nil {
+		panic(fmt.Sprintf("model: the defaults of %s: %v", family.Name, err))
+	}
+	if family.Name == "" || family.Describe == nil {
+		panic("model: a family needs a Name and a Describe function")
+	}
+	if len(family.ModelTypes) == 0 {
+		family.ModelTypes = []string{family.Name}
+	}
+	registry.Lock()
+	defer registry.Unlock()
+	for _, other := range registry.families {
+		if other.Name == family.Name || slices.ContainsFunc(family.ModelTypes, func(t string) bool { return slices.Contains(other.ModelTypes, t) }) {
+			panic("model: " + family.Name + " is registered twice")
+		}
+	}
+	registry.families = append(registry.families, family)
+	slices.SortFunc(registry.families, func(a, b Family) int { return strings.Compare(a.Name, b.Name) })
+}
+
+// Families returns the registered families, sorted by name.
+func Families() []Family {
+	registry.RLock()
+	defer registry.RUnlock()
+	return slices.Clone(registry.families)
+}
+
+func (f *Family) read(config *Config) (*Blueprint, error) {
+	keys, blueprint := f.keys(config, reading), &Blueprint{}
+	f.Describe(keys, blueprint)
+	return blueprint, *keys.err
+}
+
+// write states spec in a copy of base, or in a new config, and reads the result back. It returns
+// what came back different; the config is nil if nothing came back.
+func (f *Family) write(spec *Spec, base *Config) (*Config, []string) {
+	config, mode := f.blank(), creating
+	if base != nil {
+		config, mode = base.edit(), updating
+	}
+	// Keys that spec has no use for, such as the dense width of a model without dense layers, keep
+	// their values. A blank config may lack some; they fail below if they matter.
+	blueprint, _ := f.read(config)
+	blueprint.absorb(spec)
+	f.Describe(f.keys(config, mode), blueprint)
+	written, err := config.Spec()
+	if err != nil {
+		return nil, []string{err.Error()}
+	}
+	return config, spec.Differences(written)
+}
+
+func (f *Family) blank() *Config {
+	root := newObject()
+	if f.Architecture != "" {
+		root.set("architectures", []string{f.Architecture})
+	}
+	root.set("model_type", f.ModelTypes[0])
+	return &Config{root: root}
+}
+
+func (f *Family) keys(config *Config, mode direction) *Keys {
+	return &Keys{root: config.root, object: config.text(), defaults: f.defaults, mode: mode, err: new(error)}
+}
+
+// Blueprint is a Spec as configs state one: a single layer that has everything, and lists of the
+// layers that lack a part of it.
+type Blueprint struct {
+	Hidden, Vocab, MaxPositions int
+	Tied                        bool
+	NormEps                     float64
+	// Depth counts the layers, and MTP the multi-token-prediction layers after them, which have
+	// everything.
+	Depth, MTP int
+	Layer
+	// DenseLayers have no MoE block, GlobalLayers no attention window or chunk, and NoRopeLayers no
+	// RoPE, and so no weightless QK norm. Only NoRopeLayers have the Temperature.
+	DenseLayers, GlobalLayers, NoRopeLayers []int
+}
+
+func (b *Blueprint) spec() (*Spec, error) {
+	if err := cmp.Or(inRange("the number of layers", b.Depth, 1, MaxLayers), inRange("the number of prediction layers", b.MTP, 0, MaxLayers)); err != nil {
+		return nil, err
+	}
+	spec := &Spec{
+		Hidden: b.Hidden, Vocab: b.Vocab, Tied: b.Tied, NormEps: b.NormEps, MaxPositions: b.MaxPositions,
+		Layers: make([]Layer, b.Depth), MTP: make([]Layer, b.MTP),
+	}
+	for i := range b.Depth + b.MTP {
+		*spec.Layer(i) = b.layer(i)
+	}
+	if err := spec.Normalise(); err != nil {
+		return nil, err
+	}
+	return spec, nil
+}
+
+func (b *Blueprint) layer(i int) Layer {
+	layer := b.Layer
+	attention := &layer.Attention
+	if slices.Contains(b.DenseLayers, i) {
+		layer.MoE = MoE{}
+	}
+	if slices.Contains(b.GlobalLayers, i) {
+		attention.Window, attention.Chunk = 0, 0
+	}
+	if !slices.Contains(b.NoRopeLayers, i) {
+		attention.Temperature = Temperature{}
+		return layer
+	}
+	attention.Rope = Rope{}
+	if attention.QKNorm == QKNormWeightless {
+		attention.QKNorm = ""
+	}
+	return layer
+}
+
+// absorb is the inverse of spec. A part that no layer has stays as it was.
+func (b *Blueprint) absorb(spec *Spec) {
+	b.Hidden, b.Vocab, b.Tied, b.NormEps, b.MaxPositions = spec.Hidden, spec.Vocab, spec.Tied, spec.NormEps, spec.MaxPositions
+	b.Depth, b.MTP = len(spec.Layers), len(spec.MTP)
+	for i := b.Depth + b.MTP - 1; i >= 0; i-- {
+		layer, before := spec.Layer(i), b.Attention
+		b.Dense, b.MoE, b.Double = cmp.Or(layer.Dense, b.Dense), cmp.Or(layer.MoE, b.MoE), layer.Double
+		b.Attention = layer.Attention
+		attention := &b.Attention
+		attention.Window, attention.Chunk = cmp.Or(attention.Window, before.Window), cmp.Or(attention.Chunk, before.Chunk)
+		if attention.Rope.Dim == 0 {
+			attention.Rope, attention.QKNorm = before.Rope, cmp.Or(attention.QKNorm, before.QKNorm)
+		} else {
+			attention.Temperature = before.Temperature
+		}
+	}
+	b.DenseLayers = b.layersWhere(func(i int) bool { return spec.Layers[i].MoE.Experts == 0 })
+	b.GlobalLayers = b.layersWhere(func(i int) bool { return spec.Layers[i].Attention.Window+spec.Layers[i].Attention.Chunk == 0 })
+	b.NoRopeLayers = b.layersWhere(func(i int) bool { return spec.Layers[i].Attention.Rope.Dim == 0 })
+}
+
+func (b *Blueprint) layersWhere(test func(layer int) bool) []int {
+	var layers []int
+	for i := range b.Depth {
+		if test(i) {
+			layers = append(layers, i)
+		}
+	}
+	return layers
+}

@@ -1,0 +1,34 @@
+package model
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/shard"
+)
+
+// Model is an architecture with the values of its parameters. Edits return a new Model whose
+// values are views of the old ones.
+type Model struct {
+	// Spec is nil for a plain state dict, in which every tensor is carried.
+	Spec *Spec
+	// Config is the Hugging Face config that says what Spec says, or nil if none is known.
+	Config *Config
+	// Values holds each parameter of Spec under its Param's name, and each carried tensor under its own.
+	Values shard.Values
+	// Carried names, in order, the tensors that lie outside Spec.
+	Carried []string
+	// Unknown names, by their config keys, the settings that the source could not record and nobody
+	// supplied. Spec holds placeholders for them.
+	Unknown []string
+}
+
+// Require fails if a setting is unknown, other than those that the caller has no use for.
+func (m *Model) Require(unneeded ...string) error {
+	missing := slices.DeleteFunc(slices.Clone(m.Unknown), func(key string) bool { return slices.Contains(unneeded, key) })
+	if len(missing) > 0 {
+		return fmt.Errorf("the source does not record %s; give the model's Hugging Face config with --config", strings.Join(missing, ", "))
+	}
+	return nil
+}
