@@ -11,7 +11,7 @@ import (
 const castChunk = 128
 
 func checkCast(to, from tensor.DType) error {
-	if to != from && !(from.IsFloat() && to.IsFloat() && to.Size() > 1) {
+	if to != from && (!from.IsFloat() || !to.IsFloat() || to.Size() == 1) {
 		return fmt.Errorf("cannot cast %v to %v: only floats are cast, to BF16, F16, F32 or F64", from, to)
 	}
 	return nil

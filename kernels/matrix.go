@@ -47,7 +47,7 @@ func checkBlock(role string, b tensor.Block) error {
 // list formats a copy, so that the caller's slice can stay on the stack.
 func list(values []int) string { return fmt.Sprint(append([]int(nil), values...)) }
 
-// matrixOf checks a 2-D block, and that its dtype is a float or the one given.
+// matrixOf checks a 2-D block and its dtype, which may be given as anyFloat.
 func matrixOf(role string, b tensor.Block, dtype tensor.DType) (matrix, error) {
 	if err := checkBlock(role, b); err != nil {
 		return matrix{}, err

@@ -3,7 +3,8 @@ package kernels
 // minTranspose is the shortest side for which tiles beat a plain loop.
 const minTranspose = 8
 
-// A tile of a transpose is this many of the source's dense runs, each this long once cast.
+// A tile of a transpose takes this many of the source's runs of neighbours, and this much of each
+// once cast: 16 KiB, half of a first-level cache.
 const tileRuns, runBytes = 64, 256
 
 // transpose copies from a matrix that runs along its columns to one that runs along its rows.

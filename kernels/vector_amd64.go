@@ -12,7 +12,7 @@ import (
 
 //go:generate go run -C asm ./convert -out ../avx2_amd64.s -stubs ../avx2_amd64.go -pkg kernels
 
-// Each function here does the part of its portable namesake's work that suits the vector unit,
+// Each function here does the part of its caller's work that suits the vector unit,
 // and reports how much that was: by default, a number of leading columns. NaN, infinity and
 // overflow are left to the portable code, so that it alone defines them.
 
