@@ -40,6 +40,6 @@ func TestKernelsStayInsideTheirMemory(t *testing.T) {
 		must(t, DecodeFP8(values, codes, scales, [2]int{1, 32}, [2]int{}))
 		must(t, Copy(third(block(tensor.F8E4M3, 32*groups)), codes))
 		must(t, Copy(values, second(float())))
-		must(t, DecodeMXFP4(values, second(block(tensor.U8, 16*groups)), third(block(tensor.U8, groups))))
+		must(t, DecodeMXFP4(values, second(block(tensor.U8, 16*groups)), third(tensor.NewBlock(tensor.U8, scales.Shape))))
 	}
 }

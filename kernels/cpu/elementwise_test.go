@@ -14,7 +14,7 @@ func TestActivate(t *testing.T) {
 		{Kind: kernels.SiLU}:    func(g, u float64) float64 { return g * (1 + math.Tanh(g/2)) / 2 * u },
 		{Kind: kernels.Sigmoid}: func(g, u float64) float64 { return (1 + math.Tanh(g/2)) / 2 * u },
 		{Kind: kernels.GELU}: func(g, u float64) float64 {
-			return g / 2 * (1 + math.Tanh(math.Sqrt(2/math.Pi)*(g+0.044715*math.Pow(g, 3)))) * u
+			return g / 2 * (1 + math.Tanh(math.Sqrt(2/math.Pi)*(g+0.044715*g*g*g))) * u
 		},
 		{Kind: kernels.ClampedSwiGLU, Alpha: 1.75, Limit: 1}: func(g, u float64) float64 {
 			g = math.Min(g, 1)
