@@ -1,0 +1,156 @@
+// Package files lets a program treat thousands of files as open while it holds few descriptors.
+package files
+
+import (
+	"container/list"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"sync"
+	"time"
+)
+
+// maxIdle bounds the descriptors that a pool keeps for files that nobody is using. A conversion
+// with verification has up to four pools, and must fit a limit of 256 open files.
+const maxIdle = 32
+
+// Pool opens files on demand and closes those that were used longest ago.
+type Pool struct {
+	flag   int
+	mu     sync.Mutex
+	files  map[string]*File
+	idle   list.List // of *File, most recently used first
+	closed bool
+}
+
+// NewPool returns a pool that opens files with the given os.O_* flags.
+func NewPool(flag int) *Pool { return &Pool{flag: flag, files: map[string]*File{}} }
+
+// File is a regular file of a pool.
+type File struct {
+	pool *Pool
+	path string
+	info fs.FileInfo
+	// Observe, if set before reading starts, sees all that is read.
+	Observe func(offset int64, data []byte) error
+
+	handle *os.File
+	users  int
+	idle   *list.Element
+}
+
+// Open returns the pool's File for a path.
+func (p *Pool) Open(path string) (*File, error) {
+	p.mu.Lock()
+	file := p.files[path]
+	p.mu.Unlock()
+	if file != nil {
+		return file, nil
+	}
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	if !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s is not a regular file", path)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.files[path] == nil {
+		p.files[path] = &File{pool: p, path: path, info: info}
+	}
+	return p.files[path], nil
+}
+
+// Close closes all descriptors. The pool's files cannot be used afterwards.
+func (p *Pool) Close() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.closed = true
+	return p.trim()
+}
+
+func (p *Pool) trim() error {
+	var err error
+	for p.idle.Len() > maxIdle || p.closed && p.idle.Len() > 0 {
+		file := p.idle.Remove(p.idle.Back()).(*File)
+		err = errors.Join(err, file.handle.Close())
+		file.handle, file.idle = nil, nil
+	}
+	return err
+}
+
+// Name returns the file's path.
+func (f *File) Name() string { return f.path }
+
+// Size returns the file's size when it was first opened.
+func (f *File) Size() int64 { return f.info.Size() }
+
+// ModTime returns the time of the file's last change before it was first opened.
+func (f *File) ModTime() time.Time { return f.info.ModTime() }
+
+// ReadAt implements io.ReaderAt.
+func (f *File) ReadAt(data []byte, offset int64) (n int, err error) {
+	err = f.Use(func(handle *os.File) error {
+		n, err = handle.ReadAt(data, offset)
+		return err
+	})
+	if errors.Is(err, io.EOF) && offset+int64(len(data)) <= f.Size() {
+		return n, fmt.Errorf("%s shrank while it was being read", f.path)
+	}
+	if err == nil && f.Observe != nil {
+		err = f.Observe(offset, data)
+	}
+	return n, err
+}
+
+// Use calls use with a descriptor that stays open until it returns.
+func (f *File) Use(use func(*os.File) error) error {
+	handle, err := f.acquire()
+	if err != nil {
+		return err
+	}
+	err = use(handle)
+	if closeErr := f.release(); err == nil {
+		err = closeErr
+	}
+	return err
+}
+
+func (f *File) acquire() (*os.File, error) {
+	p := f.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed {
+		return nil, fmt.Errorf("%s: %w", f.path, fs.ErrClosed)
+	}
+	if f.handle == nil {
+		handle, err := os.OpenFile(f.path, p.flag, 0)
+		if err != nil {
+			return nil, err
+		}
+		if info, err := handle.Stat(); err != nil || !os.SameFile(info, f.info) {
+			handle.Close()
+			return nil, fmt.Errorf("%s was replaced while it was in use", f.path)
+		}
+		f.handle = handle
+	} else if f.idle != nil {
+		p.idle.Remove(f.idle)
+		f.idle = nil
+	}
+	f.users++
+	return f.handle, nil
+}
+
+func (f *File) release() error {
+	p := f.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if f.users--; f.users > 0 {
+		return nil
+	}
+	f.idle = p.idle.PushFront(f)
+	return p.trim()
+}

@@ -1,0 +1,150 @@
+package shard
+
+import (
+	"bytes"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"sort"
+
+	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// Difference says how two values differ. The zero value means that they do not.
+type Difference struct {
+	// Count is the number of elements that differ.
+	Count int
+	// First is the index of one of the first of them.
+	First []int
+	// MaxAbs is the greatest absolute difference between floats; infinite if one side is NaN.
+	MaxAbs float64
+}
+
+// Compare compares one box of two values bit for bit, or by value if they are floats of different types.
+func Compare(a, b Value, box tensor.Box) (Difference, error) {
+	dtype := a.DType()
+	switch {
+	case dtype.Holds(b.DType()):
+	case b.DType().Holds(dtype):
+		dtype = b.DType()
+	case dtype.IsFloat() && b.DType().IsFloat():
+		dtype = tensor.F32
+	default:
+		return Difference{}, fmt.Errorf("%v cannot be compared with %v", dtype, b.DType())
+	}
+	memory := scratch.Get().(*arena)
+	defer scratch.Put(memory)
+	order := storedOrder(a)
+	tile := tileShape(box.Size, order, storedOrder(b), dtype.Size(), windowBytes/2, compareBandBytes)
+
+	var d Difference
+	for part := range tiles(box, tile) {
+		memory.reset()
+		x, y := memory.block(dtype, part.Size, order), memory.block(dtype, part.Size, order)
+		if err := a.Read(part, x); err != nil {
+			return d, err
+		}
+		if err := b.Read(part, y); err != nil {
+			return d, err
+		}
+		if !bytes.Equal(x.Data, y.Data) {
+			d.add(part, x, y)
+		}
+	}
+	return d, nil
+}
+
+// compareBandBytes bounds each side's buffer when one side is stored transposed.
+const compareBandBytes = 8 << 20
+
+// add counts the differences between two packed blocks of one order.
+func (d *Difference) add(box tensor.Box, x, y tensor.Block) {
+	size, count := x.DType.Size(), box.Size.Elements()
+	var xs, ys []float32
+	if x.DType.IsFloat() && x.DType != tensor.F64 {
+		xs = kernels.Floats(tensor.BlockOf(x.Data, x.DType, tensor.Shape{count}))
+		ys = kernels.Floats(tensor.BlockOf(y.Data, y.DType, tensor.Shape{count}))
+	}
+	for i := range count {
+		if bytes.Equal(x.Data[i*size:(i+1)*size], y.Data[i*size:(i+1)*size]) {
+			continue
+		}
+		if d.Count++; d.Count == 1 {
+			d.First = slices.Clone(box.Start)
+			for axis := range d.First {
+				d.First[axis] += i / x.Strides[axis] % box.Size[axis]
+			}
+		}
+		if xs != nil {
+			gap := math.Abs(float64(xs[i]) - float64(ys[i]))
+			if math.IsNaN(gap) {
+				gap = math.Inf(1)
+			}
+			d.MaxAbs = max(d.MaxAbs, gap)
+		}
+	}
+}
+
+// Replica is a second place in which a part of a value is stored.
+type Replica struct{ Original, Copy tensor.View }
+
+// Replicas lists the replicas of the stored values from which v is read.
+func Replicas(v Value) []Replica {
+	var replicas []Replica
+	eachStored(v, func(s *Stored) {
+		for _, replica := range s.replicas {
+			i := sort.Search(len(s.chunks), func(i int) bool { return compareBoxes(s.chunks[i].Box, replica.Box) >= 0 })
+			replicas = append(replicas, Replica{s.chunks[i].View, replica.View})
+		}
+	})
+	return replicas
+}
+
+// Compare reads both copies.
+func (r Replica) Compare() (Difference, error) {
+	return Compare(StoredView(r.Original), StoredView(r.Copy), tensor.Whole(r.Copy.Shape))
+}
+
+// ChecksumsAgree reports whether the containers' checksums vouch for the copies being equal.
+// If not, they may still be: they may lie among other tensors, or beside padding that differs.
+func (r Replica) ChecksumsAgree() bool {
+	a, b := r.Original, r.Copy
+	return a.Storage != nil && b.Storage != nil && a.Storage.CRC32 == b.Storage.CRC32 && a.Storage.Size == b.Storage.Size &&
+		a.Offset-a.Storage.Offset == b.Offset-b.Storage.Offset && a.DType == b.DType && slices.Equal(a.Strides, b.Strides)
+}
+
+// Views lists the stored views from which v is read, without replicas.
+func Views(v Value) []tensor.View {
+	var views []tensor.View
+	eachStored(v, func(s *Stored) {
+		for _, chunk := range s.chunks {
+			views = append(views, chunk.View)
+		}
+	})
+	return views
+}
+
+func eachStored(v Value, yield func(*Stored)) {
+	var operands []Value
+	switch v := v.(type) {
+	case *Stored:
+		yield(v)
+	case *cast:
+		operands = []Value{v.Value}
+	case *decodedFP8:
+		operands = []Value{v.codes, v.scales}
+	case *decodedMXFP4:
+		operands = []Value{v.codes, v.scales}
+	case *encodedFP8:
+		operands = []Value{v.of}
+	case *composed:
+		for _, name := range slices.Sorted(maps.Keys(v.operands)) {
+			operands = append(operands, v.operands[name])
+		}
+	}
+	for _, operand := range operands {
+		eachStored(operand, yield)
+	}
+}

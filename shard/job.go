@@ -1,0 +1,241 @@
+package shard
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+const (
+	// jobBytes is about how much of a value one job moves. A job is the unit of scheduling and of resuming.
+	jobBytes = 16 << 20
+	// shortRunBytes is the length below which a row is not worth a call of its own.
+	shortRunBytes = 16 << 10
+	// minBandRunBytes is the shortest read to which a band of a transposed matrix is narrowed.
+	minBandRunBytes = 2 << 10
+	// maxFanOut bounds how far a window grows so that each rank of a column split gets large calls.
+	maxFanOut = 4
+)
+
+// Job is a share of a plan that can be run alone, in any order, and again.
+type Job struct {
+	// Bytes is what the job writes, to Files, which are indices into the plan's.
+	Bytes int64
+	Files []int
+
+	group        *group
+	first, count int // of the group's tiles
+}
+
+// A group is a set of flows of one shape that are cut into the same tiles, because their rows
+// interleave in a source or a target. Most groups have one flow.
+type group struct {
+	flows []*flow
+	shape tensor.Shape
+	// A tile is read at once, and written a window at a time. They differ only when transposing.
+	tile, window tensor.Shape
+}
+
+// Jobs divides the writing of the wanted files into jobs. A transposed matrix is taken in bands of
+// at most bandBytes. The result depends on nothing else.
+func (p *Plan) Jobs(wanted func(file int) bool, bandBytes int) []Job {
+	var jobs []Job
+	for _, g := range p.groups(wanted) {
+		g.cut(bandBytes)
+		tiles, perJob := countTiles(g.shape, g.tile), max(1, jobBytes/g.tileBytes())
+		for first := 0; first < tiles; first += perJob {
+			job := Job{group: g, first: first, count: min(perJob, tiles-first)}
+			if p.measure(&job); job.Bytes > 0 {
+				jobs = append(jobs, job)
+			}
+		}
+	}
+	return jobs
+}
+
+// Memory returns about how many bytes of buffers the job needs.
+func (j Job) Memory() int { return j.group.tileBytes() + 4*windowBytes }
+
+func (p *Plan) measure(job *Job) {
+	g := job.group
+	for number := job.first; number < job.first+job.count; number++ {
+		tile := tileAt(tensor.Whole(g.shape), g.tile, number)
+		for _, f := range g.flows {
+			for i := range f.targets {
+				t := &f.targets[i]
+				if elements := overlapElements(t.box, tile); elements > 0 {
+					job.Bytes += int64(elements * p.tensorOf(t).DType.Size())
+					if !slices.Contains(job.Files, int(t.file)) {
+						job.Files = append(job.Files, int(t.file))
+					}
+				}
+			}
+		}
+	}
+}
+
+func overlapElements(a, b tensor.Box) int {
+	elements := 1
+	for axis := range a.Start {
+		elements *= max(0, min(a.End(axis), b.End(axis))-max(a.Start[axis], b.Start[axis]))
+	}
+	return elements
+}
+
+func (p *Plan) tensorOf(t *target) *Tensor { return &p.Files[t.file].Tensors[t.tensor] }
+
+// viewOf describes a piece of a target as a view of its tensor's bytes.
+func (p *Plan) viewOf(t *target, part piece) tensor.View {
+	info := p.tensorOf(t).Info
+	info.Shape = part.box.Size
+	return tensor.View{Info: info, Offset: int64(part.offset * info.DType.Size()), Strides: part.strides}
+}
+
+// A span is the stretch of a source file or target tensor over which a flow's short rows are spread.
+type span struct {
+	place      any
+	start, end int64
+	flow       int
+}
+
+// groups returns the flows into the wanted files, joining those whose short rows interleave.
+func (p *Plan) groups(wanted func(file int) bool) []*group {
+	var flows []*flow
+	var spans []span
+	note := func(place any, view tensor.View) {
+		if s := loneSlab(view, 0, true); s.repeats != nil && s.run < shortRunBytes {
+			spans = append(spans, span{place, view.Offset, spanEnd(view), len(flows) - 1})
+		}
+	}
+	unwanted := func(t target) bool { return !wanted(int(t.file)) }
+	for _, f := range p.flows {
+		if slices.ContainsFunc(f.targets, unwanted) {
+			f = &flow{f.name, f.value, slices.DeleteFunc(slices.Clone(f.targets), unwanted)}
+		}
+		if len(f.targets) == 0 {
+			continue
+		}
+		flows = append(flows, f)
+		for i := range f.targets {
+			if t := &f.targets[i]; t.box.Size.Span(t.strides) != t.box.Size.Elements() {
+				note(p.tensorOf(t), p.viewOf(t, t.piece))
+			}
+		}
+		if stored := uncast(f.value); stored != nil {
+			for _, c := range stored.chunks {
+				if c.View.Shape.Span(c.View.Strides) != c.View.Shape.Elements() {
+					note(c.View.File, c.View)
+				}
+			}
+		}
+	}
+	leader := joinOverlapping(flows, spans)
+	var groups []*group
+	for _, members := range partition(len(flows), leader) {
+		g := &group{shape: flows[members[0]].value.Shape()}
+		for _, i := range members {
+			g.flows = append(g.flows, flows[i])
+		}
+		groups = append(groups, g)
+	}
+	return groups
+}
+
+// joinOverlapping returns a function that gives the same answer for flows that belong together.
+func joinOverlapping(flows []*flow, spans []span) func(flow int) int {
+	parent := rowMajor(len(flows))
+	leader := func(i int) int {
+		for parent[i] != i {
+			parent[i] = parent[parent[i]]
+			i = parent[i]
+		}
+		return i
+	}
+	for _, indices := range partition(len(spans), func(i int) any { return spans[i].place }) {
+		slices.SortStableFunc(indices, func(a, b int) int { return cmp.Compare(spans[a].start, spans[b].start) })
+		for i := 1; i < len(indices); i++ {
+			a, b := spans[indices[i-1]], spans[indices[i]]
+			if b.start < a.end && flows[a.flow].value.Shape().Equal(flows[b.flow].value.Shape()) {
+				parent[leader(b.flow)] = leader(a.flow)
+			}
+		}
+	}
+	return leader
+}
+
+// uncast returns the stored value that v is or is a cast of, or nil.
+func uncast(v Value) *Stored {
+	if c, ok := v.(*cast); ok {
+		v = c.Value
+	}
+	stored, _ := v.(*Stored)
+	return stored
+}
+
+// elementBytes returns the bytes that one index of the group's shape takes in the read buffer.
+func (g *group) elementBytes() int {
+	size := 0
+	for _, f := range g.flows {
+		if stored := uncast(f.value); stored != nil {
+			size += stored.DType().Size()
+		} else {
+			size += f.value.DType().Size()
+		}
+	}
+	return size
+}
+
+func (g *group) tileBytes() int { return g.tile.Elements() * g.elementBytes() }
+
+// cut chooses the group's tile and window from the memory orders of its first source and target.
+func (g *group) cut(bandBytes int) {
+	f := g.flows[0]
+	from, to := storedOrder(f.value), outerFirst(g.shape, f.targets[0].strides)
+	g.tile = tileShape(g.shape, from, to, g.elementBytes(), windowBytes*g.fanOut(to), bandBytes)
+	if encoded, ok := f.value.(*encodedFP8); ok && !encoded.scales {
+		for axis, block := range encoded.block {
+			g.tile[axis] = ceilDiv(g.tile[axis], block) * block
+		}
+	}
+	g.window = g.tile
+	if innermost(g.shape, from) != innermost(g.shape, to) {
+		g.window = bandShape(g.tile, to, windowBytes/g.elementBytes())
+	}
+}
+
+// fanOut returns how many windows to take at once, given among how many ranks each row is split.
+func (g *group) fanOut(order []int) int {
+	f, axis := g.flows[0], innermost(g.shape, order)
+	if len(g.shape) < 2 || axis == noAxis {
+		return 1
+	}
+	narrowest := f.targets[0].box.Size[axis]
+	if stored := uncast(f.value); stored != nil {
+		narrowest = min(narrowest, stored.chunks[0].Box.Size[axis])
+	}
+	return min(max(g.shape[axis]/narrowest/2, 1), maxFanOut)
+}
+
+func innermost(shape tensor.Shape, order []int) int {
+	for _, axis := range slices.Backward(order) {
+		if shape[axis] > 1 {
+			return axis
+		}
+	}
+	return noAxis
+}
+
+// tileShape cuts a tensor that is read in one order and written in another. If the orders agree it
+// takes a window of whole rows. If not it takes the whole matrix, or else a band that is as wide as
+// memory allows and makes whole rows of the target.
+func tileShape(shape tensor.Shape, from, to []int, elementBytes, window, band int) tensor.Shape {
+	read, written := innermost(shape, from), innermost(shape, to)
+	if read == written {
+		return bandShape(shape, to, window/elementBytes)
+	}
+	tile, limit := bandShape(shape, to, 1), max(1, band/elementBytes)
+	tile[read] = evenly(shape[read], max(limit/shape[written], min(limit, minBandRunBytes/elementBytes)))
+	tile[written] = evenly(shape[written], limit/tile[read])
+	return tile
+}

@@ -1,0 +1,141 @@
+package shard
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+
+	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// An arena hands out buffers from memory that is used again after each reset.
+type arena struct {
+	memory []byte
+	used   int
+}
+
+var scratch = sync.Pool{New: func() any { return new(arena) }}
+
+func (a *arena) take(size int) []byte {
+	const cacheLine = 64
+	start := ceilDiv(a.used, cacheLine) * cacheLine
+	if a.used = start + size; a.used > len(a.memory) {
+		// Buffers already handed out keep the old memory alive; after a reset the new serves them all.
+		a.memory = make([]byte, a.used+min(a.used/8, windowBytes))
+	}
+	return a.memory[start:a.used:a.used]
+}
+
+func (a *arena) reset() { a.used = 0 }
+
+// block returns a gapless block whose axes lie in the given order.
+func (a *arena) block(dtype tensor.DType, shape tensor.Shape, order []int) tensor.Block {
+	return tensor.Block{Data: a.take(shape.Elements() * dtype.Size()), DType: dtype, Shape: shape, Strides: packedStrides(shape, order)}
+}
+
+func readAt(view tensor.View, data []byte, offset int64) error {
+	n, err := view.File.ReadAt(data, offset)
+	switch {
+	case errors.Is(err, io.EOF) && n < len(data):
+		return fmt.Errorf("%v: the file ends before byte %d", view, offset+int64(len(data)))
+	case err != nil && !errors.Is(err, io.EOF):
+		return fmt.Errorf("%v: %w", view, err)
+	}
+	return nil
+}
+
+// readViews brings views into memory in their stored type and order.
+func readViews(views []tensor.View, memory *arena) ([]tensor.Block, error) {
+	blocks := make([]tensor.Block, len(views))
+	for _, indices := range partition(len(views), func(i int) tensor.File { return views[i].File }) {
+		for _, s := range slabsOf(views, indices, false) {
+			buffer := memory.take(s.size())
+			err := s.each(buffer, func(data []byte, offset int64) error { return readAt(views[s.members[0].index], data, offset) })
+			if err != nil {
+				return nil, err
+			}
+			for _, m := range s.members {
+				blocks[m.index] = m.block(views[m.index], buffer)
+			}
+		}
+	}
+	return blocks, nil
+}
+
+// partition groups the indices below n by key, in the order in which the keys first appear.
+func partition[K comparable](n int, key func(int) K) [][]int {
+	var groups [][]int
+	position := map[K]int{}
+	for i := range n {
+		at, seen := position[key(i)]
+		if !seen {
+			at, groups = len(groups), append(groups, nil)
+			position[key(i)] = at
+		}
+		groups[at] = append(groups[at], i)
+	}
+	return groups
+}
+
+// readView reads straight into dst where that needs no rearranging, and else through a small buffer.
+func readView(view tensor.View, dst tensor.Block) error {
+	if view.DType == dst.DType && packedAlike(view.Shape, view.Strides, dst.Strides) {
+		return readAt(view, dst.Bytes(), view.Offset)
+	}
+	memory := scratch.Get().(*arena)
+	defer scratch.Put(memory)
+	band := bandShape(view.Shape, outerFirst(view.Shape, view.Strides), windowBytes/view.DType.Size())
+	for box := range tiles(tensor.Whole(view.Shape), band) {
+		memory.reset()
+		blocks, err := readViews([]tensor.View{view.Slice(box)}, memory)
+		if err != nil {
+			return err
+		}
+		if err := kernels.Copy(dst.Slice(box), blocks[0]); err != nil {
+			return fmt.Errorf("%v: %w", view, err)
+		}
+	}
+	return nil
+}
+
+// readThrough passes a box of v to use, as dtype, a window at a time and in the order in which it is stored.
+func readThrough(v Value, dtype tensor.DType, box tensor.Box, use func(tensor.Box, tensor.Block) error) error {
+	memory := scratch.Get().(*arena)
+	defer scratch.Put(memory)
+	order := storedOrder(v)
+	for part := range tiles(box, bandShape(box.Size, order, windowBytes/dtype.Size())) {
+		memory.reset()
+		block := memory.block(dtype, part.Size, order)
+		if err := v.Read(part, block); err != nil {
+			return err
+		}
+		if err := use(part, block); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// storedOrder lists the axes of v from the outermost to the one along which it is cheapest to read.
+func storedOrder(v Value) []int {
+	switch v := v.(type) {
+	case *Stored:
+		view := v.chunks[0].View
+		return outerFirst(view.Shape, view.Strides)
+	case *cast:
+		return storedOrder(v.Value)
+	case *decodedFP8:
+		return storedOrder(v.codes)
+	}
+	return rowMajor(len(v.Shape()))
+}
+
+func rowMajor(rank int) []int {
+	order := make([]int, rank)
+	for axis := range order {
+		order[axis] = axis
+	}
+	return order
+}
