@@ -34,7 +34,7 @@ type File struct {
 	path string
 	info fs.FileInfo
 	// Observe, if set before reading starts, sees all that is read.
-	Observe func(offset int64, data []byte) error
+	Observe func(offset int64, data []byte)
 
 	handle *os.File
 	users  int
@@ -62,6 +62,19 @@ func (p *Pool) Open(path string) (*File, error) {
 		p.files[path] = &File{pool: p, path: path, info: info}
 	}
 	return p.files[path], nil
+}
+
+// Forget lets a path that is not in use stand for another file from now on.
+func (p *Pool) Forget(path string) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	file := p.files[path]
+	delete(p.files, path)
+	if file == nil || file.idle == nil {
+		return nil
+	}
+	p.idle.Remove(file.idle)
+	return file.handle.Close()
 }
 
 // Close closes all descriptors. The pool's files cannot be used afterwards.
@@ -101,7 +114,7 @@ func (f *File) ReadAt(data []byte, offset int64) (n int, err error) {
 		return n, fmt.Errorf("%s shrank while it was being read", f.path)
 	}
 	if err == nil && f.Observe != nil {
-		err = f.Observe(offset, data)
+		f.Observe(offset, data)
 	}
 	return n, err
 }

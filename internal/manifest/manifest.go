@@ -1,0 +1,122 @@
+// Package manifest owns moeckpt.json, which keeps what an output's own format cannot say, and the
+// checksums of its files. It is never needed to read a foreign checkpoint.
+package manifest
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// Name is the manifest's file name.
+const Name = "moeckpt.json"
+
+// Version is the format that is written, and the newest that is read.
+const Version = 1
+
+// maxSize lies far above the 10 MB of a checkpoint with 50,000 files.
+const maxSize = 64 << 20
+
+// Manifest is the contents of moeckpt.json. Paths are relative and use slashes.
+type Manifest struct {
+	Version int    `json:"format_version"`
+	Layout  string `json:"layout"`
+	// Grid and Dialect are as written, for people to read. The checkpoint's own files have the last word.
+	Grid    json.RawMessage `json:"grid,omitempty"`
+	Dialect json.RawMessage `json:"dialect,omitempty"`
+	// Rules is the text of the rule file, if the layout is one.
+	Rules string `json:"rules,omitempty"`
+	// Note is the layout's own.
+	Note json.RawMessage `json:"note,omitempty"`
+	// Config, Carried and Assets are where the Hugging Face config, the tensors that the layout has
+	// no place for, and the tokenizer and its like wait for an export.
+	Config  string `json:"config,omitempty"`
+	Carried string `json:"carried,omitempty"`
+	Assets  string `json:"assets,omitempty"`
+	// Marker is the file by which the framework recognises the checkpoint.
+	Marker string `json:"marker,omitempty"`
+	Files  []File `json:"files"`
+}
+
+// File records one file of the output.
+type File struct {
+	Path string `json:"path"`
+	Size int64  `json:"size"`
+	// CRC32 is the IEEE checksum of the whole file.
+	CRC32 uint32 `json:"crc32"`
+}
+
+// Read returns the manifest of a directory, or nil if it has none.
+func Read(dir string) (*Manifest, error) {
+	if info, err := os.Stat(dir); err == nil && !info.IsDir() {
+		return nil, nil
+	}
+	path := filepath.Join(dir, Name)
+	if info, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err == nil && (!info.Mode().IsRegular() || info.Size() > maxSize) {
+		return nil, fmt.Errorf("%s: not a regular file of at most %d bytes", path, maxSize)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxSize))
+	if err != nil {
+		return nil, err
+	}
+	m, err := Parse(data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return m, nil
+}
+
+// Parse decodes a manifest and checks that its paths stay inside its directory.
+func Parse(data []byte) (*Manifest, error) {
+	data = bytes.TrimPrefix(data, []byte("\ufeff"))
+	var head struct {
+		Version int `json:"format_version"`
+	}
+	if err := json.Unmarshal(data, &head); err != nil {
+		return nil, err
+	}
+	if head.Version < 1 || head.Version > Version {
+		return nil, fmt.Errorf("format_version %d; this moeckpt reads version %d", head.Version, Version)
+	}
+	var m Manifest
+	if err := json.Unmarshal(data, &m); err != nil {
+		return nil, err
+	}
+	for _, path := range []string{m.Config, m.Carried, m.Assets, m.Marker} {
+		if path != "" && !filepath.IsLocal(path) {
+			return nil, fmt.Errorf("the path %q leads outside the checkpoint", path)
+		}
+	}
+	return &m, nil
+}
+
+// UnmarshalJSON refuses a bad entry as it is met, so that a hostile list takes no memory.
+func (f *File) UnmarshalJSON(data []byte) error {
+	type plain File
+	if err := json.Unmarshal(data, (*plain)(f)); err != nil {
+		return err
+	}
+	if !filepath.IsLocal(f.Path) {
+		return fmt.Errorf("the path %q leads outside the checkpoint", f.Path)
+	}
+	return nil
+}
+
+// Encode returns the manifest as a file of the current version.
+func (m Manifest) Encode() ([]byte, error) {
+	m.Version = Version
+	data, err := json.MarshalIndent(m, "", "  ")
+	return append(data, '\n'), err
+}

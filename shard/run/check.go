@@ -1,0 +1,98 @@
+package run
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime"
+	"sync"
+
+	"github.com/moeckpt/moeckpt/internal/files"
+	"github.com/moeckpt/moeckpt/internal/manifest"
+)
+
+// checkSpan is how much of a file one goroutine takes, so that a few huge files keep all cores busy.
+const checkSpan = 64 << 20
+
+// Checked is the outcome of comparing a directory with its moeckpt.json.
+type Checked struct {
+	Files    int       `json:"files"`
+	Bytes    int64     `json:"bytes"`
+	Problems []Problem `json:"problems"`
+	// Unlisted names the files that were added since. They are no fault.
+	Unlisted []string `json:"unlisted,omitempty"`
+}
+
+// Problem is a file that is not as it was written.
+type Problem struct {
+	Path    string `json:"path"`
+	Problem string `json:"problem"`
+}
+
+// Check reads every file of an output and compares it with the size and checksum in moeckpt.json.
+// progress may be nil.
+func Check(ctx context.Context, dir string, progress func(done, total int64)) (*Checked, error) {
+	m, err := manifest.Read(dir)
+	if err != nil {
+		return nil, err
+	}
+	if m == nil {
+		return nil, fmt.Errorf("%s has no %s; only an output of moeckpt has checksums to check", dir, manifest.Name)
+	}
+	pool := files.NewPool(os.O_RDONLY)
+	defer pool.Close()
+	result := &Checked{Files: len(m.Files), Problems: []Problem{}}
+	problems, spans := make([]string, len(m.Files)), []fileSpan(nil)
+	for i, want := range m.Files {
+		file, err := pool.Open(filepath.Join(dir, filepath.FromSlash(want.Path)))
+		switch {
+		case errors.Is(err, fs.ErrNotExist):
+			problems[i] = "missing"
+		case err != nil:
+			return nil, err
+		case file.Size() != want.Size:
+			problems[i] = fmt.Sprintf("%d bytes, want %d", file.Size(), want.Size)
+		default:
+			result.Bytes += want.Size
+			for at := int64(0); at < want.Size; at += checkSpan {
+				spans = append(spans, fileSpan{i, file, extent{at, min(at+checkSpan, want.Size)}})
+			}
+		}
+	}
+
+	var mu sync.Mutex
+	var done int64
+	crcs := make([]uint32, len(m.Files))
+	err = forEach(ctx, runtime.GOMAXPROCS(0), spans, func(s fileSpan) error {
+		crc, err := checksumOf(ctx, s.file, s.extent)
+		mu.Lock()
+		defer mu.Unlock()
+		crcs[s.index] ^= shift(crc, s.file.Size()-s.end)
+		if done += s.end - s.start; progress != nil {
+			progress(done, result.Bytes)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	for i, want := range m.Files {
+		if problems[i] == "" && crcs[i] != want.CRC32 {
+			problems[i] = fmt.Sprintf("CRC-32 %08x, want %08x", crcs[i], want.CRC32)
+		}
+		if problems[i] != "" {
+			result.Problems = append(result.Problems, Problem{want.Path, problems[i]})
+		}
+	}
+	result.Unlisted, err = unlistedFiles(dir, m)
+	return result, err
+}
+
+type fileSpan struct {
+	index int
+	file  *files.File
+	extent
+}

@@ -1,0 +1,300 @@
+// Package run owns the execution of a plan: the workers, the staging directory, the journal, and
+// the sharing of a run between processes that have only a file system in common.
+//
+// The output grows in the staging at its final size. Jobs fill in the tensors, in any order, and
+// their CRCs combine into each file's. The frames follow, everything is synced, the output is
+// verified if asked, and only then does it take its name. A journal never records more than what
+// has been synced, so a resumed run ends with the same bytes however the last one stopped.
+package run
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime"
+	"time"
+
+	"github.com/moeckpt/moeckpt/internal/manifest"
+	"github.com/moeckpt/moeckpt/internal/units"
+	"github.com/moeckpt/moeckpt/shard"
+)
+
+const (
+	defaultMemory = 384 << 20
+	// maxBandBytes gives a band of a Llama 4 expert 2,048 columns, and 16 workers a band each.
+	maxBandBytes = 20 << 20
+	// maxWorkers keeps the files in use at once, with those that the pools hold, under 256.
+	maxWorkers = 64
+)
+
+// Options says how to run a plan. The zero value writes a new directory with all cores.
+type Options struct {
+	// Manifest is written as moeckpt.json, with the files and their checksums filled in.
+	Manifest manifest.Manifest
+	// Source identifies the state of the source's files, and Settings all choices that the plan's
+	// headers do not show. A run is resumed or joined only if both are unchanged.
+	Source, Settings string
+	// Verify, if set, is shown the finished output. If it fails, nothing is published.
+	Verify func(dir string) error
+
+	Overwrite, Resume bool
+	Part              Part
+	Workers           int
+	// Memory bounds the workers' buffers, in bytes.
+	Memory int64
+	NoSync bool
+	// Sparse leaves holes in place of tensors.
+	Sparse bool
+	// Progress is told the bytes done and to do, by one goroutine at a time.
+	Progress func(done, total int64)
+
+	shared          bool // Part was given
+	disk            disk
+	checkpointEvery time.Duration
+}
+
+// Result says what one process did.
+type Result struct {
+	// Part is the process's place, which for a job array's rerun is known only from the journal.
+	Part Part
+	// Written counts the bytes of tensors that this process wrote.
+	Written int64
+	// Published is false if the output still waits for other parts, or another is publishing it.
+	Published bool
+	// Waiting lists the parts that have not finished.
+	Waiting []int
+}
+
+// Stopped is the error of a run that has left a staging from which it can be resumed.
+type Stopped struct {
+	Staging string
+	Err     error
+}
+
+func (s *Stopped) Error() string { return s.Err.Error() }
+func (s *Stopped) Unwrap() error { return s.Err }
+
+// Run writes a plan, or one part of it, and publishes the output at dst if it is then whole.
+func Run(ctx context.Context, plan *shard.Plan, dst string, o Options) (*Result, error) {
+	o.setDefaults()
+	defer o.disk.closeFiles() //nolint:errcheck // a run that succeeds has already closed them
+	s := stagingFor(o.disk, filepath.Clean(dst))
+	r := &runner{plan: plan, options: &o, staging: s, want: identity{
+		Version: journalVersion, Source: o.Source, Plan: digest(plan, o.Settings),
+		Parts: o.Part.Count, FirstTask: o.Part.firstTask, BandBytes: int(min(maxBandBytes, max(o.Memory/4, 1<<20))),
+	}}
+	if old, err := s.checkDestination(&o); err != nil {
+		return nil, err
+	} else if old != nil && !o.Overwrite {
+		return r.confirm(ctx, old)
+	}
+	c, err := s.claim(ctx, r.want, &o)
+	if err != nil {
+		return nil, err
+	}
+	defer c.lock.Close()
+	result, err := r.run(ctx, c)
+	if err != nil && !r.keepsStaging(err) {
+		_ = s.remove() // The error that led here matters more.
+		return nil, err
+	} else if err != nil {
+		return nil, &Stopped{s.dir, err}
+	}
+	return result, nil
+}
+
+// CheckDestination makes the checks of dst with which Run begins, and changes nothing.
+func CheckDestination(dst string, o Options) error {
+	o.setDefaults()
+	_, err := stagingFor(o.disk, filepath.Clean(dst)).checkDestination(&o)
+	return err
+}
+
+func (o *Options) setDefaults() {
+	o.shared = o.Part.Count > 0
+	o.Part.Count = max(o.Part.Count, 1)
+	o.Workers = min(cmp.Or(o.Workers, runtime.GOMAXPROCS(0)), maxWorkers)
+	o.Memory = cmp.Or(o.Memory, defaultMemory)
+	o.checkpointEvery = cmp.Or(o.checkpointEvery, 5*time.Second)
+	if o.disk == nil {
+		o.disk = &osDisk{noSync: o.NoSync}
+	}
+}
+
+type runner struct {
+	plan    *shard.Plan
+	options *Options
+	staging staging
+	want    identity
+	// valuable is set once the staging holds work that should outlive any error.
+	valuable bool
+}
+
+// keepsStaging reports whether trying again could help. It cannot if the source is at fault.
+func (r *runner) keepsStaging(err error) bool {
+	var pathError *fs.PathError
+	var linkError *os.LinkError
+	return r.valuable || r.options.shared || errors.As(err, &pathError) || errors.As(err, &linkError) ||
+		errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
+}
+
+func (r *runner) run(ctx context.Context, c *claim) (*Result, error) {
+	s, result := r.staging, &Result{Part: c.part}
+	if r.valuable = s.publishing(); !r.valuable {
+		var err error
+		if result.Written, err = r.writePart(ctx, c); err != nil {
+			return nil, err
+		}
+	}
+	r.valuable = true
+
+	// Each part records that it has finished before it looks at the others, so the last sees them all.
+	checksums := map[int]uint32{}
+	for part := range c.Parts {
+		j, err := load[journal](s.partPath(part, "json"))
+		if err != nil {
+			return nil, err
+		}
+		if !j.finished() {
+			result.Waiting = append(result.Waiting, part)
+			continue
+		}
+		for file, crc := range j.Checksums {
+			checksums[file] = crc
+		}
+	}
+	if len(result.Waiting) > 0 {
+		if !exists(s.path(identityName)) {
+			result.Waiting = nil // Another part has published, and is removing the journals.
+		}
+		return result, nil
+	}
+	lock, err := tryLock(s.path(publishLockName))
+	if err == nil {
+		defer lock.Close()
+	}
+	if errors.Is(err, errLocked) || !exists(s.path(identityName)) {
+		return result, nil
+	} else if err != nil {
+		return nil, err
+	}
+	result.Published = true
+	return result, r.publish(checksums)
+}
+
+func (r *runner) writePart(ctx context.Context, c *claim) (int64, error) {
+	s, o := r.staging, r.options
+	path := s.partPath(c.part.Index, "json")
+	w := newWriter(r.plan, o, s.disk, s.path(dataName), c.part, c.BandBytes)
+	w.save = func(j *journal) error { return save(s.disk, path, j) }
+	saved, err := load[journal](path)
+	if err != nil {
+		r.valuable = true
+		return 0, err
+	}
+	if r.valuable = w.resume(saved); !r.valuable {
+		// The old journal must be gone before its files are emptied.
+		err = inOrder(
+			func() error { return s.disk.removeAll(path) },
+			func() error { return s.disk.sync(s.dir) },
+			func() error { return w.begin(ctx) },
+		)
+		if err != nil {
+			return 0, err
+		}
+	}
+	left := w.total - w.done
+	if free := freeBytes(s.dir); free >= 0 && free < left {
+		return 0, fmt.Errorf("%s needs %s more, but its file system has %s free", s.dst, units.Bytes(left), units.Bytes(free))
+	}
+	return left, w.finish(ctx)
+}
+
+func (r *runner) publish(checksums map[int]uint32) error {
+	s, m := r.staging, r.options.Manifest
+	if s.publishing() {
+		return s.moveIn(m.Marker)
+	}
+	for i, file := range r.plan.Files {
+		m.Files = append(m.Files, manifest.File{Path: file.Path, Size: file.Image.Size, CRC32: checksums[i]})
+	}
+	data, err := m.Encode()
+	if err != nil {
+		return err
+	}
+	if err := replaceFile(s.disk, s.path(manifest.Name), filepath.Join(s.path(dataName), manifest.Name), data); err != nil {
+		return err
+	}
+	if err := s.disk.closeFiles(); err != nil {
+		return err
+	}
+	if r.options.Verify != nil {
+		if err := r.options.Verify(s.path(dataName)); err != nil {
+			return err
+		}
+	}
+	return s.publish(m.Marker, r.options.Overwrite)
+}
+
+// confirm serves a run that is repeated after it has published. It works out what it would write,
+// without writing, and succeeds if dst records just that.
+func (r *runner) confirm(ctx context.Context, old *manifest.Manifest) (*Result, error) {
+	s, o := r.staging, r.options
+	same := len(old.Files) == len(r.plan.Files)
+	for i := 0; same && i < len(old.Files); i++ {
+		same = old.Files[i].Path == r.plan.Files[i].Path && old.Files[i].Size == r.plan.Files[i].Image.Size
+	}
+	if !same {
+		return nil, errExists(s.dst)
+	}
+	w := newWriter(r.plan, o, noDisk{}, s.dst, o.Part, r.want.BandBytes)
+	w.save = func(*journal) error { return nil }
+	if err := inOrder(func() error { return w.begin(ctx) }, func() error { return w.finish(ctx) }); err != nil {
+		return nil, err
+	}
+	for file, crc := range w.journal.Checksums {
+		if old.Files[file].CRC32 != crc {
+			return nil, errExists(s.dst)
+		}
+	}
+	if o.Verify != nil && o.Part.Index == 0 {
+		if err := o.Verify(s.dst); err != nil {
+			return nil, err
+		}
+	}
+	// A run that was killed just after it published has left an empty staging.
+	for _, dir := range []string{s.dir, s.dst + besideSuffix} {
+		left := staging{disk: s.disk, dir: dir}
+		if exists(dir) && left.checkOurs() == nil && len(entryNames(left.path(dataName))) == 0 && !left.busy() {
+			if err := left.remove(); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return &Result{Part: o.Part, Published: true}, nil
+}
+
+// digest identifies a plan by its settings and by the name, type, shape and place of all that it writes.
+func digest(plan *shard.Plan, settings string) string {
+	hash := sha256.New()
+	record := []byte(settings)
+	for _, file := range plan.Files {
+		record = fmt.Appendf(record, "\x00%s\x00%d", file.Path, file.Image.Size)
+		for i, t := range file.Tensors {
+			record = append(append(append(record, 0), t.Name...), 0, byte(t.DType))
+			record = binary.AppendVarint(record, file.Image.Offsets[i])
+			for _, size := range t.Shape {
+				record = binary.AppendVarint(record, int64(size))
+			}
+		}
+		hash.Write(record)
+		record = record[:0]
+	}
+	return fmt.Sprintf("%x", hash.Sum(nil))
+}

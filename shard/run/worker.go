@@ -1,0 +1,93 @@
+package run
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/moeckpt/moeckpt/shard"
+)
+
+// writeBehindJobs is how many of a worker's jobs may be on their way to storage. Bounding that keeps
+// the disk busy from the start, and makes a checkpoint or a stop quick.
+const writeBehindJobs = 4
+
+// errWriteBack marks the loss of data that finished jobs had written.
+var errWriteBack = errors.New("the disk did not take data")
+
+// A worker runs one job at a time.
+type worker struct {
+	*writer
+	mover *shard.Mover
+	// Of the job in hand:
+	terms   map[[2]int]uint32 // by file and tensor
+	written map[int]extent    // by file
+	behind  []map[int]extent
+}
+
+func newWorker(w *writer) *worker {
+	k := &worker{writer: w, terms: map[[2]int]uint32{}}
+	k.mover = w.plan.NewMover(k.write)
+	return k
+}
+
+func (k *worker) work(ctx context.Context, queue *schedule) error {
+	for job, lane := queue.next(nil); lane != nil; job, lane = queue.next(lane) {
+		clear(k.terms)
+		k.written = map[int]extent{}
+		if err := k.mover.Run(ctx, k.jobs[job]); err != nil {
+			return err
+		}
+		k.commit(job)
+		k.report(k.jobs[job].Bytes)
+		if err := k.writeBehind(); err != nil {
+			return fmt.Errorf("%w: %w", errWriteBack, err)
+		}
+	}
+	return nil
+}
+
+func (k *worker) write(file, tensor int, offset int64, data []byte) error {
+	planned, size := &k.plan.Files[file], int64(len(data))
+	k.terms[[2]int{file, tensor}] ^= term(data, planned.Tensors[tensor].Size()-offset-size)
+	offset += planned.Image.Offsets[tensor]
+	e, seen := k.written[file]
+	if !seen {
+		e.start = offset
+	}
+	k.written[file] = extent{min(e.start, offset), max(e.end, offset+size)}
+	return k.disk.writeAt(k.paths[file], data, offset)
+}
+
+// commit adds a job's terms all at once, so that a job that is cut short can simply run again.
+func (k *worker) commit(job int) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for at, t := range k.terms {
+		k.journal.Terms[at[0]][at[1]] ^= t
+		k.dirty[at[0]] = true
+	}
+	k.journal.markDone(job)
+}
+
+func (k *worker) writeBehind() error {
+	k.behind = append(k.behind, k.written)
+	if err := k.writeBack(k.written, false); err != nil || len(k.behind) <= writeBehindJobs {
+		return err
+	}
+	oldest := k.behind[0]
+	k.behind = k.behind[1:]
+	return k.writeBack(oldest, true)
+}
+
+func (k *worker) writeBack(extents map[int]extent, wait bool) error {
+	const worthACall = 64 << 10
+	for file, e := range extents {
+		if e.end-e.start >= worthACall {
+			if err := k.disk.writeBack(k.paths[file], e.start, e.end-e.start, wait); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

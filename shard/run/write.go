@@ -1,0 +1,261 @@
+package run
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/moeckpt/moeckpt/shard"
+)
+
+// lastCheckpointTime is how long a stopping run may spend on saving its progress.
+const lastCheckpointTime = 500 * time.Millisecond
+
+// A writer fills one part's files, and keeps that part's journal.
+type writer struct {
+	plan    *shard.Plan
+	options *Options
+	disk    disk
+	paths   map[int]string // of the part's files
+	jobs    []shard.Job
+	audit   *audit
+	// save stores the journal.
+	save func(*journal) error
+
+	mu          sync.Mutex
+	journal     *journal
+	dirty       map[int]bool // files that finished jobs wrote since the last checkpoint
+	done, total int64
+}
+
+func newWriter(plan *shard.Plan, o *Options, d disk, dir string, part Part, bandBytes int) *writer {
+	w := &writer{plan: plan, options: o, disk: d, paths: map[int]string{}, dirty: map[int]bool{}, audit: newAudit(plan.Sources())}
+	for file, owner := range owners(plan.Files, part.Count) {
+		if owner == part.Index {
+			w.paths[file] = filepath.Join(dir, filepath.FromSlash(plan.Files[file].Path))
+		}
+	}
+	if !o.Sparse {
+		w.jobs = plan.Jobs(func(file int) bool { return w.paths[file] != "" }, bandBytes)
+	}
+	for _, job := range w.jobs {
+		w.total += job.Bytes
+	}
+	return w
+}
+
+func (w *writer) files() []int { return slices.Sorted(maps.Keys(w.paths)) }
+
+// begin makes the part's files anew, at their full size. What is never written stays zero.
+func (w *writer) begin(ctx context.Context) error {
+	w.journal = &journal{Version: journalVersion, Done: make([]byte, (len(w.jobs)+7)/8), Terms: map[int][]uint32{}}
+	for file := range w.paths {
+		w.journal.Terms[file] = make([]uint32, len(w.plan.Files[file].Tensors))
+	}
+	err := forEach(ctx, w.options.Workers, w.files(), func(file int) error {
+		if err := w.disk.mkdirAll(filepath.Dir(w.paths[file])); err != nil {
+			return err
+		}
+		return w.disk.create(w.paths[file], w.plan.Files[file].Image.Size)
+	})
+	if err != nil {
+		return err
+	}
+	return forEach(ctx, w.options.Workers, w.directories(), w.disk.sync)
+}
+
+// directories lists each directory that leads to one of the part's files, up to the output's own.
+func (w *writer) directories() []string {
+	set := map[string]bool{}
+	for file, path := range w.paths {
+		for name := w.plan.Files[file].Path; name != "."; name = filepath.Dir(name) {
+			path = filepath.Dir(path)
+			set[path] = true
+		}
+	}
+	return slices.Sorted(maps.Keys(set))
+}
+
+// resume goes on from a journal. It reports false if the journal or the files are not this part's.
+func (w *writer) resume(j *journal) bool {
+	if j == nil || len(j.Done) != (len(w.jobs)+7)/8 {
+		return false
+	}
+	for file, path := range w.paths {
+		planned := w.plan.Files[file]
+		if size, isFile := fileSize(path); !isFile || size != planned.Image.Size || len(j.Terms[file]) != len(planned.Tensors) {
+			return false
+		}
+	}
+	w.journal = j
+	w.audit.inherit(j.Unaudited)
+	for i, job := range w.jobs {
+		if j.done(i) {
+			w.done += job.Bytes
+		}
+	}
+	return true
+}
+
+// finish does the jobs that are left, completes the files, and records their checksums.
+func (w *writer) finish(ctx context.Context) error {
+	if w.journal.finished() {
+		return nil
+	}
+	if err := w.move(ctx); err != nil {
+		return err
+	}
+	if err := w.audit.finish(ctx, w.options.Workers); err != nil {
+		return err
+	}
+	checksums := make(map[int]uint32, len(w.paths))
+	err := forEach(ctx, w.options.Workers, w.files(), func(file int) error {
+		crc, err := w.frame(file)
+		w.mu.Lock()
+		checksums[file] = crc
+		w.mu.Unlock()
+		if err != nil {
+			return err
+		}
+		return w.disk.sync(w.paths[file])
+	})
+	if err != nil {
+		return err
+	}
+	w.journal.Checksums, w.journal.Unaudited = checksums, nil
+	return inOrder(w.disk.closeFiles, func() error { return w.save(w.journal) })
+}
+
+// move runs the jobs, with a checkpoint now and then and a last one if it fails.
+func (w *writer) move(ctx context.Context) error {
+	defer w.audit.watch()()
+	w.report(0)
+	queue := newSchedule(w.jobs, len(w.plan.Files), w.journal.done)
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	workers, workCtx := errgroup.WithContext(ctx)
+	for range w.workers() {
+		workers.Go(func() error { return newWorker(w).work(workCtx, queue) })
+	}
+	ended := make(chan error, 1)
+	go func() { ended <- workers.Wait() }()
+
+	ticks := time.NewTicker(w.options.checkpointEvery)
+	defer ticks.Stop()
+	for {
+		select {
+		case <-ticks.C:
+			if err := w.checkpoint(ctx); err != nil {
+				// After a failed sync the kernel may call lost pages clean, so nothing more is recorded.
+				stop(err)
+				<-ended
+				return err
+			}
+		case err := <-ended:
+			if err != nil && !errors.Is(err, errWriteBack) {
+				last, cancel := context.WithTimeout(context.WithoutCancel(ctx), lastCheckpointTime)
+				_ = w.checkpoint(last) // Without it a resumed run only has more to do.
+				cancel()
+			}
+			return err
+		}
+	}
+}
+
+// workers returns how many jobs may run at once within the memory allowed.
+func (w *writer) workers() int {
+	largest := 1
+	for _, job := range w.jobs {
+		largest = max(largest, job.Memory())
+	}
+	return max(1, min(w.options.Workers, len(w.jobs), int(w.options.Memory)/largest))
+}
+
+func (w *writer) report(bytes int64) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.done += bytes; w.options.Progress != nil {
+		w.options.Progress(w.done, w.total)
+	}
+}
+
+// checkpoint records the jobs that had finished when it began, once their files are synced.
+func (w *writer) checkpoint(ctx context.Context) error {
+	if w.options.NoSync {
+		return nil
+	}
+	w.mu.Lock()
+	snapshot := &journal{Version: journalVersion, Done: slices.Clone(w.journal.Done), Terms: map[int][]uint32{}}
+	for file, terms := range w.journal.Terms {
+		snapshot.Terms[file] = slices.Clone(terms)
+	}
+	dirty := slices.Sorted(maps.Keys(w.dirty))
+	clear(w.dirty)
+	w.mu.Unlock()
+	if len(dirty) == 0 {
+		return nil
+	}
+	snapshot.Unaudited = w.audit.pending()
+
+	// A sync cannot be interrupted, so it is left behind if the run is stopped.
+	synced := make(chan error, 1)
+	go func() {
+		synced <- forEach(ctx, w.options.Workers, dirty, func(file int) error { return w.disk.sync(w.paths[file]) })
+	}()
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case err := <-synced:
+		if err != nil {
+			return err
+		}
+		return w.save(snapshot)
+	}
+}
+
+// frame writes all of a file that is not tensor data, and returns the checksum of the whole.
+func (w *writer) frame(index int) (uint32, error) {
+	file, terms := w.plan.Files[index], w.journal.Terms[index]
+	size, covered := file.Image.Size, int64(0)
+	var whole uint32
+	crcs := make([]uint32, len(file.Tensors))
+	for i, t := range file.Tensors {
+		crcs[i] = checksum(terms[i], t.Size())
+		whole ^= shift(terms[i], size-file.Image.Offsets[i]-t.Size())
+		covered += t.Size()
+	}
+	for _, patch := range file.Image.Frame(crcs) {
+		if err := w.disk.writeAt(w.paths[index], patch.Data, patch.Offset); err != nil {
+			return 0, err
+		}
+		whole ^= term(patch.Data, size-patch.Offset-int64(len(patch.Data)))
+		covered += int64(len(patch.Data))
+	}
+	if covered != size {
+		return 0, fmt.Errorf("%s: its tensors and frame make %d bytes, but %d were planned", file.Path, covered, size)
+	}
+	return checksum(whole, size), nil
+}
+
+// forEach calls do for each item, from a few goroutines, until one call fails or ctx ends.
+func forEach[T any](ctx context.Context, workers int, items []T, do func(T) error) error {
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.SetLimit(workers)
+	for _, item := range items {
+		if groupCtx.Err() != nil {
+			break
+		}
+		group.Go(func() error { return do(item) })
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	return ctx.Err()
+}
