@@ -70,6 +70,8 @@ type Checkpoint struct {
 	Warnings []string
 	// Ranks is the framework's own reading of the stored tensors, written apart from Place.
 	Ranks verify.Ranks
+	// Modules takes the place of Ranks in a checkpoint with no Spec.
+	Modules []verify.Module
 	// Native is the layout's own. Its Place finds it again in Target.Source.
 	Native any
 }
@@ -114,6 +116,8 @@ type Output struct {
 	Marker string
 	// Aside names the carried tensors that Files do not hold. They wait in a side file.
 	Aside []string
+	// Rules says which rule of a rule file took each logical tensor, as "file:line pattern".
+	Rules map[string]string
 	// Note is stored in moeckpt.json and returns in Hints.
 	Note     json.RawMessage
 	Warnings []string

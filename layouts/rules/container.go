@@ -1,0 +1,123 @@
+package rules
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/formats"
+	"github.com/moeckpt/moeckpt/formats/pickle"
+	"github.com/moeckpt/moeckpt/formats/safetensors"
+	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// image lays out a rank's file.
+func (l *Layout) image(tensors []tensor.Info) (formats.Image, error) {
+	if l.file.isSafetensors() {
+		return safetensors.Image(tensors, map[string]string{"format": "pt"})
+	}
+	entries := &pickle.Dict{}
+	for i, info := range tensors {
+		entries.Add(info.Name, torchzip.Tensor(i))
+	}
+	var root any = pickle.OrderedDict(entries)
+	if l.under != "" {
+		root = &pickle.Dict{Entries: []pickle.Entry{{Key: l.under, Value: root}}}
+	}
+	return torchzip.Image(root, tensors)
+}
+
+// readFile returns the tensors of a rank's file, and accounts for what else is in it.
+func (l *Layout) readFile(file tensor.File) ([]tensor.View, []layouts.Omission, error) {
+	if l.file.isSafetensors() {
+		header, err := safetensors.Read(file)
+		if err != nil {
+			return nil, nil, err
+		}
+		return header.Tensors, nil, nil
+	}
+	root, err := torchzip.Read(file)
+	if err != nil {
+		return nil, nil, err
+	}
+	state, ok := pickle.AsDict(root)
+	var omitted []layouts.Omission
+	if ok && l.under != "" {
+		omitted = l.besideStateDict(file, state)
+		inner, _ := state.Get(l.under)
+		state, ok = pickle.AsDict(inner)
+	}
+	if !ok {
+		return nil, nil, fmt.Errorf("%s: %s holds no state dict where %s expects one", file.Name(), describeKey(l.under), l.name)
+	}
+	var views []tensor.View
+	for _, entry := range state.Entries {
+		view, isTensor := entry.Value.(tensor.View)
+		name, isName := entry.Key.(string)
+		switch {
+		case isTensor && isName:
+			view.Name = name
+			views = append(views, view)
+		case tensorBytes(entry.Value, map[any]bool{}, 0) > 0:
+			return nil, nil, fmt.Errorf("%s: the entry %q is not a named tensor, but holds some; if it is the state dict, name it with `under` in %s", file.Name(), name, l.name)
+		default:
+			omitted = append(omitted, layouts.Omission{Rule: "not a tensor", Name: file.Name() + ": " + name})
+		}
+	}
+	return views, omitted, nil
+}
+
+func describeKey(key string) string {
+	if key == "" {
+		return "the top level"
+	}
+	return fmt.Sprintf("the key %q", key)
+}
+
+func (l *Layout) besideStateDict(file tensor.File, root *pickle.Dict) []layouts.Omission {
+	var omitted []layouts.Omission
+	for _, entry := range root.Entries {
+		if key, _ := entry.Key.(string); key != l.under {
+			omission := layouts.Omission{Rule: "training state", Name: file.Name() + ": " + key, Bytes: tensorBytes(entry.Value, map[any]bool{}, 0)}
+			if strings.Contains(strings.ToLower(key), "optim") && omission.Bytes > 0 {
+				omission.Rule, omission.Optimizer = "optimizer state", true
+			}
+			omitted = append(omitted, omission)
+		}
+	}
+	return omitted
+}
+
+// tensorBytes adds up the tensors in a value. It visits each container once, since a pickle can hold
+// one many times over, or inside itself.
+func tensorBytes(value any, seen map[any]bool, depth int) int64 {
+	const maxDepth = 8
+	var children []any
+	switch v := value.(type) {
+	case tensor.View:
+		return v.Size()
+	case pickle.Tuple:
+		if len(v) == 0 || seen[&v[0]] {
+			return 0
+		}
+		seen[&v[0]], children = true, v
+	case *pickle.List:
+		if seen[v] {
+			return 0
+		}
+		seen[v], children = true, v.Items
+	default:
+		if dict, ok := pickle.AsDict(value); ok && dict != nil && !seen[dict] {
+			seen[dict] = true
+			for _, entry := range dict.Entries {
+				children = append(children, entry.Value)
+			}
+		}
+	}
+	var total int64
+	for i := 0; depth < maxDepth && i < len(children); i++ {
+		total += tensorBytes(children[i], seen, depth+1)
+	}
+	return total
+}

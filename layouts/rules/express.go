@@ -1,0 +1,178 @@
+package rules
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// steps is a group's rule with all its numbers filled in, ready to be spelled in shard's operators.
+type steps struct {
+	*group
+	grid      grid
+	shapes    []tensor.Shape // of each fused tensor
+	chunkAxis int
+	chunks    []int
+	deals     []deal
+	cutAxis   int
+	cutRatio  []int
+}
+
+// deal is a split with its numbers filled in.
+type deal struct {
+	axis          int
+	over          []axis
+	multiple, pad int
+}
+
+// newSteps resolves a group's rule for tensors of so many dimensions. It leaves shapes to the caller.
+func newSteps(g *group, sizes grid, p *params, dimensions int) (s *steps, err error) {
+	s = &steps{group: g, grid: sizes}
+	index := func(axis int) int {
+		if axis < -dimensions || axis >= dimensions {
+			err = fmt.Errorf("a tensor of %d dimensions has no axis %d", dimensions, axis)
+			return 0
+		}
+		return (axis + dimensions) % dimensions
+	}
+	value := func(q quantity) (n int) {
+		if err == nil {
+			n, err = p.value(q)
+		}
+		return n
+	}
+	for _, split := range g.splits {
+		d := deal{index(split.axis), split.over, value(split.multiple), value(split.pad)}
+		if err == nil && slices.ContainsFunc(s.deals, func(other deal) bool { return other.axis == d.axis }) {
+			err = fmt.Errorf("axis %d is split twice; list both grid axes in one `over`", d.axis)
+		}
+		s.deals = append(s.deals, d)
+	}
+	if g.chunks != nil {
+		s.chunkAxis = index(g.rule.chunkAxis())
+	}
+	if g.cutRatio != nil {
+		s.cutAxis = index(g.cutAxis)
+	}
+	if err == nil {
+		s.chunks, err = p.ratio(g.chunks)
+	}
+	if err == nil {
+		s.cutRatio, err = p.ratio(g.cutRatio)
+	}
+	return s, err
+}
+
+func (s *steps) expertsPerRank() int {
+	if !s.hasExperts() {
+		return 1
+	}
+	return s.experts / s.grid[ep]
+}
+
+// placements returns what one rank stores of the group.
+func (s *steps) placements(at rank) []shard.Placement {
+	perRank, first := s.expertsPerRank(), 0
+	if s.hasExperts() {
+		first = at[ep] * perRank
+	}
+	experts := make([][]shard.Placement, perRank)
+	for i := range experts {
+		for part, e := range cutInRatio(s.shard(first+i, at), s.cutAxis, s.cutRatio) {
+			if s.transpose {
+				e = shard.Transpose(e)
+			}
+			experts[i] = append(experts[i], shard.Placement{Name: s.storedName(part, first+i, perRank), Expr: e})
+		}
+	}
+	if s.stacksExperts() {
+		return stackEach(experts)
+	}
+	return slices.Concat(experts...)
+}
+
+// shard returns a rank's share of each chunk, joined again.
+func (s *steps) shard(expert int, at rank) shard.Expr {
+	var chunks []shard.Expr
+	for part, shape := range s.shapes {
+		chunks = append(chunks, shard.Param(s.logicalName(part, expert), shape))
+	}
+	if len(chunks) == 1 {
+		chunks = cutInRatio(chunks[0], s.chunkAxis, s.chunks)
+	}
+	for i := range chunks {
+		for _, d := range s.deals {
+			if d.axis == s.chunkAxis {
+				// Units grow with the chunk, so that every shard keeps the ratio.
+				d.multiple, d.pad = d.multiple*s.chunks[i], d.pad*s.chunks[i]
+			}
+			chunks[i] = d.take(chunks[i], s.grid, at)
+		}
+	}
+	if len(chunks) == 1 {
+		return chunks[0]
+	}
+	return shard.Concat(s.chunkAxis, chunks...)
+}
+
+// take returns a rank's share of e.
+func (d deal) take(e shard.Expr, sizes grid, at rank) shard.Expr {
+	if e.Err() != nil {
+		return e
+	}
+	index, ranks, length := sizes.index(at, d.over), sizes.count(d.over), e.Shape()[d.axis]
+	switch {
+	case d.multiple > 0:
+		return shard.SplitUneven(e, d.axis, index, ranks, d.multiple)
+	case d.pad > maxNumber:
+		return shard.Invalid(fmt.Errorf("padding to a multiple of %d; the limit is %d", d.pad, maxNumber))
+	case d.pad > 0:
+		unit := ranks * d.pad
+		e = shard.Pad(e, d.axis, (length+unit-1)/unit*unit)
+	case length%ranks != 0:
+		return shard.Invalid(layouts.CheckDivides(timesOf(d.over), ranks, length, fmt.Sprintf("(axis %d of shape %v)", d.axis, e.Shape())))
+	}
+	return shard.Split(e, d.axis, index, ranks)
+}
+
+// starts returns the index at which each rank's share of a split begins.
+func (s *steps) starts(d deal) []int {
+	var starts []int
+	whole, next := shard.Zeros(s.shapes[0]), 0
+	for _, at := range s.grid.along(rank{}, d.over) {
+		starts = append(starts, next)
+		next += d.take(whole, s.grid, at).Shape()[d.axis]
+	}
+	return starts
+}
+
+func cutInRatio(e shard.Expr, axis int, ratio []int) []shard.Expr {
+	if len(ratio) == 1 || e.Err() != nil {
+		return slices.Repeat([]shard.Expr{e}, len(ratio))
+	}
+	lengths, err := divide(e.Shape()[axis], ratio)
+	if err != nil {
+		return cutInRatio(shard.Invalid(fmt.Errorf("axis %d of shape %v: %w", axis, e.Shape(), err)), axis, ratio)
+	}
+	parts, start := make([]shard.Expr, len(ratio)), 0
+	for i, length := range lengths {
+		parts[i], start = shard.Slice(e, axis, start, length), start+length
+	}
+	return parts
+}
+
+// stackEach stacks the placements that have the same index in each list.
+func stackEach(lists [][]shard.Placement) []shard.Placement {
+	stacked := slices.Clone(lists[0])
+	for i := range stacked {
+		parts := make([]shard.Expr, len(lists))
+		for j, list := range lists {
+			parts[j] = list[i].Expr
+		}
+		stacked[i].Expr = shard.Stack(parts...)
+	}
+	return stacked
+}
