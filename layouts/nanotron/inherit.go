@@ -1,0 +1,76 @@
+package nanotron
+
+import (
+	"cmp"
+
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/model"
+)
+
+// tokenKeys are the settings outside the Spec that nanotron and Hugging Face share. pad_token_id is
+// not among them: nanotron hands it to each tensor rank's slice of the embedding, where it may not fit.
+var tokenKeys = []string{"bos_token_id", "eos_token_id"}
+
+// inherit gives c the settings that the Spec does not hold: from the nanotron checkpoint that is
+// being converted, or else from the published config. Either may be nil.
+func inherit(c *modelConfig, source *settings, published *model.Config) {
+	// With no dense layer intermediate_size sizes nothing, but it still prices the pipeline stages.
+	var intermediate int
+	switch {
+	case source != nil:
+		from := source.model
+		intermediate, c.Other, c.Activation = from.Intermediate, from.Other, from.Activation
+		if c.Qwen.MoE != nil && from.Qwen.MoE != nil {
+			c.Qwen.MoE.Other = from.Qwen.MoE.Other
+		}
+	case published != nil:
+		c.Other = document{}
+		for _, key := range tokenKeys {
+			if id, ok := firstInt(published, key); ok {
+				c.Other[key] = id
+			}
+		}
+		intermediate, _ = firstInt(published, "intermediate_size")
+	}
+	if moe := c.Qwen.MoE; moe != nil {
+		c.Intermediate = cmp.Or(c.Intermediate, intermediate, min(moe.TopK*moe.Width+moe.SharedWidth, maxWidth))
+	}
+}
+
+// firstInt returns the number under a key, or the first of a list of them.
+func firstInt(config *model.Config, key string) (int, bool) {
+	value, _ := config.Get(key)
+	if list, ok := value.([]any); ok && len(list) > 0 {
+		value = list[0]
+	}
+	n, ok := value.(int)
+	return n, ok
+}
+
+// publishedConfig is the inverse of inherit. It returns nil if the hints have a config, which says
+// more, or if no family describes spec.
+func publishedConfig(spec *model.Spec, c *modelConfig, hints layouts.Hints) *model.Config {
+	if hints.Config != nil {
+		return nil
+	}
+	config, err := model.ConfigFor(spec, nil)
+	if err != nil {
+		return nil
+	}
+	doc, err := parseDocument(config.Bytes())
+	if err != nil {
+		return nil
+	}
+	doc["intermediate_size"] = c.Intermediate
+	for _, key := range tokenKeys {
+		if id, ok := c.Other[key].(int); ok {
+			doc[key] = id
+		}
+	}
+	text, err := formatJSON(doc)
+	if err != nil {
+		return nil
+	}
+	config, _ = model.ParseConfig(text)
+	return config
+}

@@ -1,0 +1,167 @@
+package nanotron
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/formats"
+	"github.com/moeckpt/moeckpt/formats/safetensors"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+func (l layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, error) {
+	if err := target.Allow(l.Name(), "tp", "pp", "ep", "nanotron-version", "rope-interleaved", "vocab-multiple"); err != nil {
+		return nil, err
+	}
+	c, warnings, err := express(m.Spec, target.AllowLossy)
+	if err = cmp.Or(err, m.Require()); err != nil {
+		return nil, err
+	}
+	out := &layouts.Output{Marker: modelConfigFile, Aside: m.Carried, Warnings: warnings}
+	s, err := chooseSettings(c, m, target, out)
+	if err != nil {
+		return nil, err
+	}
+	stage := stages(c, out.Grid.PP)
+	out.Warnings = append(out.Warnings, gridWarnings(c, out.Grid, stage)...)
+	for p := range (placement{c, m.Spec}).parameters() {
+		name := p.fileName(out.Grid)
+		if name.sharded() {
+			name.pp.index, name.doubled = stage[p.block], s.version.doubled
+		}
+		for i := range name.shard().of {
+			file, err := placeShard(m.Values, p, name.withShard(i), s.version)
+			if err != nil {
+				return nil, fmt.Errorf("%s: %w", p.name, err)
+			}
+			out.Files = append(out.Files, file)
+		}
+	}
+	configs, err := configFiles(s)
+	if err != nil {
+		return nil, err
+	}
+	out.Files = append(out.Files, configs...)
+	out.Note, err = json.Marshal(note{m.Spec.Vocab, m.Spec.VocabPadded, c.Vocab})
+	return out, err
+}
+
+var torchTypes = map[tensor.DType]string{tensor.BF16: "bfloat16", tensor.F16: "float16", tensor.F32: "float32", tensor.F64: "float64"}
+
+// chooseSettings completes c, and fills in out's grid and dialect.
+func chooseSettings(c *modelConfig, m *model.Model, target layouts.Target, out *layouts.Output) (*settings, error) {
+	var source *settings
+	var kept layouts.Checkpoint
+	if target.Source != nil {
+		source, _ = target.Source.Native.(*settings)
+	}
+	v := defaultVersion(c)
+	if source != nil && target.Reshard {
+		kept = *target.Source
+		if slices.Contains(versions, source.version) {
+			v = source.version
+		}
+	}
+	inherit(c, source, m.Config)
+
+	v, err := chooseVersion(c, target.Dialect.NanotronVersion, v)
+	if err != nil {
+		return nil, err
+	}
+	if source != nil && source.run != nil && source.version != v {
+		out.Warnings = append(out.Warnings, fmt.Sprintf("the source's training settings and step are not kept, because format %s spells them differently", v.number))
+	}
+	if err := chooseRope(c, cmp.Or(target.Dialect.RopeInterleaved, kept.Dialect.RopeInterleaved)); err != nil {
+		return nil, err
+	}
+	if out.Grid, err = chooseGrid(c, target.Grid, kept.Grid); err != nil {
+		return nil, err
+	}
+	multiple := cmp.Or(target.Dialect.VocabMultiple, kept.Dialect.VocabMultiple, 1)
+	if multiple < 1 || multiple > maxVocab {
+		return nil, fmt.Errorf("--vocab-multiple is %d; want 1 to %d", multiple, maxVocab)
+	}
+	step := multiple * out.Grid.TP
+	c.Vocab = (c.Vocab + step - 1) / step * step
+	if err := c.check(); err != nil {
+		return nil, fmt.Errorf("nanotron cannot hold this model: %w", err)
+	}
+	out.Dialect = dialect(c, v, multiple)
+	dtype, err := m.Values.DType(m.Spec.Expr(model.Param{Role: model.Embedding}))
+	if err != nil {
+		return nil, err
+	}
+	return settings{model: c, version: v}.withRun(source, out.Grid, document{"dtype": torchTypes[dtype], "make_vocab_size_divisible_by": multiple})
+}
+
+// defaultVersion is the oldest with clean names that has the model, since a loader refuses newer ones.
+func defaultVersion(c *modelConfig) version {
+	if c.Llamoe.Is {
+		return version{number: "1.4"}
+	}
+	return version{number: "1.5"}
+}
+
+func chooseVersion(c *modelConfig, named string, otherwise version) (version, error) {
+	i := slices.IndexFunc(versions, func(v version) bool { return v.number == named })
+	switch {
+	case named == "":
+		return otherwise, nil
+	case i < 0:
+		return otherwise, fmt.Errorf("--nanotron-version %q is unknown; valid: 1.2 1.3 1.4 1.5", named)
+	case versions[i].doubled && c.Qwen.Is:
+		return otherwise, fmt.Errorf("--nanotron-version %s: no nanotron that has Qwen2-MoE finds files with that version's names; valid: 1.4 1.5", named)
+	}
+	return versions[i], nil
+}
+
+func chooseRope(c *modelConfig, interleaved *bool) error {
+	if c.Qwen.Is {
+		c.Qwen.Interleaved = cmp.Or(interleaved, new(false))
+	} else if interleaved != nil && !*interleaved {
+		return errors.New("--rope-interleaved=false: llamoe's RoPE is always interleaved")
+	}
+	return nil
+}
+
+func dialect(c *modelConfig, v version, vocabMultiple int) layouts.Dialect {
+	return layouts.Dialect{NanotronVersion: v.number, RopeInterleaved: new(c.interleaved()), VocabMultiple: vocabMultiple}
+}
+
+func gridWarnings(c *modelConfig, grid layouts.Grid, stage []int) (warnings []string) {
+	if last := stage[len(stage)-1]; last < grid.PP-1 {
+		warnings = append(warnings, fmt.Sprintf("nanotron's cost rule puts weights on only %d of the %d pipeline stages", last+1, grid.PP))
+	}
+	if c.Qwen.Is && grid.PP > 1 {
+		warnings = append(warnings, "nanotron loads Qwen2-MoE with pp > 1, but its forward pass (as of commit 2411b022) then fails on the later stages")
+	}
+	return warnings
+}
+
+func placeShard(values shard.Values, p parameter, name fileName, v version) (shard.File, error) {
+	e, pairs := p.share(name.shard())
+	if p.flipped(name) {
+		e = shard.Transpose(e)
+	}
+	metadata := map[string]string{}
+	if name.sharded() {
+		metadata = map[string]string{versionKey: v.number, shapeKey: formatShape(p.expr().Shape()), pairsKey: formatPairs(pairs, p.axis)}
+	}
+	return values.File(name.path(), []shard.Placement{{Name: tensorKey, Expr: e, DType: p.dtype}}, func(infos []tensor.Info) (formats.Image, error) {
+		return safetensors.Image(infos, metadata)
+	})
+}
+
+func configFiles(s *settings) ([]shard.File, error) {
+	run, runErr := formatYAML(s.run)
+	metadata, metadataErr := formatJSON(s.metadata)
+	config, configErr := formatJSON(section(section(s.run, "model"), "model_config"))
+	files := []shard.File{shard.TextFile(runConfigFile, run), shard.TextFile(metadataFile, metadata), shard.TextFile(modelConfigFile, config)}
+	return files, cmp.Or(runErr, metadataErr, configErr)
+}
