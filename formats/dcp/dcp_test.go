@@ -76,8 +76,8 @@ func TestChunksMatchTheTwin(t *testing.T) {
 			reads += f.Reads.Load()
 		}
 	}
-	if chunks := fc2.Shape[0] * fc2.Shape[1]; len(views) != chunks || reads != int64(2*chunks) {
-		t.Errorf("%d views took %d reads, want %d and two each", len(views), reads, chunks)
+	if chunks := fc2.Shape[0] * fc2.Shape[1]; len(views) != chunks || reads > int64(2*chunks) {
+		t.Errorf("%d views took %d reads, want %d and at most two each", len(views), reads, chunks)
 	}
 	for i, chunk := range fc2.Chunks {
 		want := twin[fmt.Sprintf("model.layers.%d.mlp.experts.%d.down_proj.weight", chunk.Box.Start[0], chunk.Box.Start[1])]

@@ -27,13 +27,16 @@ func ReadObject(object Object, open Opener) (any, error) {
 	}
 	value, err := torchzip.ReadRange(f, object.Offset, object.Length)
 	if err != nil {
-		return nil, fmt.Errorf("%q: %w", object.Name, err)
+		return nil, fmt.Errorf("%w (object %q)", err, object.Name)
 	}
 	return value, nil
 }
 
-// chunkRef is a chunk by its indexes.
-type chunkRef struct{ tensor, chunk int }
+// chunkRef is a chunk by its indexes, and its offset in its file.
+type chunkRef struct {
+	tensor, chunk int
+	offset        int64
+}
 
 // Views finds the chunks' elements: views[i][j] is tensors[i].Chunks[j], named as its tensor.
 // It reads the headers of these chunks alone, and calls open once a file, from one goroutine.
@@ -62,7 +65,7 @@ func Views(tensors []*Tensor, open Opener) ([][]tensor.View, error) {
 	return views, nil
 }
 
-// batch is some chunks of one file.
+// batch is some chunks of one file, in the order in which they lie there.
 type batch struct {
 	file   tensor.File
 	chunks []chunkRef
@@ -77,7 +80,7 @@ func batchByFile(tensors []*Tensor, open Opener) ([]batch, error) {
 			if byPath[chunk.Path] == nil {
 				paths = append(paths, chunk.Path)
 			}
-			byPath[chunk.Path] = append(byPath[chunk.Path], chunkRef{i, j})
+			byPath[chunk.Path] = append(byPath[chunk.Path], chunkRef{i, j, chunk.Offset})
 		}
 	}
 	var batches []batch
@@ -86,6 +89,7 @@ func batchByFile(tensors []*Tensor, open Opener) ([]batch, error) {
 		if err != nil {
 			return nil, err
 		}
+		slices.SortFunc(byPath[path], func(a, b chunkRef) int { return cmp.Compare(a.offset, b.offset) })
 		for chunks := range slices.Chunk(byPath[path], batchSize) {
 			batches = append(batches, batch{f, chunks})
 		}

@@ -35,8 +35,8 @@ import (
 const MetadataName = ".metadata"
 
 const (
-	graphBudget = 512 << 20
-	maxItems    = 1 << 20 // chunks and keys together
+	parseBudget = 704 << 20 // bytes of memory for the index and its graph together
+	maxItems    = 1 << 20   // chunks and keys together
 )
 
 // Metadata lists what a checkpoint holds, in the order of its index.
@@ -86,7 +86,7 @@ func readMetadata(f tensor.File) (*Metadata, error) {
 	if err := input.ReadAt(f, data, 0); err != nil {
 		return nil, err
 	}
-	root, err := raw.Parse(data, graphBudget)
+	root, err := raw.Parse(data, parseBudget-len(data))
 	if err != nil {
 		return nil, err
 	}

@@ -14,6 +14,7 @@ const maxEncodeDepth = 10_000
 
 // Encode returns a protocol 2 pickle of a value. Beside the types that Decode returns, it takes
 // int64, and []any, []int and []string as lists. The same value always gives the same bytes.
+// Shared lists, dicts and objects stay shared; tuples and strings are written out each time.
 func Encode(value any) ([]byte, error) { return EncodeWith(value, nil) }
 
 // EncodeWith is Encode, but passes a value of any other type to replace, and writes the result.

@@ -165,7 +165,10 @@ func FuzzDecode(f *testing.F) {
 		}
 		first, err := Encode(value)
 		if err != nil {
-			testfile.WantError(t, err, "cannot pickle the name")
+			// Shared tuples and strings are written out each time, which can pass the size limit.
+			if !strings.Contains(err.Error(), "cannot pickle a value of over") {
+				testfile.WantError(t, err, "cannot pickle the name")
+			}
 			return
 		}
 		if second := testfile.Must(Encode(value))(t); !bytes.Equal(first, second) {

@@ -84,10 +84,10 @@ func locate(views []tensor.View, f tensor.File, start int64) error {
 	for i := range views {
 		v := &views[i]
 		if v.Offset < end {
-			return fmt.Errorf("%q: its data overlaps that of %q", v.Name, views[i-1].Name)
+			return fmt.Errorf("%.200q: its data overlaps that of %.200q", v.Name, views[i-1].Name)
 		}
 		if v.Offset > end {
-			return fmt.Errorf("%q: %d bytes before its data belong to no tensor", v.Name, v.Offset-end)
+			return fmt.Errorf("%.200q: %d bytes before its data belong to no tensor", v.Name, v.Offset-end)
 		}
 		end += v.Size()
 		v.File, v.Offset, v.Strides = f, start+v.Offset, v.Shape.Strides()

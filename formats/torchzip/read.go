@@ -102,8 +102,8 @@ func nameViews(dict *pickle.Dict) {
 	}
 }
 
-// TensorReader reads many zips of one bare tensor each, in two small reads apiece. The zero value
-// is ready for use by one goroutine.
+// TensorReader reads many zips of one bare tensor each, in two small reads apiece, or one if a
+// zip follows the last in its file. The zero value is ready for use by one goroutine.
 type TensorReader struct {
 	archive archive
 	known   map[string]storedTensor // by pickle: most zips repeat one of a few

@@ -96,7 +96,7 @@ func foreignZip(t testing.TB, method uint16, namesAndData ...string) []byte {
 		w := testfile.Must(z.CreateRaw(&zip.FileHeader{Name: pair[0], Method: method, CompressedSize64: size, UncompressedSize64: size}))(t)
 		testfile.Must(w.Write([]byte(pair[1])))(t)
 	}
-	if z.SetComment(string(make([]byte, 2*readAhead))) != nil || z.Close() != nil {
+	if z.SetComment(string(make([]byte, 2*reach))) != nil || z.Close() != nil {
 		t.Fatal("cannot finish the zip")
 	}
 	return buffer.Bytes()

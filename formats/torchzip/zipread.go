@@ -28,8 +28,9 @@ const (
 const (
 	maxEntries = 1 << 19
 
-	// readAhead covers all the headers at either end of a zip of one tensor.
-	readAhead = 1024
+	// reach covers all the headers at either end of a zip of one tensor. Reads take twice as much,
+	// so that the one for the end of a zip also brings the start of the next.
+	reach = 1024
 )
 
 var le = binary.LittleEndian
@@ -41,7 +42,7 @@ type entry struct {
 	crc          uint32
 }
 
-// window is the part of the archive that was read last.
+// window is a part of the file that has been read.
 type window struct {
 	offset int64
 	data   []byte
@@ -66,10 +67,10 @@ func (a *archive) open(f tensor.File, start, size int64, limit uint64) error {
 	if start+size > f.Size() {
 		return input.CutShort(f.Size(), start+size)
 	}
-	*a = archive{
-		file: f, start: start, size: size, entries: a.entries[:0],
-		head: window{data: a.head.data[:0]}, tail: window{data: a.tail.data[:0]},
+	if f != a.file {
+		a.head.data, a.tail.data = a.head.data[:0], a.tail.data[:0]
 	}
+	*a = archive{file: f, start: start, size: size, entries: a.entries[:0], head: a.tail, tail: a.head}
 	offset, length, err := a.findDirectory()
 	if err != nil {
 		return err
@@ -93,13 +94,14 @@ func (a *archive) read(w *window, offset, size uint64) ([]byte, error) {
 	if offset > uint64(a.size) || size > uint64(a.size)-offset {
 		return nil, fmt.Errorf("zip is damaged: it points to %d bytes at offset %d, and has %d", size, offset, a.size)
 	}
-	from, to := int64(offset), int64(offset+size)
+	from, to := a.start+int64(offset), a.start+int64(offset+size)
 	if from < w.offset || to > w.offset+int64(len(w.data)) {
-		n := int(min(max(to-from, readAhead), a.size-from))
-		*w = window{from, slices.Grow(w.data[:0], n)[:n]}
-		if err := input.ReadAt(a.file, w.data, a.start+from); err != nil {
+		n := int(min(max(to-from, 2*reach), a.file.Size()-from))
+		*w = window{from, slices.Grow(w.data[:0], n)}
+		if err := input.ReadAt(a.file, w.data[:n], from); err != nil {
 			return nil, err
 		}
+		w.data = w.data[:n]
 	}
 	return w.data[from-w.offset : to-w.offset], nil
 }
@@ -107,8 +109,8 @@ func (a *archive) read(w *window, offset, size uint64) ([]byte, error) {
 // findEnd returns the archive's last bytes, up to the end of its end record, which a comment may follow.
 func (a *archive) findEnd() ([]byte, error) {
 	const trailerSize = end64Size + locatorSize + endSize
-	for _, reach := range [...]int64{readAhead, trailerSize + math.MaxUint16} {
-		size := min(reach, a.size)
+	for _, size := range [...]int64{reach, trailerSize + math.MaxUint16} {
+		size = min(size, a.size)
 		tail, err := a.read(&a.tail, uint64(a.size-size), uint64(size))
 		if err != nil {
 			return nil, err
@@ -259,7 +261,7 @@ func (a *archive) checkByteOrder() error {
 	if _, found := a.find(byteOrderEntry); !found {
 		return nil
 	}
-	order, err := a.load(byteOrderEntry, readAhead)
+	order, err := a.load(byteOrderEntry, reach)
 	if err == nil && string(order) != byteOrder {
 		return fmt.Errorf("byte order is %.20q; only little-endian files can be read", order)
 	}

@@ -35,10 +35,10 @@ func (c contents) image() formats.Image {
 // write leaves out the entry ".format_version": with it, torch may work out where the storages are
 // from the way that its own writer lays them out.
 func (c contents) write(crcs []uint32) *zipWriter {
-	const perEntry = 2 * alignment
+	const perLocal, perCentral = 2 * alignment, centralSize + 24
 	z := &zipWriter{
-		frame:     make([]byte, 0, len(c.program)+2*perEntry*(len(c.sizes)+smallEntries)),
-		directory: make([]byte, 0, perEntry*(len(c.sizes)+smallEntries)),
+		frame:     make([]byte, 0, len(c.program)+(perLocal+perCentral)*(len(c.sizes)+smallEntries)),
+		directory: make([]byte, 0, perCentral*(len(c.sizes)+smallEntries)),
 		offsets:   make([]int64, 0, len(c.sizes)),
 		cuts:      make([]int, 0, len(c.sizes)),
 	}

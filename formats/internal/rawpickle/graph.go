@@ -61,25 +61,37 @@ type graph struct {
 	attached map[attachment]ref
 }
 
-const pageBits = 14
+const pageSize = 1 << 14
 
 // table is an array that grows without copying, so that its peak memory is its size.
 type table[T any] struct {
-	pages [][]T
-	size  uint32
+	pages          [][]T
+	size, capacity uint32
 }
 
-func (t *table[T]) at(i uint32) *T { return &t.pages[i>>pageBits][i&(1<<pageBits-1)] }
+func (t *table[T]) at(i uint32) *T { return &t.pages[i/pageSize][i%pageSize] }
 
-func (t *table[T]) add(value T) uint32 {
-	page := int(t.size >> pageBits)
-	if page == len(t.pages) {
-		// The first page grows from little, since most pickles are tiny.
-		t.pages = append(t.pages, make([]T, 0, max(32, min(page, 1)<<pageBits)))
+// reserve adds count zeros, and returns the index of the first.
+func (t *table[T]) reserve(count uint32) uint32 {
+	if t.size += count; t.size > t.capacity {
+		t.grow()
 	}
-	t.pages[page] = append(t.pages[page], value)
-	t.size++
-	return t.size - 1
+	return t.size - count
+}
+
+func (t *table[T]) grow() {
+	// The first page grows from little, since most pickles are tiny.
+	if t.capacity < pageSize {
+		t.capacity = min(pageSize, 4*t.size)
+		page := make([]T, t.capacity)
+		if t.pages != nil {
+			copy(page, t.pages[0])
+		}
+		t.pages = [][]T{page}
+	}
+	for ; t.capacity < t.size; t.capacity += pageSize {
+		t.pages = append(t.pages, make([]T, pageSize))
+	}
 }
 
 // Node is a value in a parsed pickle. No method panics: one that does not apply to the node's

@@ -8,6 +8,7 @@ import signal
 loop: list[object] = []
 loop.append(loop)
 shared = {"n": 1}
+default: dict[str, object] = collections.defaultdict(dict, x=1)
 value = {
     "scalars": [None, True, False, -1.5, "größe", ""],
     "ints": [0, 255, 256, 65536, -1, 2**31, -(2**31) - 1, 2**63 - 1, -(2**63)],
@@ -16,7 +17,7 @@ value = {
     "long": list(range(1001)),
     "keys": {1: "int", (2, 3): "tuple"},
     "ordered": collections.OrderedDict(b=1, a=2),
-    "default": collections.defaultdict(dict, x=1),
+    "default": default,
     "args": argparse.Namespace(num_layers=4, exit_signal=signal.SIGTERM),
     "other": [
         b"\x00\xff",
