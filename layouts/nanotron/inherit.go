@@ -2,6 +2,7 @@ package nanotron
 
 import (
 	"cmp"
+	"maps"
 
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
@@ -16,12 +17,14 @@ var tokenKeys = []string{"bos_token_id", "eos_token_id"}
 func inherit(c *modelConfig, source *settings, published *model.Config) {
 	// With no dense layer intermediate_size sizes nothing, but it still prices the pipeline stages.
 	var intermediate int
+	// moe_config is written in full, so that it equals what nanotron saves after parsing it.
+	routing := document{"router_aux_loss_coef": 0.01, "token_dispatcher_type": "alltoall"}
 	switch {
 	case source != nil:
 		from := source.model
 		intermediate, c.Other, c.Activation = from.Intermediate, from.Other, from.Activation
-		if c.Qwen.MoE != nil && from.Qwen.MoE != nil {
-			c.Qwen.MoE.Other = from.Qwen.MoE.Other
+		if from.Qwen.MoE != nil {
+			maps.Copy(routing, from.Qwen.MoE.Other)
 		}
 	case published != nil:
 		c.Other = document{}
@@ -30,9 +33,13 @@ func inherit(c *modelConfig, source *settings, published *model.Config) {
 				c.Other[key] = id
 			}
 		}
+		if weight, _ := published.Get("router_aux_loss_coef"); weight != nil {
+			routing["router_aux_loss_coef"] = weight
+		}
 		intermediate, _ = firstInt(published, "intermediate_size")
 	}
 	if moe := c.Qwen.MoE; moe != nil {
+		moe.Other = routing
 		c.Intermediate = cmp.Or(c.Intermediate, intermediate, min(moe.TopK*moe.Width+moe.SharedWidth, maxWidth))
 	}
 }
