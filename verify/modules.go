@@ -1,11 +1,22 @@
 package verify
 
+import (
+	"iter"
+	"math/rand/v2"
+
+	"github.com/moeckpt/moeckpt/shard"
+)
+
 // Module is a few tensors that compute something together, as the ranks of a checkpoint with no Spec
 // store them. It is a *LinearPair, a *VocabEmbedding or an *Embedding2D. Each also names the modules
 // of the unsharded model that it stands for, whose tensors are NAME.weight and NAME.bias.
 type Module interface {
-	// name says which module of the unsharded model comes first in it.
+	// name is that of the first of its modules in the unsharded model.
 	name() string
+	// forward runs the module rank by rank.
+	forward(in moduleInput) (moduleOutput, error)
+	// unsharded returns the same computation on whole tensors, and inputs that try all of them.
+	unsharded(values shard.Values, tokens int, random *rand.Rand) (moduleFunc, iter.Seq[moduleInput], error)
 }
 
 // LinearPair is a column-parallel linear layer, an activation, and a row-parallel linear layer.

@@ -32,7 +32,9 @@ type module struct {
 	kind       string
 	weights    []pattern // those of the first layer, then that of the second
 	activation string
-	optional   bool
+	// biasAfterSum says that every rank stores the second layer's bias, but adds it to the finished sum.
+	biasAfterSum bool
+	optional     bool
 }
 
 func (p *parser) module(n *yaml.Node) module {
@@ -48,10 +50,10 @@ func (p *parser) module(n *yaml.Node) module {
 	layers := moduleKeys[m.kind]
 	keys := []string{"kind", layers[0], layers[1], "optional"}
 	if m.kind == kindMLP {
-		keys = append(keys, "activation")
+		keys = append(keys, "activation", "bias_after_sum")
 	}
 	fields := p.fields(n, "a module", keys...)
-	m.optional = p.flag(fields["optional"])
+	m.optional, m.biasAfterSum = p.flag(fields["optional"]), p.flag(fields["bias_after_sum"])
 	if first := p.need(n, fields, layers[0]); m.kind == kindMLP {
 		m.weights = p.patternList(first, weightSuffix)
 		m.activation = p.choice(p.need(n, fields, "activation"), "activation", verify.Activations()...)

@@ -24,7 +24,7 @@ func (r *reader) rankModules(matched *matching) ([]verify.Module, error) {
 		for _, layers := range instances {
 			switch m.kind {
 			case kindMLP:
-				modules = append(modules, view.linearPair(layers, m.activation))
+				modules = append(modules, view.linearPair(layers, m))
 			case kindEmbedding:
 				modules = append(modules, view.embedding(layers))
 			case kindEmbedding2D:
@@ -35,14 +35,17 @@ func (r *reader) rankModules(matched *matching) ([]verify.Module, error) {
 	return modules, nil
 }
 
-func (v rankView) linearPair(layers []string, activation string) verify.Module {
+func (v rankView) linearPair(layers []string, m module) verify.Module {
 	columns, row := layers[:len(layers)-1], layers[len(layers)-1:]
-	pair := &verify.LinearPair{Columns: columns, Row: row[0], Activation: activation}
+	pair := &verify.LinearPair{Columns: columns, Row: row[0], Activation: m.activation}
 	for _, at := range v.tensorRanks(columns[0]) {
 		pair.Ranks = append(pair.Ranks, verify.PairRank{
 			Column: v.joined(at, columns, weightSuffix), ColumnBias: v.joined(at, columns, biasSuffix),
 			Row: v.joined(at, row, weightSuffix), RowBias: v.joined(at, row, biasSuffix),
 		})
+	}
+	for i := 1; m.biasAfterSum && i < len(pair.Ranks); i++ {
+		pair.Ranks[i].RowBias = verify.Weight{}
 	}
 	return pair
 }

@@ -1,0 +1,196 @@
+package verify
+
+import (
+	"cmp"
+	"encoding/binary"
+	"iter"
+	"math"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// layerNormEps is BLOOM's, and PyTorch's default.
+const layerNormEps = 1e-5
+
+// forward sums over ranks, of which each gives zeros for an id outside its rows, and adds positions
+// to its own columns only.
+func (e *VocabEmbedding) forward(in moduleInput) (moduleOutput, error) {
+	if in.ids == nil {
+		return moduleOutput{}, misfitf("%s takes token ids, not activations", e.name())
+	}
+	rows, hidden := e.Ranks[0].Words.Len(0), e.Ranks[0].Words.Len(1)
+	if err := e.checkShapes(rows, hidden, slices.Max(in.positions)); err != nil {
+		return moduleOutput{}, err
+	}
+	out := newTokenRows(len(in.ids), hidden)
+	for r, rank := range e.Ranks {
+		for token, id := range in.ids {
+			err := addRow(out[token], rank.Words, id-r*rows)
+			if err == nil && e.Positions != "" {
+				err = addRow(out[token][r*rank.Positions.Len(1):], rank.Positions, in.positions[token])
+			}
+			if err != nil {
+				return moduleOutput{}, err
+			}
+		}
+	}
+	return moduleOutput{result: out}, nil
+}
+
+func (e *VocabEmbedding) checkShapes(rows, hidden, lastPosition int) error {
+	for _, rank := range e.Ranks {
+		err := needShape(rank.Words, "a rank's word embedding", rows, hidden)
+		if err == nil && e.Positions != "" {
+			err = needShape(rank.Positions, "a rank's position embedding", anySize, hidden/len(e.Ranks))
+			if err == nil && lastPosition >= rank.Positions.Len(0) {
+				err = misfitf("%v has no position %d", rank.Positions, lastPosition)
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// addRow is a masked lookup: it adds nothing if the table has no such row.
+func addRow(dst []float64, table Weight, row int) error {
+	if row < 0 || row >= table.Len(0) {
+		return nil
+	}
+	return addInto(dst, table.Select(0, row))
+}
+
+func (e *VocabEmbedding) unsharded(values shard.Values, _ int, _ *rand.Rand) (moduleFunc, iter.Seq[moduleInput], error) {
+	rank := EmbeddingRank{Words: wholeWeight(values, e.Words+".weight"), Positions: wholeWeight(values, e.Positions+".weight")}
+	whole := VocabEmbedding{e.Words, e.Positions, []EmbeddingRank{rank}}
+	return whole.forward, everyID(rank.Words.Len(0), rank.Positions.Len(0)), needShape(rank.Words, e.Words+".weight", anySize, anySize)
+}
+
+// everyID yields batches that use every word and every position.
+func everyID(words, positions int) iter.Seq[moduleInput] {
+	const batch = 256
+	return func(yield func(moduleInput) bool) {
+		for first, count := 0, max(words, positions); first < count; first += batch {
+			var in moduleInput
+			for i := first; i < min(first+batch, count); i++ {
+				in.ids, in.positions = append(in.ids, i%max(words, 1)), append(in.positions, i%max(positions, 1))
+			}
+			if !yield(in) {
+				return
+			}
+		}
+	}
+}
+
+// forward looks up on each replica, sums over the first axis, and normalises over the second.
+func (e *Embedding2D) forward(in moduleInput) (moduleOutput, error) {
+	if in.ids == nil {
+		return moduleOutput{}, misfitf("%s takes token ids, not activations", e.name())
+	}
+	offsets, err := e.readOffsets()
+	if err != nil {
+		return moduleOutput{}, err
+	}
+	b, width := e.NormWeight.Len(0), e.NormWeight.Len(1)
+	if err := e.checkShapes(len(offsets), b, width); err != nil {
+		return moduleOutput{}, err
+	}
+	out := newTokenRows(len(in.ids), b*width)
+	for replica := range len(offsets) * b {
+		i, column := replica/b, replica%b*width
+		for _, part := range e.Parts {
+			table := part.Select(0, replica)
+			for token, id := range in.ids {
+				if err := addRow(out[token][column:], table, id-offsets[i]); err != nil {
+					return moduleOutput{}, err
+				}
+			}
+			column += part.Len(2)
+		}
+	}
+	return moduleOutput{result: out}, layerNorm(out, e.NormWeight, e.NormBias, b)
+}
+
+func (e *Embedding2D) checkShapes(a, b, width int) error {
+	err := cmp.Or(needShape(e.NormWeight, "the norm's weight", b, width), needShape(e.NormBias, "the norm's bias", b, width))
+	columns := 0
+	for _, part := range e.Parts {
+		err, columns = cmp.Or(err, needShape(part, "a part of the embedding", a*b, anySize, anySize)), columns+part.Len(2)
+	}
+	if err == nil && columns != width {
+		return misfitf("%v: a replica has %d columns of the embedding, but %d of the norm", e.Parts[0], columns, width)
+	}
+	return err
+}
+
+func (e *Embedding2D) readOffsets() ([]int, error) {
+	if len(e.Offsets.Shape()) != 1 || e.Offsets.DType() != tensor.I32 && e.Offsets.DType() != tensor.I64 {
+		return nil, misfitf("%s needs a vector of offsets, one for each shard of the vocabulary", e.name())
+	}
+	block, err := shard.Load(e.Offsets, e.Offsets.DType())
+	return blockInts(block), err
+}
+
+// blockInts returns the elements of a contiguous block of I32 or I64.
+func blockInts(block tensor.Block) []int {
+	var ints []int
+	for element := range slices.Chunk(block.Data, block.DType.Size()) {
+		if block.DType == tensor.I32 {
+			ints = append(ints, int(int32(binary.LittleEndian.Uint32(element))))
+		} else {
+			ints = append(ints, int(binary.LittleEndian.Uint64(element)))
+		}
+	}
+	return ints
+}
+
+// layerNorm normalises x in place. Each of the ranks holds an equal run of columns, and a row of
+// weight and bias. They add up their sums for the mean, and again for the variance.
+func layerNorm(x tokenRows, weight, bias Weight, ranks int) error {
+	scales, err := hostFloats(weight)
+	if err != nil {
+		return err
+	}
+	shifts, err := hostFloats(bias)
+	if err != nil || len(scales) == 0 {
+		return err
+	}
+	for _, row := range x {
+		allReduceMean := func(f func(float64) float64) (mean float64) {
+			for columns := range slices.Chunk(row, len(row)/ranks) {
+				sum := 0.0
+				for _, value := range columns {
+					sum += f(value)
+				}
+				mean += sum / float64(len(row))
+			}
+			return mean
+		}
+		mean := allReduceMean(func(value float64) float64 { return value })
+		deviation := math.Sqrt(allReduceMean(func(value float64) float64 { return (value - mean) * (value - mean) }) + layerNormEps)
+		for i, value := range row {
+			row[i] = (value-mean)/deviation*float64(scales[i]) + float64(shifts[i])
+		}
+	}
+	return nil
+}
+
+func (e *Embedding2D) unsharded(values shard.Values, _ int, _ *rand.Rand) (moduleFunc, iter.Seq[moduleInput], error) {
+	words, weight, bias := wholeWeight(values, e.Words+".weight"), wholeWeight(values, e.Norm+".weight"), wholeWeight(values, e.Norm+".bias")
+	lookup := VocabEmbedding{Words: e.Words, Ranks: []EmbeddingRank{{Words: words}}}
+	forward := func(in moduleInput) (moduleOutput, error) {
+		out, err := lookup.forward(in)
+		if err != nil {
+			return out, err
+		}
+		return out, layerNorm(out.result, weight, bias, 1)
+	}
+	return forward, everyID(words.Len(0), 0), cmp.Or(
+		needShape(words, e.Words+".weight", anySize, anySize),
+		needShape(weight, e.Norm+".weight", words.Len(1)),
+		needShape(bias, e.Norm+".bias", words.Len(1)))
+}

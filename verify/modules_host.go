@@ -1,0 +1,135 @@
+package verify
+
+import (
+	"fmt"
+
+	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// tokenRows has a row of activations for each token. Modules run on the host in float64, so the
+// order in which ranks are summed leaves no visible noise.
+type tokenRows [][]float64
+
+// moduleInput is tokens, as ids and positions for an embedding or as values for a linear layer.
+type moduleInput struct {
+	ids, positions []int
+	values         tokenRows
+}
+
+// moduleOutput is a module's result and, in a LinearPair, that of its first layer.
+type moduleOutput struct{ result, inner tokenRows }
+
+type moduleFunc func(moduleInput) (moduleOutput, error)
+
+// misfitError says that tensors cannot form their module. That is a finding, unlike a failed read.
+type misfitError struct{ error }
+
+func misfitf(format string, args ...any) error { return misfitError{fmt.Errorf(format, args...)} }
+
+func newTokenRows(tokens, width int) tokenRows {
+	rows := make(tokenRows, tokens)
+	for i := range rows {
+		rows[i] = make([]float64, width)
+	}
+	return rows
+}
+
+func (r tokenRows) width() int { return len(r[0]) }
+
+// maxModuleWidth bounds the activations that a shape can make us allocate.
+const maxModuleWidth = 1 << 22
+
+// anySize stands for a size in needShape that may be anything.
+const anySize = -1
+
+// needShape requires a tensor of floats.
+func needShape(w Weight, what string, shape ...int) error {
+	if w.Err() != nil {
+		return misfitError{w.Err()}
+	}
+	if w.Absent() {
+		return misfitf("%s is missing", what)
+	}
+	fits := len(w.Shape()) == len(shape) && w.DType().IsFloat()
+	for axis := 0; fits && axis < len(shape); axis++ {
+		fits = w.Len(axis) <= maxModuleWidth && (shape[axis] == anySize || shape[axis] == w.Len(axis))
+	}
+	if !fits {
+		return misfitf("%v: %v of shape %v cannot be %s, of shape %v (%d is any size)", w, w.DType(), w.Shape(), what, shape, anySize)
+	}
+	return nil
+}
+
+// wholeWeight returns a tensor of the unsharded model, which may be absent.
+func wholeWeight(values shard.Values, name string) Weight {
+	if values[name] == nil {
+		return Weight{}
+	}
+	return FromValue(values[name])
+}
+
+func hostFloats(w Weight) ([]float32, error) {
+	block, err := shard.Load(w, tensor.F32)
+	if err != nil {
+		return nil, err
+	}
+	return kernels.Floats(block), nil
+}
+
+// addInto adds a vector to the start of dst.
+func addInto(dst []float64, vector Weight) error {
+	values, err := hostFloats(vector)
+	for i, value := range values {
+		dst[i] += float64(value)
+	}
+	return err
+}
+
+// hostLinear returns x times the transpose of w, plus the bias if there is one. It reads w in bands.
+func hostLinear(x tokenRows, w, bias Weight, what string) (tokenRows, error) {
+	const bandElements = 1 << 18
+	in, out := x.width(), w.Len(0)
+	if err := needShape(w, what, anySize, in); err != nil {
+		return nil, err
+	}
+	y := newTokenRows(len(x), out)
+	if !bias.Absent() {
+		if err := needShape(bias, "the bias of "+what, out); err != nil {
+			return nil, err
+		}
+		if err := addInto(y[0], bias); err != nil {
+			return nil, err
+		}
+		for _, row := range y[1:] {
+			copy(row, y[0])
+		}
+	}
+	band := max(bandElements/max(in, 1), 1)
+	for first := 0; first < out; first += band {
+		rows := min(band, out-first)
+		values, err := hostFloats(w.Narrow(0, first, rows))
+		if err != nil {
+			return nil, err
+		}
+		for row := range rows {
+			for token := range x {
+				y[token][first+row] += hostDot(x[token], values[row*in:][:in])
+			}
+		}
+	}
+	return y, nil
+}
+
+func hostDot(x []float64, w []float32) float64 {
+	// Four sums, so that the additions need not wait for one another.
+	var a, b, c, d float64
+	for ; len(x) >= 4 && len(w) >= 4; x, w = x[4:], w[4:] {
+		a, b, c, d = a+x[0]*float64(w[0]), b+x[1]*float64(w[1]), c+x[2]*float64(w[2]), d+x[3]*float64(w[3])
+	}
+	for i := range x {
+		a += x[i] * float64(w[i])
+	}
+	return a + b + c + d
+}
