@@ -125,6 +125,8 @@ func (c *modelConfig) check() error {
 		return fmt.Errorf("hidden_act is %q; only silu is supported", c.Activation)
 	case c.Qwen.Theta <= 0:
 		return fmt.Errorf("rope_theta is %v; want a positive number", c.Qwen.Theta)
+	case moe != nil && len(moe.Layers) > model.MaxLayers:
+		return fmt.Errorf("moe_config lists %d layers; the limit is %d", len(moe.Layers), model.MaxLayers)
 	case moe != nil:
 		bounds = append(bounds, bound{"num_experts", moe.Experts, maxExperts}, bound{"top_k", moe.TopK, moe.Experts}, bound{"moe_intermediate_size", moe.Width, maxWidth})
 		if moe.Shared {

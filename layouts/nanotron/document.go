@@ -15,8 +15,12 @@ import (
 	"github.com/moeckpt/moeckpt/layouts"
 )
 
-// maxDocument bounds a config file. nanotron's are a few kilobytes, more with long lists of data sets.
-const maxDocument = 1 << 20
+// Limits on a config file. nanotron's are a few kilobytes, more with long lists of data sets.
+const (
+	maxDocument = 1 << 20
+	maxNesting  = 32
+	maxKeys     = 1000 // of one mapping: the YAML library compares each with every other
+)
 
 // document is a YAML or JSON mapping, read and written as PyYAML would.
 type document = map[string]any
@@ -48,7 +52,7 @@ func parseDocument(data []byte) (document, error) {
 	if len(root.Content) == 0 || root.Content[0].Kind != yaml.MappingNode {
 		return nil, fmt.Errorf("it begins %q; want a mapping of settings", data[:min(len(data), 40)])
 	}
-	if err := prepare(&root); err != nil {
+	if _, err := prepare(&root, map[*yaml.Node]extent{}); err != nil {
 		return nil, err
 	}
 	var doc document
@@ -56,26 +60,38 @@ func parseDocument(data []byte) (document, error) {
 	return doc, err
 }
 
-// maxKeys bounds one mapping, because the YAML library compares every key with every other.
-const maxKeys = 1000
+// extent measures a node with its aliases unfolded.
+type extent struct{ size, depth int }
 
 var oldBooleans = map[string]string{"yes": "true", "on": "true", "no": "false", "off": "false"}
 
-// prepare bounds the mappings under node, and resolves the booleans of YAML 1.1, which PyYAML follows.
-func prepare(node *yaml.Node) error {
-	if node.Kind == yaml.MappingNode && len(node.Content) > 2*maxKeys {
-		return fmt.Errorf("line %d: a mapping of %d keys; the limit is %d", node.Line, len(node.Content)/2, maxKeys)
+// prepare enforces the limits under node, and resolves the booleans of YAML 1.1, which PyYAML follows.
+func prepare(node *yaml.Node, anchors map[*yaml.Node]extent) (extent, error) {
+	if node.Kind == yaml.AliasNode {
+		return anchors[node.Alias], nil
 	}
+	if node.Kind == yaml.MappingNode && len(node.Content) > 2*maxKeys {
+		return extent{}, fmt.Errorf("line %d: a mapping of %d keys; the limit is %d", node.Line, len(node.Content)/2, maxKeys)
+	}
+	total := extent{size: 1 + len(node.Value)}
 	for i, child := range node.Content {
 		isKey := node.Kind == yaml.MappingNode && i%2 == 0
 		if value, ok := oldBooleans[strings.ToLower(child.Value)]; ok && !isKey && child.Kind == yaml.ScalarNode && child.Style == 0 {
 			child.Tag, child.Value = "!!bool", value
 		}
-		if err := prepare(child); err != nil {
-			return err
+		inner, err := prepare(child, anchors)
+		if err != nil {
+			return total, err
 		}
+		total = extent{total.size + inner.size, max(total.depth, inner.depth+1)}
 	}
-	return nil
+	if total.size > maxDocument || total.depth > maxNesting {
+		return total, fmt.Errorf("line %d: with aliases unfolded, the limits are %d bytes and %d levels", node.Line, maxDocument, maxNesting)
+	}
+	if node.Anchor != "" {
+		anchors[node] = total
+	}
+	return total, nil
 }
 
 // recode fills to, a struct or a document, from the other kind.
