@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // Family declares one kind of Hugging Face model. The declaration serves both directions: from a
@@ -98,6 +100,9 @@ func (f *Family) blank() *Config {
 		root.set("architectures", []string{f.Architecture})
 	}
 	root.set("model_type", f.ModelTypes[0])
+	for _, key := range dtypeKeys {
+		root.set(key, torchNames[tensor.BF16])
+	}
 	return &Config{root: root}
 }
 

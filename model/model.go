@@ -2,6 +2,7 @@ package model
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -29,6 +30,32 @@ func (m *Model) Require(unneeded ...string) error {
 	missing := slices.DeleteFunc(slices.Clone(m.Unknown), func(key string) bool { return slices.Contains(unneeded, key) })
 	if len(missing) > 0 {
 		return fmt.Errorf("the source does not record %s; give the model's Hugging Face config with --config", strings.Join(missing, ", "))
+	}
+	return nil
+}
+
+// clone returns a copy whose Values and Carried may be changed.
+func (m *Model) clone() *Model {
+	clone := *m
+	clone.Values, clone.Carried = maps.Clone(m.Values), slices.Clone(m.Carried)
+	return &clone
+}
+
+// reshape gives a clone another architecture. It forgets the parameters that spec lacks, and keeps
+// the Config in step, or sets it to nil if its family cannot describe spec.
+func (m *Model) reshape(spec *Spec) error {
+	if err := spec.Normalise(); err != nil {
+		return err
+	}
+	for p := range m.Spec.Params() {
+		if !spec.Has(p) {
+			for _, p.State = range []State{"", Codes, Scales} {
+				delete(m.Values, p.String())
+			}
+		}
+	}
+	if m.Spec = spec; m.Config != nil {
+		m.Config, _ = ConfigFor(spec, m.Config)
 	}
 	return nil
 }

@@ -3,6 +3,7 @@ package model
 import (
 	"fmt"
 	"iter"
+	"slices"
 	"strconv"
 
 	"github.com/moeckpt/moeckpt/shard"
@@ -81,6 +82,9 @@ var (
 	}
 	expertRoles = []Role{Gate, Up, Down, GateBias, UpBias, DownBias}
 )
+
+// Roles returns every role.
+func Roles() []Role { return slices.Concat(outerRoles, sublayerRoles, layerRoles, expertRoles) }
 
 // State tells apart the tensors that one parameter may have. The zero value is the weight itself.
 type State string

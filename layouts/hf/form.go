@@ -1,0 +1,88 @@
+package hf
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// The stacked tensors of a layer's experts.
+const (
+	gateUpName = "gate_up_proj"
+	downName   = "down_proj"
+)
+
+func (s *source) markedFused() bool { return s.metadata[layoutKey] == Fused.Name() }
+
+// findExpertForm decides whether the experts are as published or fused, from the first MoE layer.
+// The binder then holds every other layer to the same form.
+func (s *source) findExpertForm() error {
+	layer := slices.IndexFunc(slices.Concat(s.spec.Layers, s.spec.MTP), func(l model.Layer) bool { return l.MoE.Experts > 0 })
+	if layer < 0 {
+		return nil
+	}
+	fused := s.names.Fused()
+	if s.stacked(fused, layer, downName) == nil {
+		fused.MoE = s.names.MoE // fused by a tool that did not rename the module as transformers does
+	}
+	moe := s.spec.Layer(layer).MoE
+	gateUp, down := s.stacked(fused, layer, gateUpName), s.stacked(fused, layer, downName)
+	isFused := down != nil && s.names.Experts == model.PerExpert || s.markedFused()
+	if !isFused && gateUp != nil && down != nil && s.quantisationOf(fused.ExpertModule(layer)+downName).Method != model.MXFP4 {
+		// One shape alone is square when H is I or 2I; both together never fit both forms.
+		isFused = gateUp[1:].Equal(tensor.Shape{2 * moe.Width, s.spec.Hidden}) && down[1:].Equal(tensor.Shape{s.spec.Hidden, moe.Width})
+	}
+	if !isFused {
+		return nil
+	}
+	if err := s.refuseAmbiguous(fused.ExpertModule(layer)+gateUpName, moe); err != nil {
+		return err
+	}
+	fused.ZeroExpertRows = fused.ZeroExpertRows && gateUp != nil && gateUp[0] > moe.Experts
+	if fused.ZeroExpertRows {
+		s.omitZeroExpertRows(fused)
+	}
+	if s.names.Experts != model.Fused {
+		s.checkpoint.Layout = Fused.Name()
+	}
+	s.names = fused
+	return nil
+}
+
+// stacked returns the shape of a stacked tensor or of its codes, or nil if there is none.
+func (s *source) stacked(names model.Names, layer int, name string) tensor.Shape {
+	name = names.ExpertModule(layer) + name
+	codes, _ := s.quantisationOf(name).Names(name)
+	if stored := s.tensors[codes]; stored != nil && len(stored.Shape()) > 0 {
+		return stored.Shape()
+	}
+	return nil
+}
+
+// refuseAmbiguous refuses the fused tensors that their shapes do not explain, unless we wrote them.
+func (s *source) refuseAmbiguous(name string, moe model.MoE) error {
+	var doubt string
+	switch q := s.quantisationOf(name); {
+	case s.markedFused():
+		return nil
+	case s.names.Experts == model.Interleaved:
+		doubt = "whether its gate and up rows are still interleaved"
+	case q.Method == model.FP8 && moe.Width%q.Block[0] != 0:
+		doubt = "whether an FP8 block spans the gate's last rows and the up's first"
+	default:
+		return nil
+	}
+	return fmt.Errorf("%s: %s is ambiguous: it is [E, 2I, H], but nothing says %s; use the model in its published form", s.where, name, doubt)
+}
+
+func (s *source) omitZeroExpertRows(names model.Names) {
+	for i, layer := range s.spec.Layers {
+		name := names.ExpertModule(i) + gateUpName
+		if stored := s.tensors[name]; stored != nil && layer.MoE.ZeroExperts > 0 {
+			rows := tensor.Info{DType: stored.DType(), Shape: tensor.Shape{layer.MoE.ZeroExperts, 2 * layer.MoE.Width, s.spec.Hidden}}
+			s.omit(unusedRule, fmt.Sprintf("%s[%d:]", name, layer.MoE.Experts), rows)
+		}
+	}
+}

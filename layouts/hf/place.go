@@ -1,0 +1,147 @@
+package hf
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/formats/safetensors"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+)
+
+// Writes to one file take a lock, so by default a model is cut into enough shards to keep every
+// writer busy, as long as they stay between these sizes.
+const (
+	wantedShards = 32
+	leastShard   = 32 << 20
+	mostShard    = 5_000_000_000
+)
+
+func (l layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, error) {
+	if err := cmp.Or(target.Allow(l.Name(), "max-shard-size"), m.Require()); err != nil {
+		return nil, err
+	}
+	config, err := outputConfig(m, target.Source)
+	if err != nil {
+		return nil, err
+	}
+	out := &layouts.Output{Dialect: target.Dialect}
+	metadata := map[string]string{"format": "pt"}
+	placements, err := l.placements(m, config, metadata, out)
+	if err != nil {
+		return nil, err
+	}
+	tensors, err := m.Values.Tensors(placements)
+	if err != nil {
+		return nil, err
+	}
+	if err := addShards(out, tensors, metadata); err != nil {
+		return nil, err
+	}
+	if config != nil {
+		out.Files = append(out.Files, shard.TextFile(configFile, config.Bytes()))
+	}
+	return out, nil
+}
+
+// outputConfig returns the config that matches the weights, or nil if a plain model has none.
+func outputConfig(m *model.Model, source *layouts.Checkpoint) (config *model.Config, err error) {
+	if config = m.Config; m.Spec != nil {
+		if config, err = model.ConfigFor(m.Spec, m.Config); err != nil {
+			return nil, err
+		}
+	}
+	if q, err := m.Quantisation(); err == nil && q.Method == "" {
+		config = config.Unquantised()
+	}
+	// A config that came with these very weights keeps its dtype. Any other may be out of date.
+	fromHF := source != nil && (source.Layout == Published.Name() || source.Layout == Fused.Name())
+	if embedding := m.Values[model.Param{Role: model.Embedding}.String()]; embedding != nil && !fromHF {
+		config = config.WithDType(embedding.DType())
+	}
+	return config, nil
+}
+
+// placements states the tensors, marks them in metadata, and adds its warnings to out.
+func (l layout) placements(m *model.Model, config *model.Config, metadata map[string]string, out *layouts.Output) ([]shard.Placement, error) {
+	var names model.Names
+	if m.Spec != nil {
+		names, _ = config.Names() // the family is known
+	}
+	if !l.fused {
+		return m.Placements(names)
+	}
+	metadata[layoutKey] = l.Name()
+	if m.Spec != nil {
+		out.Warnings = fusedWarnings(m, names)
+		return m.Placements(names.Fused())
+	}
+	placements, published, err := fusePlain(m)
+	if metadata[styleKey] = string(published); published == transposedStyle {
+		out.Warnings = []string{"the family is unknown, so gate_up_proj is only transposed: its gate and up rows keep the order of its columns"}
+	}
+	return placements, err
+}
+
+func fusedWarnings(m *model.Model, published model.Names) (warnings []string) {
+	if published.Experts == model.Transposed || published.Experts == model.Interleaved {
+		warnings = append(warnings, "transformers cannot load this family with its experts as [E, 2I, H]; convert back --to hf for that")
+	}
+	q, _ := m.Quantisation() // Placements reports the error
+	ragged := func(layer model.Layer) bool { return layer.MoE.Width%q.Block[0] != 0 }
+	if q.Method == model.FP8 && slices.ContainsFunc(m.Spec.Layers, ragged) {
+		warnings = append(warnings, fmt.Sprintf(
+			"FP8 blocks of %d rows do not divide the expert width, so the scales of gate_up_proj start afresh at its up rows; few engines expect that", q.Block[0]))
+	}
+	return warnings
+}
+
+// addShards deals the tensors, in order, into safetensors files, with an index if there are several.
+func addShards(out *layouts.Output, tensors []shard.Tensor, metadata map[string]string) error {
+	var total int64
+	for _, t := range tensors {
+		total += t.Size()
+	}
+	shards := cut(tensors, cmp.Or(out.Dialect.MaxShardSize, min(max(total/wantedShards, leastShard), mostShard)))
+	weightMap := make(map[string]string, len(tensors))
+	for i, held := range shards {
+		name := singleFile
+		if len(shards) > 1 {
+			name = fmt.Sprintf("model-%05d-of-%05d.safetensors", i+1, len(shards))
+		}
+		for _, t := range held {
+			if weightMap[t.Name] != "" {
+				return fmt.Errorf("%s is carried, but the model has a tensor of that name too", t.Name)
+			}
+			weightMap[t.Name] = name
+		}
+		image, err := safetensors.Image(shard.Infos(held), metadata)
+		if err != nil {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+		out.Files = append(out.Files, shard.File{Path: name, Tensors: held, Image: image})
+	}
+	if out.Marker = singleFile; len(shards) == 1 {
+		return nil
+	}
+	text, err := json.MarshalIndent(index{map[string]any{"total_size": total}, weightMap}, "", "  ")
+	out.Marker, out.Files = indexFile, append(out.Files, shard.TextFile(indexFile, append(text, '\n')))
+	return err
+}
+
+// cut starts a new shard whenever the next tensor would not fit. A tensor above the limit gets its own.
+func cut(tensors []shard.Tensor, limit int64) [][]shard.Tensor {
+	var shards [][]shard.Tensor
+	start, size := 0, int64(0)
+	for i, t := range tensors {
+		if i > start && size+t.Size() > limit {
+			shards = append(shards, tensors[start:i])
+			start, size = i, 0
+		}
+		size += t.Size()
+	}
+	return append(shards, tensors[start:])
+}

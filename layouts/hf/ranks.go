@@ -1,0 +1,155 @@
+package hf
+
+import (
+	"fmt"
+
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+	"github.com/moeckpt/moeckpt/verify"
+)
+
+// ranks reads the stored tensors as transformers does, on one rank. It takes the family's names,
+// but nothing of the placement: what each stacked or quantised tensor means is said here again.
+type ranks struct {
+	spec         *model.Spec
+	names        model.Names
+	quantisation model.Quantisation
+	tensors      map[string]*shard.Stored
+}
+
+func (r *ranks) Outer() (verify.Outer, error) {
+	outer := r.at(model.Param{})
+	embedding, head := outer(model.Embedding), outer(model.Head)
+	stored := func(role model.Role) bool { return r.tensors[r.names.Of(r.spec, model.Param{Role: role})] != nil }
+	if !stored(model.Head) {
+		head = embedding
+	} else if !stored(model.Embedding) {
+		embedding = head
+	}
+	return verify.Outer{Embedding: []verify.Weight{embedding}, Head: []verify.Weight{head}, Norm: outer(model.FinalNorm)}, nil
+}
+
+func (r *ranks) Layer(i int) (verify.Layer, error) {
+	var layer verify.Layer
+	for sublayer := range r.spec.Layer(i).Sublayers() {
+		layer.Sublayers = append(layer.Sublayers, r.sublayer(model.Param{Layer: i, Sublayer: sublayer}))
+	}
+	if r.spec.Layer(i).MoE.Experts > 0 {
+		layer.MoE = r.moe(i)
+	}
+	return layer, nil
+}
+
+// at returns the reader of the tensors in one place. A tensor that is not stored is absent.
+func (r *ranks) at(p model.Param) func(model.Role) verify.Weight {
+	return func(role model.Role) verify.Weight {
+		p.Role = role
+		return r.read(r.names.Of(r.spec, p), func(whole verify.Weight) verify.Weight { return whole })
+	}
+}
+
+func (r *ranks) sublayer(p model.Param) verify.Sublayer {
+	w := r.at(p)
+	sublayer := verify.Sublayer{
+		MLPNorm: w(model.MLPNorm),
+		Attention: []verify.Attention{{
+			Norm:  w(model.AttentionNorm),
+			Query: w(model.Query), Key: w(model.Key), Value: w(model.Value), Output: w(model.Output),
+			QueryBias: w(model.QueryBias), KeyBias: w(model.KeyBias), ValueBias: w(model.ValueBias), OutputBias: w(model.OutputBias),
+			QueryNorm: w(model.QueryNorm), KeyNorm: w(model.KeyNorm), Sinks: w(model.Sinks),
+			QueryDown: w(model.QueryDown), QueryLatentNorm: w(model.QueryLatentNorm),
+			KVDown: w(model.KVDown), KVLatentNorm: w(model.KVLatentNorm), KVUp: w(model.KVUp),
+		}},
+	}
+	if r.spec.Layer(p.Layer).Dense > 0 {
+		sublayer.Dense = []verify.MLP{{Gate: w(model.DenseGate), Up: w(model.DenseUp), Down: w(model.DenseDown)}}
+	}
+	return sublayer
+}
+
+func (r *ranks) moe(layer int) verify.MoE {
+	spec, w := r.spec.Layer(layer).MoE, r.at(model.Param{Layer: layer})
+	rank := verify.ExpertRank{Experts: make([]verify.MLP, spec.Experts), FirstZero: spec.Experts, Zeros: spec.ZeroExperts}
+	for expert := range rank.Experts {
+		rank.Experts[expert] = r.expert(layer, expert)
+	}
+	moe := verify.MoE{
+		Router: w(model.RouterWeight), RouterBias: w(model.RouterBias), SelectionBias: w(model.SelectionBias),
+		Ranks: []verify.ExpertRank{rank}, SharedScale: w(model.SharedScale),
+	}
+	if spec.Shared > 0 {
+		moe.Shared = []verify.MLP{{Gate: w(model.SharedGate), Up: w(model.SharedUp), Down: w(model.SharedDown)}}
+	}
+	return moe
+}
+
+func (r *ranks) expert(layer, expert int) verify.MLP {
+	form := r.names.Experts
+	if form == model.PerExpert {
+		w := r.at(model.Param{Layer: layer, Expert: expert})
+		return verify.MLP{
+			Gate: w(model.Gate), Up: w(model.Up), Down: w(model.Down),
+			GateBias: w(model.GateBias), UpBias: w(model.UpBias), DownBias: w(model.DownBias),
+		}
+	}
+	// part takes one of the expert's equal shares of the outputs.
+	part := func(name string, share, shares int) verify.Weight {
+		name = r.names.ExpertModule(layer) + name
+		return r.read(name, func(all verify.Weight) verify.Weight {
+			w := all.Select(0, expert)
+			if multipliedOnTheRight := form != model.Fused && r.tensors[name] != nil; multipliedOnTheRight && len(w.Shape()) == 2 {
+				w = w.Transpose()
+			}
+			if form == model.Interleaved {
+				return w.Step(0, share, shares)
+			}
+			return w.Chunk(0, share, shares)
+		})
+	}
+	mlp := verify.MLP{Down: part("down_proj", 0, 1), DownBias: part("down_proj_bias", 0, 1)}
+	if r.spec.Layer(layer).MoE.Activation.Gated() {
+		mlp.Gate, mlp.Up = part("gate_up_proj", 0, 2), part("gate_up_proj", 1, 2)
+		mlp.GateBias, mlp.UpBias = part("gate_up_proj_bias", 0, 2), part("gate_up_proj_bias", 1, 2)
+	} else {
+		mlp.Up, mlp.UpBias = part("up_proj", 0, 1), part("up_proj_bias", 0, 1)
+	}
+	return mlp
+}
+
+// read returns the part of a tensor that cut takes. A quantised one has its codes and scales cut alike.
+func (r *ranks) read(name string, cut func(verify.Weight) verify.Weight) verify.Weight {
+	var codes, scales verify.Weight
+	switch plain, blocks := r.tensors[name], r.tensors[name+"_blocks"]; {
+	case plain != nil && r.tensors[name+"_scale_inv"] != nil:
+		codes, scales = verify.FromValue(plain), verify.FromValue(r.tensors[name+"_scale_inv"])
+	case plain != nil && plain.Shape().Elements() > 0:
+		return cut(verify.FromValue(plain))
+	case blocks != nil && r.tensors[name+"_scales"] != nil:
+		codes, scales = joinGroups(blocks), verify.FromValue(r.tensors[name+"_scales"])
+	default:
+		return verify.Weight{}
+	}
+	codes, scales = cut(codes), cut(scales)
+	if codes.Err() != nil {
+		return codes
+	}
+	decoded, err := r.quantisation.Decode(codes, scales)
+	if err != nil {
+		return verify.Invalid(fmt.Errorf("%s: %w", name, err))
+	}
+	return verify.FromValue(decoded)
+}
+
+// joinGroups reads MXFP4 blocks [..., groups, 16] as rows of bytes.
+func joinGroups(blocks *shard.Stored) verify.Weight {
+	shape, last := blocks.Shape(), len(blocks.Shape())-1
+	if last < 1 {
+		return verify.FromValue(blocks)
+	}
+	view, err := blocks.Chunks()[0].View.Reshape(append(append(tensor.Shape{}, shape[:last-1]...), shape[last-1]*shape[last]))
+	if err != nil {
+		return verify.Invalid(err)
+	}
+	return verify.FromView(view)
+}

@@ -1,0 +1,192 @@
+package hf
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"path"
+	"runtime"
+	"slices"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/moeckpt/moeckpt/formats/pickle"
+	"github.com/moeckpt/moeckpt/formats/safetensors"
+	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// index is the file that says which shard holds each tensor.
+type index struct {
+	Metadata  map[string]any    `json:"metadata"`
+	WeightMap map[string]string `json:"weight_map"`
+}
+
+// weights is what the headers of a model's weight files say.
+type weights struct {
+	files    []string // the shards and their index
+	tensors  map[string]*shard.Stored
+	metadata map[string]string
+	omitted  []layouts.Omission
+}
+
+func readWeights(ctx context.Context, dir layouts.Dir) (*weights, error) {
+	if isFile(dir) {
+		return readShards(ctx, dir.Sub(".."), []string{path.Base(dir.Path("."))})
+	}
+	files, err := chooseWeights(dir)
+	switch {
+	case err != nil:
+		return nil, err
+	case strings.HasSuffix(files[0], indexSuffix):
+		return readIndexed(ctx, dir, files[0])
+	}
+	return readShards(ctx, dir, files)
+}
+
+func readIndexed(ctx context.Context, dir layouts.Dir, name string) (*weights, error) {
+	data, err := dir.ReadFile(name)
+	if err != nil {
+		return nil, err
+	}
+	weightMap, err := parseIndex(data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", dir.Path(name), err)
+	}
+	shards := slices.Compact(slices.Sorted(maps.Values(weightMap)))
+	for _, file := range shards {
+		if _, err := dir.Stat(file); errors.Is(err, fs.ErrNotExist) {
+			return nil, fmt.Errorf("%s: names the shard %q, which is missing; download it", dir.Path(name), file)
+		} else if err != nil {
+			return nil, fmt.Errorf("%s: %w", dir.Path(name), err)
+		}
+	}
+	w, err := readShards(ctx, dir, shards)
+	if err != nil {
+		return nil, err
+	}
+	for _, tensorName := range slices.Sorted(maps.Keys(weightMap)) {
+		file := weightMap[tensorName]
+		if stored := w.tensors[tensorName]; stored == nil || stored.Chunks()[0].View.File.Name() != dir.Path(file) {
+			return nil, fmt.Errorf("%s: says that %s is in %s, but it is not; download both again", dir.Path(name), tensorName, file)
+		}
+	}
+	w.files = append(w.files, name)
+	return w, nil
+}
+
+func parseIndex(data []byte) (map[string]string, error) {
+	data = bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\uFEFF")))
+	var parsed index
+	switch err := json.Unmarshal(data, &parsed); {
+	case bytes.HasPrefix(data, []byte("version https://git-lfs")):
+		return nil, errors.New("is a Git LFS pointer, not an index; run `git lfs pull`")
+	case bytes.HasPrefix(data, []byte("<")):
+		return nil, errors.New("is an HTML page, not an index; download it again")
+	case err != nil:
+		return nil, fmt.Errorf("not a valid index: %w", err)
+	case len(parsed.WeightMap) == 0:
+		return nil, errors.New("has no weight_map, or an empty one")
+	}
+	for name, file := range parsed.WeightMap {
+		parsed.WeightMap[name] = path.Clean(file)
+	}
+	return parsed.WeightMap, nil
+}
+
+// readShards reads headers in parallel: a large model has hundreds, often on a network file system.
+func readShards(ctx context.Context, dir layouts.Dir, files []string) (*weights, error) {
+	shards, errs := make([]shardHeader, len(files)), make([]error, len(files))
+	var group errgroup.Group
+	group.SetLimit(max(runtime.GOMAXPROCS(0), 4))
+	for i, name := range files {
+		group.Go(func() error {
+			if errs[i] = ctx.Err(); errs[i] == nil {
+				shards[i], errs[i] = readShard(dir, name)
+			}
+			return errs[i]
+		})
+	}
+	if group.Wait() != nil {
+		return nil, cmp.Or(errs...) // the first by name, so that the message does not depend on timing
+	}
+	w := &weights{files: files, tensors: map[string]*shard.Stored{}, metadata: map[string]string{}}
+	for _, s := range shards {
+		maps.Copy(w.metadata, s.Metadata)
+		w.omitted = append(w.omitted, s.omitted...)
+		for _, view := range s.Tensors {
+			if other := w.tensors[view.Name]; other != nil {
+				return nil, fmt.Errorf("%v: is also in %s; remove the file that does not belong to the model", view, other.Chunks()[0].View.File.Name())
+			}
+			w.tensors[view.Name] = shard.StoredView(view)
+		}
+	}
+	if len(w.tensors) == 0 {
+		return nil, fmt.Errorf("%s: holds no tensors", dir.Path(files[0]))
+	}
+	return w, nil
+}
+
+type shardHeader struct {
+	safetensors.Header
+	omitted []layouts.Omission
+}
+
+func readShard(dir layouts.Dir, name string) (shardHeader, error) {
+	file, err := dir.Open(name)
+	if err != nil {
+		return shardHeader{}, err
+	}
+	if slices.Contains([]string{".bin", ".pt", ".pth", ".ckpt"}, strings.ToLower(path.Ext(name))) {
+		return readStateDict(file)
+	}
+	header, err := safetensors.Read(file)
+	if err != nil {
+		return shardHeader{}, err
+	}
+	return shardHeader{Header: *header}, nil
+}
+
+func readStateDict(file tensor.File) (shardHeader, error) {
+	var s shardHeader
+	root, err := torchzip.Read(file)
+	if err != nil {
+		return s, err
+	}
+	dict, ok := pickle.AsDict(root)
+	if !ok {
+		return s, fmt.Errorf("%s: holds no state dict; want a dict of tensors by name", file.Name())
+	}
+	for _, entry := range dict.Entries {
+		name, named := entry.Key.(string)
+		view, isTensor := entry.Value.(tensor.View)
+		switch _, nested := pickle.AsDict(entry.Value); {
+		case !named || nested:
+			return s, fmt.Errorf("%s: %q is not a named tensor; want a bare state dict, as torch.save(model.state_dict()) writes", file.Name(), name)
+		case isTensor:
+			view.Name = name
+			s.Tensors = append(s.Tensors, view)
+		default:
+			s.omitted = append(s.omitted, layouts.Omission{Rule: "not a tensor", Name: name})
+		}
+	}
+	return s, nil
+}
+
+// holdModel reports whether the tensors could be those of a transformers model.
+func (w *weights) holdModel() bool {
+	for name := range w.tensors {
+		if strings.Contains(name, "model.") || strings.HasPrefix(name, "transformer.") {
+			return true
+		}
+	}
+	return false
+}

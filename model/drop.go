@@ -1,0 +1,75 @@
+package model
+
+import (
+	"fmt"
+	"path"
+	"slices"
+)
+
+// Drop returns the model without the tensors whose Hugging Face names match a glob, and those names.
+// Carried tensors can go, and so can multi-token-prediction layers, each as a whole; the glob
+// "mtp.*" stands for them all. The rest of the model cannot do without any of its tensors.
+func (m *Model) Drop(glob string) (*Model, []string, error) {
+	if _, err := path.Match(glob, ""); err != nil {
+		return nil, nil, fmt.Errorf("--drop %q: %w", glob, err)
+	}
+	matches := func(name string) bool {
+		matched, _ := path.Match(glob, name)
+		return matched
+	}
+	edited := m.clone()
+	var dropped []string
+	if m.Spec != nil {
+		var err error
+		if dropped, err = edited.dropMTP(matches); err != nil {
+			return nil, nil, fmt.Errorf("--drop %q %w", glob, err)
+		}
+	}
+	for _, name := range m.Carried {
+		if matches(name) {
+			dropped = append(dropped, name)
+			delete(edited.Values, name)
+		}
+	}
+	if len(dropped) == 0 {
+		return nil, nil, fmt.Errorf("--drop %q matches no tensor; it takes Hugging Face names, such as 'vision_model.*'", glob)
+	}
+	edited.Carried = slices.DeleteFunc(edited.Carried, matches)
+	return edited, dropped, nil
+}
+
+// dropMTP removes the prediction layers from the first that matches on.
+func (m *Model) dropMTP(matches func(name string) bool) ([]string, error) {
+	var names Names
+	if config, err := ConfigFor(m.Spec, m.Config); err == nil {
+		names, _ = config.Names()
+	}
+	depth, all := len(m.Spec.Layers), matches("mtp.*") && !matches(names.Layer(0)) || matches("mtp")
+	kept, layer := depth+len(m.Spec.MTP), 0
+	var dropped []string
+	var spared string // a tensor of the layer that does not match
+	for t := range names.Tensors(m.Spec) {
+		if t.Presence != Copy && t.Param.Layer != layer { // a copy belongs to the layer that it follows
+			if layer = t.Param.Layer; len(dropped) == 0 {
+				spared = ""
+			}
+		}
+		switch {
+		case !matches(t.Name) && (!all || layer < depth):
+			spared = t.Name
+		case layer < depth:
+			return nil, fmt.Errorf("matches %s, which the model needs", t.Name)
+		default:
+			kept, dropped = min(kept, layer), append(dropped, t.Name)
+		}
+	}
+	if len(dropped) == 0 {
+		return nil, nil
+	}
+	if spared != "" {
+		return nil, fmt.Errorf("matches %s but not %s; to drop multi-token prediction, use 'mtp.*'", dropped[0], spared)
+	}
+	spec := m.Spec.Clone()
+	spec.MTP = spec.MTP[:kept-depth]
+	return dropped, m.reshape(spec)
+}

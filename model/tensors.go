@@ -1,0 +1,229 @@
+package model
+
+import (
+	"errors"
+	"fmt"
+	"iter"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// Presence says whether a Hugging Face checkpoint must have a tensor.
+type Presence int
+
+// The kinds of Presence.
+const (
+	Required Presence = iota
+	// Copy repeats another tensor. It is written, but a checkpoint may lack it.
+	Copy
+	// TiedCopy is the head of a tied model. It is not written, but a checkpoint may have it.
+	TiedCopy
+	// Unused is allocated by transformers and read by nothing. It is written as zeros.
+	Unused
+)
+
+// Tensor is one Hugging Face tensor of an architecture.
+type Tensor struct {
+	Name     string
+	Presence Presence
+	// Param is the first parameter that it holds; for an Unused tensor, one of the same shape.
+	Param Param
+
+	spec *Spec
+	form ExpertForm
+	// A stacked tensor holds these roles of every expert, then the padding of so many more.
+	roles   []Role
+	padding int
+}
+
+// Tensors yields the tensors of an architecture, layer by layer.
+func (n Names) Tensors(spec *Spec) iter.Seq[Tensor] {
+	return func(yield func(Tensor) bool) {
+		for p := range spec.Params() {
+			for _, t := range n.tensorsFrom(spec, p) {
+				if t.spec = spec; !yield(t) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// tensorsFrom returns the tensors that begin with a parameter, and the copies that follow them.
+func (n Names) tensorsFrom(spec *Spec, p Param) []Tensor {
+	if p.Role.OfExpert() && n.Experts != PerExpert {
+		return n.stackedFrom(spec, p)
+	}
+	tensors := []Tensor{{Name: n.Of(spec, p), Param: p}}
+	head := Param{Role: Head}
+	if spec.Tied {
+		head.Role = Embedding
+	}
+	switch moe := &spec.Layer(p.Layer).MoE; {
+	case p.Role == Embedding && spec.Tied:
+		tensors = append(tensors, Tensor{Name: n.Of(spec, Param{Role: Head}), Param: p, Presence: TiedCopy})
+	case p.Role == MTPProjection:
+		tensors = append(tensors,
+			Tensor{Name: n.Layer(p.Layer) + "embed_tokens.weight", Param: Param{Role: Embedding}, Presence: Copy},
+			Tensor{Name: n.Layer(p.Layer) + "shared_head.head.weight", Param: head, Presence: Copy})
+	case n.ZeroExpertRows && (p.Role == Gate || p.Role == Up) && p.Expert == moe.Experts-1:
+		for zero := range moe.ZeroExperts {
+			name := n.Of(spec, Param{Role: p.Role, Layer: p.Layer, Expert: moe.Experts + zero})
+			tensors = append(tensors, Tensor{Name: name, Param: p, Presence: Unused})
+		}
+	}
+	return tensors
+}
+
+func (n Names) stackedFrom(spec *Spec, p Param) []Tensor {
+	moe := &spec.Layer(p.Layer).MoE
+	t := Tensor{Param: p, form: n.Experts, roles: []Role{p.Role}}
+	switch {
+	case p.Expert > 0:
+		return nil
+	case p.Role == Gate:
+		t.Name, t.roles = "gate_up_proj", []Role{Gate, Up}
+		if n.ZeroExpertRows {
+			t.padding = moe.ZeroExperts
+		}
+	case p.Role == GateBias:
+		t.Name, t.roles = "gate_up_proj_bias", []Role{GateBias, UpBias}
+	case p.Role == Down:
+		t.Name = "down_proj"
+	case p.Role == DownBias:
+		t.Name = "down_proj_bias"
+	case moe.Activation.Gated():
+		return nil
+	case p.Role == Up:
+		t.Name = "up_proj"
+	default:
+		t.Name = "up_proj_bias"
+	}
+	t.Name = n.ExpertModule(p.Layer) + t.Name
+	return []Tensor{t}
+}
+
+// Placements states what the tensor holds. If q is not the zero value, there are two placements:
+// the codes, then the scales.
+func (t Tensor) Placements(q Quantisation) []shard.Placement {
+	if q.Method == "" {
+		return []shard.Placement{{Name: t.Name, Expr: t.expr(q, "")}}
+	}
+	codes, scales := q.Names(t.Name)
+	return []shard.Placement{{Name: codes, Expr: t.expr(q, Codes)}, {Name: scales, Expr: t.expr(q, Scales)}}
+}
+
+func (t Tensor) expr(q Quantisation, state State) shard.Expr {
+	shape, err := q.shape(t.spec.Shape(t.Param), state)
+	if err != nil {
+		return shard.Invalid(err)
+	}
+	leaf := func(p Param) shard.Expr {
+		p.State = state
+		return shard.Param(p.String(), shape)
+	}
+	switch {
+	case t.Presence == Unused:
+		return shard.Zeros(shape)
+	case t.form == PerExpert:
+		return q.packed(leaf(t.Param), state)
+	case t.form == Interleaved && q.Method == FP8 && len(t.roles) > 1:
+		return shard.Invalid(errors.New("FP8 blocks cannot hold interleaved gate and up rows; use the layout hf-fused"))
+	}
+	experts := make([]shard.Expr, t.spec.Layer(t.Param.Layer).MoE.Experts)
+	for expert := range experts {
+		parts := mapped(t.roles, func(role Role) shard.Expr { return leaf(Param{Role: role, Layer: t.Param.Layer, Expert: expert}) })
+		experts[expert] = q.packed(t.join(parts, q), state)
+	}
+	if t.padding > 0 {
+		experts = append(experts, slices.Repeat([]shard.Expr{shard.Zeros(experts[0].Shape())}, t.padding)...)
+	}
+	return shard.Stack(experts...)
+}
+
+// join makes one expert's slice of a stacked tensor.
+func (t Tensor) join(parts []shard.Expr, q Quantisation) shard.Expr {
+	joined := shard.Concat(0, parts...)
+	if t.form == Interleaved && len(parts) > 1 {
+		joined = shard.Interleave(0, parts...)
+	}
+	// MXFP4 packs along the input, so it is stored [out, in] in every form.
+	if t.form != Fused && q.Method != MXFP4 && len(joined.Shape()) == 2 {
+		return shard.Transpose(joined)
+	}
+	return joined
+}
+
+// Placements states the Hugging Face tensors that hold the model, the carried ones last.
+func (m *Model) Placements(names Names) ([]shard.Placement, error) {
+	var placements []shard.Placement
+	if m.Spec != nil {
+		q, err := m.Quantisation()
+		if err != nil {
+			return nil, err
+		}
+		for t := range names.Tensors(m.Spec) {
+			if t.Presence != TiedCopy {
+				placements = append(placements, m.placementsOf(t, q)...)
+			}
+		}
+	}
+	for _, name := range m.Carried {
+		placements = append(placements, shard.Placement{Name: name, Expr: shard.Param(name, m.Values[name].Shape())})
+	}
+	return placements, nil
+}
+
+func (m *Model) placementsOf(t Tensor, q Quantisation) []shard.Placement {
+	states := []State{Codes, Scales}
+	if m.value(t.Param, Codes) == nil {
+		q, states = Quantisation{}, []State{""}
+	}
+	placements := t.Placements(q)
+	for i, state := range states {
+		if like := m.value(t.Param, state); t.Presence == Unused && like != nil {
+			placements[i].DType = like.DType()
+		}
+	}
+	return placements
+}
+
+func (m *Model) value(p Param, state State) shard.Value {
+	p.State = state
+	return m.Values[p.String()]
+}
+
+// Flatten returns the model as a plain state dict under its published Hugging Face names.
+func (m *Model) Flatten() (*Model, error) {
+	if m.Spec == nil {
+		return m, nil
+	}
+	config, err := ConfigFor(m.Spec, m.Config)
+	if err != nil {
+		return nil, err
+	}
+	names, _ := config.Names() // ConfigFor has found the family
+	placements, err := m.Placements(names)
+	if err != nil {
+		return nil, err
+	}
+	flat := &Model{Config: config, Values: shard.Values{}, Unknown: m.Unknown}
+	for _, p := range placements {
+		if p.DType != 0 {
+			flat.Values[p.Name] = repeated(tensor.NewBlock(p.DType, tensor.Shape{}), p.Expr.Shape())
+		} else if flat.Values[p.Name], err = shard.Compose(p.Expr, m.Values); err != nil {
+			return nil, fmt.Errorf("%s: %w", p.Name, err)
+		}
+		flat.Carried = append(flat.Carried, p.Name)
+	}
+	return flat, nil
+}
+
+// repeated returns a value of a shape whose leading axes repeat block.
+func repeated(block tensor.Block, shape tensor.Shape) shard.Value {
+	block.Strides = append(make([]int, len(shape)-len(block.Shape)), block.Strides...)
+	block.Shape = shape
+	return shard.Constant(block)
+}
