@@ -1,0 +1,163 @@
+package megatron
+
+import (
+	"fmt"
+	"iter"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/formats"
+	"github.com/moeckpt/moeckpt/formats/dcp"
+	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+const (
+	// A rank reads the whole of every chunk that it needs part of, so an expert's matrix is a chunk,
+	// and other matrices are cut into bands of about this size.
+	bandBytes = 16 << 20
+
+	// Writes to one file take turns, so there are enough files to keep every writer busy, as long
+	// as they are not tiny; and more if they would be huge.
+	busyFiles    = 32
+	minFileBytes = 4 << 20
+	maxFileBytes = 4 << 30
+
+	// Release 0.13 wants the common_ keys, and later ones ignore them.
+	backendText = `{"sharded_backend": "torch_dist", "sharded_backend_version": 1, "common_backend": "torch", "common_backend_version": 1}`
+)
+
+// A distChunk is one item of a data file.
+type distChunk struct {
+	part   dcp.Part
+	tensor shard.Tensor
+}
+
+func (l *layout) distFiles(p *plan) ([]shard.File, error) {
+	s := p.site()
+	// The flags decide whether Megatron looks for a layer axis: it does if all layers are alike.
+	s.chunk, s.layerAxis = p.arch.wholeModel(), allEqual(p.arch.sparse())
+	globals, err := p.model.Values.Tensors(l.place(s))
+	if err != nil {
+		return nil, err
+	}
+	var chunks []distChunk
+	var objects []dcp.Value
+	for _, global := range globals {
+		grid := outerAxes(global.Info, s.layerAxis)
+		chunks = appendChunks(chunks, global, grid)
+		objects = appendExtraStates(objects, global.Name, grid)
+	}
+
+	_, iteration := l.kind.iteration()
+	var writer dcp.Writer
+	var files []shard.File
+	groups := dealChunks(chunks)
+	for i, group := range groups {
+		name := fmt.Sprintf("__%d_0.distcp", i)
+		file, parts := shard.File{Path: path.Join(iteration, name)}, make([]dcp.Part, len(group))
+		for j, c := range group {
+			parts[j], file.Tensors = c.part, append(file.Tensors, c.tensor)
+		}
+		if file.Image, err = writer.File(name, parts, objects[i*len(objects)/len(groups):(i+1)*len(objects)/len(groups)]); err != nil {
+			return nil, err
+		}
+		files = append(files, file)
+	}
+	index, err := writer.Metadata()
+	if err != nil {
+		return nil, err
+	}
+	// Every release reads common.pt, and only new ones the common_state object.
+	common, err := p.model.Values.File(path.Join(iteration, commonFile), nil,
+		func([]tensor.Info) (formats.Image, error) { return torchzip.Image(p.common(), nil) })
+	return append(files, common,
+		shard.TextFile(path.Join(iteration, dcp.MetadataName), index),
+		shard.TextFile(path.Join(iteration, backendFile), []byte(backendText))), err
+}
+
+// outerAxes returns the leading axes that count layers and experts.
+func outerAxes(global tensor.Info, layerAxis bool) tensor.Shape {
+	axes := 0
+	if layerAxis && strings.HasPrefix(global.Name, "decoder.layers.") {
+		axes++
+	}
+	if strings.Contains(global.Name, distExperts) {
+		axes++
+	}
+	return global.Shape[:axes]
+}
+
+// indices yields every index of a shape, in row-major order.
+func indices(shape tensor.Shape) iter.Seq[[]int] {
+	return func(yield func([]int) bool) {
+		strides := shape.Strides()
+		for flat := range shape.Elements() {
+			index := make([]int, len(shape))
+			for axis := range index {
+				index[axis] = flat / strides[axis] % shape[axis]
+			}
+			if !yield(index) {
+				return
+			}
+		}
+	}
+}
+
+func appendChunks(chunks []distChunk, global shard.Tensor, outer tensor.Shape) []distChunk {
+	axis := len(outer)
+	rows := global.Shape[axis]
+	band := rows
+	if !strings.Contains(global.Name, distExperts) {
+		bands := ceilDiv(global.Shape[axis:].Elements()*global.DType.Size(), bandBytes)
+		band = ceilDiv(rows, bands)
+	}
+	size := slices.Concat(slices.Repeat(tensor.Shape{1}, axis), global.Shape[axis:])
+	for index := range indices(outer) {
+		one := tensor.Box{Start: append(index, make([]int, len(size)-axis)...), Size: size}
+		for row := 0; row < rows; row += band {
+			box := one.With(axis, row, min(band, rows-row))
+			info := tensor.Info{Name: global.Name, DType: global.DType, Shape: box.Size}
+			chunks = append(chunks, distChunk{dcp.Part{Tensor: global.Info, Box: box}, shard.Tensor{Info: info, Expr: shard.Part(global.Expr, box)}})
+		}
+	}
+	return chunks
+}
+
+// appendExtraStates adds the empty objects without which a module will not load: those that either
+// layer spec asks for, since surplus ones are ignored.
+func appendExtraStates(objects []dcp.Value, weight string, outer tensor.Shape) []dcp.Value {
+	module := strings.TrimSuffix(strings.TrimSuffix(weight, ".weight"), ".softmax_offset")
+	if module == weight || weight == embeddingName || weight == headName || strings.HasSuffix(module, ".router") {
+		return objects
+	}
+	if len(outer) == 0 {
+		outer = tensor.Shape{1}
+	}
+	dotted := func(numbers []int) string { return strings.ReplaceAll(spaced(numbers), " ", ".") }
+	prefix, suffix, empty := module+"._extra_state/shard_", "_"+dotted(outer), []any{nil}
+	for index := range indices(outer) {
+		objects = append(objects, dcp.Value{Name: prefix + dotted(index) + suffix, Value: empty})
+	}
+	return objects
+}
+
+// dealChunks cuts the list into runs of about equal size.
+func dealChunks(chunks []distChunk) [][]distChunk {
+	var total int64
+	for _, c := range chunks {
+		total += c.tensor.Size()
+	}
+	files := max(min(total/minFileBytes, busyFiles), total/maxFileBytes+1)
+	var groups [][]distChunk
+	var start int
+	var dealt int64
+	for i, c := range chunks {
+		if dealt += c.tensor.Size(); dealt >= (total/files+1)*int64(len(groups)+1) || i == len(chunks)-1 {
+			groups, start = append(groups, chunks[start:i+1]), i+1
+		}
+	}
+	return groups
+}

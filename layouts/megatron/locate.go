@@ -1,0 +1,94 @@
+package megatron
+
+import (
+	"bytes"
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/formats/dcp"
+	"github.com/moeckpt/moeckpt/layouts"
+)
+
+const (
+	trackerFile = "latest_checkpointed_iteration.txt"
+	flagsFile   = "megatron-flags.txt"
+	rankFile    = "model_optim_rng.pt"
+	backendFile = "metadata.json"
+	commonFile  = "common.pt"
+	bridgeFile  = "run_config.yaml"
+)
+
+var (
+	rankDirName      = regexp.MustCompile(`^mp_rank_\d+(_\d+){0,2}$`)
+	iterationDirName = regexp.MustCompile(`^(iter_\d+|release)$`)
+)
+
+// iteration returns what we write in the tracker file, and the directory that it selects. A release
+// loads with no optimizer state and no --finetune. MindSpeed's converter writes iteration 1.
+func (k kind) iteration() (tracker, directory string) {
+	if k == kindMindSpeed {
+		return "1", "iter_0000001"
+	}
+	return "release", "release"
+}
+
+// findIteration returns the directory that holds the weights: dir itself, or the one that its tracker selects.
+func findIteration(dir layouts.Dir) (layouts.Dir, error) {
+	if !dir.Has(trackerFile) {
+		if holdsWeights(dir) {
+			return dir, nil
+		}
+		if found := iterationsIn(dir); len(found) > 0 {
+			return dir, fmt.Errorf("%s is missing; name one of these directories instead: %s", dir.Path(trackerFile), strings.Join(found, " "))
+		}
+		return dir, fmt.Errorf("%s: not a Megatron checkpoint: it has no %s, mp_rank_* or %s", dir.Path("."), trackerFile, backendFile)
+	}
+	text, err := dir.ReadFile(trackerFile)
+	if err != nil {
+		return dir, err
+	}
+	name := strings.TrimSpace(strings.TrimPrefix(string(text), "\ufeff"))
+	if name != "release" {
+		number, err := strconv.ParseUint(name, 10, 63)
+		if err != nil {
+			return dir, fmt.Errorf("%s holds %.40q; want an iteration number or \"release\"", dir.Path(trackerFile), name)
+		}
+		name = fmt.Sprintf("iter_%07d", number)
+	}
+	if !holdsWeights(dir.Sub(name)) {
+		return dir, fmt.Errorf("%s selects %s, which holds no weights; directories that do: %v", dir.Path(trackerFile), name, iterationsIn(dir))
+	}
+	return dir.Sub(name), nil
+}
+
+func holdsWeights(dir layouts.Dir) bool { return isDist(dir) || len(namesIn(dir, rankDirName)) > 0 }
+
+// isDist reports whether dir is a distributed checkpoint of any backend, which openDist tells apart.
+func isDist(dir layouts.Dir) bool {
+	if text, err := dir.ReadFile(backendFile); err == nil && bytes.Contains(text, []byte("sharded_backend")) {
+		return true
+	}
+	return dir.Has(dcp.MetadataName) && len(namesIn(dir, rankDirName)) == 0
+}
+
+func iterationsIn(dir layouts.Dir) (found []string) {
+	for _, name := range namesIn(dir, iterationDirName) {
+		if holdsWeights(dir.Sub(name)) {
+			found = append(found, name)
+		}
+	}
+	return found
+}
+
+// namesIn lists the entries that match. What cannot be listed has none.
+func namesIn(dir layouts.Dir, pattern *regexp.Regexp) (names []string) {
+	entries, _ := dir.List(".")
+	for _, entry := range entries {
+		if pattern.MatchString(entry.Name()) {
+			names = append(names, entry.Name())
+		}
+	}
+	return names
+}

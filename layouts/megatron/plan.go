@@ -1,0 +1,247 @@
+package megatron
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/formats/pickle"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// maxArgItems bounds the size of one inherited arg. Blends of data sets are the largest.
+const maxArgItems = 1 << 13
+
+// A plan is everything decided about a checkpoint before its files are laid out.
+type plan struct {
+	model     *model.Model
+	arch      *architecture
+	dialect   dialect
+	grid      grid
+	vocabRows int
+	settings  settings
+	// inherited are the source's args, where they apply.
+	inherited map[string]any
+	warnings  []string
+}
+
+func newPlan(k kind, m *model.Model, target layouts.Target) (*plan, error) {
+	if err := checkRequest(k, m, target); err != nil {
+		return nil, err
+	}
+	p := &plan{model: m, arch: summarise(m.Spec)}
+	if err := p.arch.check(k); err != nil {
+		return nil, fmt.Errorf("%s cannot hold this model: %w", k, err)
+	}
+	losses := p.arch.losses(k)
+	if len(losses) > 0 && !target.AllowLossy && !target.Reshard {
+		return nil, fmt.Errorf("%s, so the model's function would change; --allow-lossy writes it anyway", losses[0])
+	}
+
+	kept := &native{dialect: defaultDialect(k)}
+	if source := nativeOf(target.Source); source != nil && (source.dialect.kind == kindMindSpeed) == (k == kindMindSpeed) {
+		p.inherit(source.args)
+		if target.Reshard && source.dialect.kind == k {
+			kept = source
+		}
+	}
+	var err error
+	if p.dialect, err = kept.dialect.with(target.Dialect); err != nil {
+		return nil, err
+	}
+	if err := p.dialect.check(p.arch); err != nil {
+		return nil, err
+	}
+	if p.grid, err = chooseGrid(p.arch, p.dialect, target.Grid, kept.grid); err != nil {
+		return nil, err
+	}
+	p.vocabRows = p.dialect.paddedVocab(m.Spec.Vocab, p.grid.tp)
+	if ceilDiv(p.vocabRows, p.grid.tp)*(p.grid.tp-1) >= p.vocabRows {
+		return nil, fmt.Errorf("--tp %d leaves a rank none of %d tokens; pad them with --vocab-multiple 1", p.grid.tp, p.vocabRows)
+	}
+	p.warnings = slices.Concat(losses, p.arch.differences(k), p.caveats())
+	p.describe(target.Dialect.Impl != "" || target.Dialect.Experts != "")
+	return p, nil
+}
+
+func checkRequest(k kind, m *model.Model, target layouts.Target) error {
+	flags := []string{"tp", "pp", "vpp", "ep", "etp", "pp-layers", "experts", "impl", "vocab-multiple"}
+	if k == kindMindSpeed {
+		flags = append(flags, "tp-extend-ep")
+	}
+	if err := target.Allow(string(k), flags...); err != nil {
+		return err
+	}
+	switch {
+	case m.Spec == nil:
+		return errors.New(string(k) + " needs a model of a known family, not a plain state dict")
+	case target.Reshard || k == kindMindSpeed:
+		return nil // the new args lack no more than the old ones did, or than the converter's do
+	}
+	return m.Require(keyScaling, keyPositions, keyChunk, keyTemperature)
+}
+
+func nativeOf(source *layouts.Checkpoint) *native {
+	if source == nil {
+		return nil
+	}
+	found, _ := source.Native.(*native)
+	return found
+}
+
+// inherit keeps the source's args, but for objects: another release may not know their classes,
+// and a hostile one must not pass through us.
+func (p *plan) inherit(source *args) {
+	p.inherited = maps.Clone(source.values)
+	maps.DeleteFunc(p.inherited, func(_ string, value any) bool {
+		budget := maxArgItems
+		return !isPlain(value, &budget)
+	})
+}
+
+// caveats lists what stands between this dialect and a run.
+func (p *plan) caveats() []string {
+	d, a := p.dialect, &p.arch.attention
+	return applying(
+		caveat{d.kind == kindTorch && d.form == legacyGrouped, "Megatron dropped " + legacyGrouped + " experts by release 0.17; newer ones need --experts " + teGrouped},
+		caveat{d.kind != kindMindSpeed && !d.te && a.IsLatent(), "Megatron 0.20 cannot build latent attention in the local spec; it needs --impl te"},
+		caveat{p.vocabRows%p.grid.tp != 0, fmt.Sprintf("--tp %d does not divide %d tokens, so the last rank is short, as MindSpeed's converter leaves it; "+
+			"to train, pad them with --vocab-multiple 1", p.grid.tp, p.vocabRows)},
+		caveat{len(p.model.Unknown) > 0, fmt.Sprintf("the source does not record %s, so %s leaves that out; --config supplies it",
+			strings.Join(p.model.Unknown, ", "), flagsFile)},
+	)
+}
+
+// describe fills in the settings. A torch_dist checkpoint loads on any grid and in either layer
+// spec, so its flags name those only if the user did.
+func (p *plan) describe(dialectNamed bool) {
+	s, d, g := &p.settings, p.dialect, p.grid
+	p.known().describe(s, d.kind)
+	if d.kind == kindMindSpeed {
+		p.describeMindSpeed()
+	}
+	if width, ok := p.inherited["ffn_hidden_size"]; ok && p.arch.dense == 0 {
+		s.record("ffn_hidden_size", width)
+	}
+	s.record("vocab_size", ifSet(!p.arch.VocabPadded, p.arch.Vocab))
+	s.flag("--vocab-size", p.arch.Vocab)
+	s.add("padded_vocab_size", p.vocabRows)
+	s.record("make_vocab_size_divisible_by", ifSet(d.vocabMultiple > 0, d.vocabMultiple))
+	s.flag("--make-vocab-size-divisible-by", max(d.vocabMultiple, 1))
+
+	add := pick(d.kind != kindDist || g.tp*g.pp*g.ep*g.etp > 1, s.add, s.record)
+	add("tensor_model_parallel_size", g.tp)
+	add("pipeline_model_parallel_size", g.pp)
+	add("expert_model_parallel_size", g.ep)
+	add("expert_tensor_parallel_size", g.etp)
+	g.describe(s, d.kind, len(p.arch.MTP))
+
+	add = pick(d.kind != kindDist || dialectNamed || !d.te, s.add, s.record)
+	add("transformer_impl", pick(d.te, "transformer_engine", "local"))
+	add("moe_grouped_gemm", d.form != sequential)
+	add("moe_use_legacy_grouped_gemm", d.form == legacyGrouped && d.kind != kindMindSpeed)
+	s.add("ckpt_format", pick(d.kind == kindDist, "torch_dist", "torch"))
+	s.flag("--exit-on-missing-checkpoint", true)
+	p.describeDerived()
+}
+
+// known returns the architecture without the placeholders of unknown settings.
+func (p *plan) known() *architecture {
+	spec, arch := *p.arch.Spec, *p.arch
+	arch.Spec = &spec
+	for _, key := range p.model.Unknown {
+		switch key {
+		case keyTheta:
+			arch.attention.Rope.Theta = 0
+		case keyPositions:
+			spec.MaxPositions = 0
+		case keyEps:
+			spec.NormEps = 0
+		}
+	}
+	return &arch
+}
+
+// describeDerived records what Megatron works out from its flags, and renews the source's copies.
+func (p *plan) describeDerived() {
+	dtype := p.dtype()
+	p.settings.record("bf16", dtype == tensor.BF16)
+	p.settings.record("fp16", dtype == tensor.F16)
+	p.settings.record("params_dtype", pickle.Global{Module: "torch", Name: torchDType(dtype)})
+	for key, value := range map[string]any{
+		"transformer_pipeline_model_parallel_size": p.grid.pp,
+		"tensor_parallel_num_weight_shards":        p.grid.tp,
+		"expert_tensor_parallel_num_weight_shards": p.grid.etp,
+		"use_dist_ckpt":                 p.dialect.kind == kindDist,
+		"hetereogenous_dist_checkpoint": false,
+		"moe_single_grouped_weight":     false,
+		"moe_single_grouped_bias":       false,
+		"mtp_standalone":                false,
+	} {
+		if _, ok := p.inherited[key]; ok {
+			p.settings.record(key, value)
+		}
+	}
+}
+
+func (p *plan) dtype() tensor.DType {
+	if embedding := p.model.Values[model.Param{Role: model.Embedding}.String()]; embedding != nil {
+		return embedding.DType()
+	}
+	return tensor.BF16
+}
+
+func torchDType(dtype tensor.DType) string {
+	switch dtype {
+	case tensor.BF16:
+		return "bfloat16"
+	case tensor.F16:
+		return "float16"
+	}
+	return "float32"
+}
+
+// site returns what all of the checkpoint's sites have in common.
+func (p *plan) site() site {
+	return site{spec: p.arch.Spec, dialect: p.dialect, vocabRows: p.vocabRows, dense: whole, experts: whole, width: whole}
+}
+
+// common returns the top-level dictionary, less the weights.
+func (p *plan) common() *pickle.Dict {
+	root := &pickle.Dict{}
+	root.Add("args", p.settings.args(p.inherited))
+	root.Add("checkpoint_version", checkpointVersion)
+	root.Add("iteration", pick(p.dialect.kind == kindMindSpeed, 1, 0))
+	return root
+}
+
+// flagsText returns the file of flags. Nothing in it comes from the source but numbers and quoted names.
+func (p *plan) flagsText() []byte {
+	d := p.dialect
+	comments := slices.Concat([]string{
+		"The flags with which " + d.kind.framework() + " loads this checkpoint. Split them as a shell would:",
+		"    grep -v '^#' " + flagsFile + " | xargs torchrun ... pretrain_gpt.py --load THIS_DIRECTORY ...",
+		"The weights are " + torchDType(p.dtype()) + ". Precision, tokenizer, data and optimizer flags are yours to add.",
+	}, applying(
+		caveat{d.kind == kindDist, "Any grid loads it."},
+		caveat{d.kind != kindDist, "Keep the grid, --transformer-impl and --moe-grouped-gemm: where names do not match, the loader keeps random weights."},
+		caveat{d.kind != kindDist, "The loader may list missing _extra_state keys, which hold no weights. Any other missing key is a fault."},
+		caveat{d.kind == kindMindSpeed, "Add --finetune, since there is no optimizer state, and the --spec of the model's own MindSpeed script."},
+		caveat{p.grid.tp > 1, "To train, add --sequence-parallel."},
+		caveat{p.arch.VocabPadded, "The true vocabulary is not known: --vocab-size counts padding rows too."},
+		caveat{len(p.arch.MTP) > 0 && d.kind == kindTorch, "The MTP layer is named " + d.mtpModule + "; release 0.20 wants " + mtpModelLayer + " and 0.13 " + mtpTransformerLayer + "."},
+	))
+	for _, warning := range p.warnings {
+		comments = append(comments, "Note: "+warning+".")
+	}
+	var text strings.Builder
+	for _, comment := range comments {
+		fmt.Fprintln(&text, "#", strings.Map(func(r rune) rune { return pick(r < ' ', ' ', r) }, comment))
+	}
+	fmt.Fprintln(&text, strings.Join(p.settings.flags, "\n"))
+	return []byte(text.String())
+}

@@ -1,0 +1,316 @@
+package megatron
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/moeckpt/moeckpt/formats/pickle"
+	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// parallelOpens is above the core count, since on network file systems opening is mostly waiting.
+const parallelOpens = 16
+
+// A savedRank is one mp_rank_* directory.
+type savedRank struct {
+	rank
+	stage     int
+	directory string
+
+	file      string
+	iteration int
+	chunks    stateDicts // one for each virtual stage
+	tensors   []tensor.View
+	omitted   []layouts.Omission
+}
+
+func (l *layout) openTorch(ctx context.Context, dir layouts.Dir, hints layouts.Hints) (*layouts.Checkpoint, error) {
+	directories := namesIn(dir, rankDirName)
+	file, root, err := readTorchFile(dir, path.Join(directories[0], rankFile))
+	if err != nil {
+		return nil, err
+	}
+	a := argsOf(file, root)
+	g := a.grid()
+	if a.refuseInexpressible(); a.on("moe_single_grouped_weight") || a.on("moe_single_grouped_bias") {
+		a.failf("moe_single_grouped_weight stacks a rank's experts in a form that moeckpt does not read; save it as torch_dist")
+	}
+	if a.err != nil {
+		return nil, a.err
+	}
+	saved, err := expectedRanks(dir, g, directories)
+	if err != nil {
+		return nil, err
+	}
+	if err := readRanks(ctx, dir, saved); err != nil {
+		return nil, err
+	}
+	stages := slices.Collect(slices.Chunk(saved, len(saved)/g.pp))
+	return l.bindTorch(a, g, stages, hints)
+}
+
+func readTorchFile(dir layouts.Dir, name string) (file string, root any, err error) {
+	f, err := dir.Open(name)
+	if err != nil {
+		return "", nil, err
+	}
+	root, err = torchzip.Read(f)
+	return f.Name(), root, err
+}
+
+// expectedRanks lists, stage by stage, the ranks that Megatron saves on this grid. Other ranks'
+// directories are copies, and are listed if every stage has them.
+func expectedRanks(dir layouts.Dir, g grid, directories []string) ([]*savedRank, error) {
+	sizes := layouts.Grid{TP: g.tp, PP: g.pp, EP: g.ep, ETP: g.etp}
+	if g.stageSize() > maxRanks/g.pp {
+		return nil, fmt.Errorf("%s: the args say %v, which is over %d ranks", dir.Path("."), sizes, maxRanks)
+	}
+	unclaimed := map[string]bool{}
+	for _, name := range directories {
+		unclaimed[name] = true
+	}
+	var ranks []rank
+	owners := map[string]bool{}
+	for i, r := range g.ranks() {
+		name, saves := g.directory(0, r), i < max(g.tp, g.etp*g.ep)
+		if owners[name] && saves {
+			return nil, fmt.Errorf("%s: on %v ranks with different parts of the experts overwrote this file, so weights were lost at save time; "+
+				"save again with --ckpt-format torch_dist", dir.Path(name), sizes)
+		}
+		if !owners[name] && (saves || unclaimed[name]) {
+			ranks = append(ranks, r)
+		}
+		owners[name] = true
+	}
+	var saved []*savedRank
+	for stage := range g.pp {
+		for i, r := range ranks {
+			name := g.directory(stage, r)
+			if !unclaimed[name] {
+				cause := pick(i >= g.etp*g.ep && i < g.tp, "Megatron up to 0.17 never saved this rank, so its weights are lost", "copy it from the node that saved it")
+				return nil, fmt.Errorf("%s is missing, and %v needs it; %s", dir.Path(name), sizes, cause)
+			}
+			delete(unclaimed, name)
+			saved = append(saved, &savedRank{rank: r, stage: stage, directory: name})
+		}
+	}
+	if i := slices.IndexFunc(directories, func(name string) bool { return unclaimed[name] }); i >= 0 {
+		return nil, fmt.Errorf("%s is no rank of %v, which the args record; move it away if another run left it", dir.Path(directories[i]), sizes)
+	}
+	return saved, nil
+}
+
+// readRanks reads the headers of all ranks, and reports the first fault in their order.
+func readRanks(ctx context.Context, dir layouts.Dir, saved []*savedRank) error {
+	faults := make([]error, len(saved))
+	var group errgroup.Group
+	group.SetLimit(parallelOpens)
+	for i, r := range saved {
+		group.Go(func() error {
+			if ctx.Err() == nil {
+				faults[i] = r.read(dir)
+			}
+			return ctx.Err()
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	for i, r := range saved {
+		switch first := saved[0]; {
+		case faults[i] != nil:
+			return faults[i]
+		case r.iteration != first.iteration:
+			return fmt.Errorf("%s is of iteration %d, but %s of %d; all ranks must come from one save", r.file, r.iteration, first.file, first.iteration)
+		case len(r.chunks) != len(first.chunks):
+			return fmt.Errorf("%s has %d virtual stages, but %s has %d", r.file, len(r.chunks), first.file, len(first.chunks))
+		}
+	}
+	return nil
+}
+
+func (r *savedRank) read(dir layouts.Dir) error {
+	file, root, err := readTorchFile(dir, path.Join(r.directory, rankFile))
+	if err != nil {
+		return err
+	}
+	r.file = file
+	r.iteration, _ = pickle.Get[int](root, "iteration")
+	top, _ := pickle.AsDict(root)
+	rest := top.Clone()
+	if state, ok := top.Get("model"); ok {
+		rest.Delete("model")
+		err = r.addChunk(state)
+	} else {
+		for v := 0; err == nil && v < maxLayers; v++ {
+			key := "model" + strconv.Itoa(v)
+			if state, ok = top.Get(key); !ok {
+				break
+			}
+			rest.Delete(key)
+			err = r.addChunk(state)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	if len(r.chunks) == 0 {
+		return fmt.Errorf("%s: it has neither \"model\" nor \"model0\", so it holds no weights", file)
+	}
+	r.omitState(rest)
+	return r.omitFiles(dir)
+}
+
+func (r *savedRank) addChunk(value any) error {
+	dict, _ := pickle.AsDict(value)
+	if dict == nil {
+		return fmt.Errorf("%s: the model is %s; want a state dict", r.file, show(value))
+	}
+	state := stateDict{}
+	for _, entry := range dict.Entries {
+		name, _ := entry.Key.(string)
+		view, isTensor := entry.Value.(tensor.View)
+		switch rule := omissionRule(name); {
+		case rule != "" && isTensor && view.Size() > 0:
+			r.omit(rule, name, view.Size())
+		case rule != "" || entry.Value == nil:
+		case isTensor && view.Shape.Elements() == 0: // TE's stand-in for a bias that is switched off
+		case !isTensor:
+			return fmt.Errorf("%s: %q is not a tensor; moeckpt reads the checkpoints of Megatron Core's GPTModel", r.file, name)
+		case state[name] != nil:
+			return fmt.Errorf("%s: %s is stored twice", r.file, name)
+		default:
+			view.Name = name
+			if err := checkWeight(r.file, view.Info); err != nil {
+				return err
+			}
+			state[name], r.tensors = shard.StoredView(view), append(r.tensors, view)
+		}
+	}
+	r.chunks = append(r.chunks, state)
+	return nil
+}
+
+func (r *savedRank) omit(rule, name string, bytes int64) {
+	r.omitted = append(r.omitted, omission(rule, r.directory+"/"+name, bytes))
+}
+
+// omitState accounts for what the file holds beside the weights.
+func (r *savedRank) omitState(rest *pickle.Dict) {
+	for _, entry := range rest.Entries {
+		key, _ := entry.Key.(string)
+		if rule, bytes := omissionRule(key), tensorBytes(entry.Value); entry.Value != nil && (rule != "" || bytes > 0) {
+			r.omit(cmp.Or(rule, ruleTraining), rankFile+": "+key, bytes)
+		}
+	}
+}
+
+// omitFiles accounts for the rank's other files, such as the distributed optimizer's.
+func (r *savedRank) omitFiles(dir layouts.Dir) error {
+	entries, err := dir.List(r.directory)
+	for _, entry := range entries {
+		if info, err := dir.Stat(path.Join(r.directory, entry.Name())); err == nil && entry.Name() != rankFile && info.Mode().IsRegular() {
+			rule := pick(strings.Contains(entry.Name(), "optim"), ruleOptimizer, ruleTraining)
+			r.omit(rule, entry.Name(), info.Size())
+		}
+	}
+	return err
+}
+
+// countLayers returns how many layers a state dict numbers. They restart at 0 in each.
+func (s stateDict) countLayers() int {
+	numbers := map[string]bool{}
+	for name := range s {
+		if rest, ok := strings.CutPrefix(name, "decoder.layers."); ok {
+			number, _, _ := strings.Cut(rest, ".")
+			numbers[number] = true
+		}
+	}
+	return len(numbers)
+}
+
+// storedVocabulary returns the embedding's rows on all tensor ranks.
+func storedVocabulary(a *args, firstStage []*savedRank, tp int) (rows int, err error) {
+	for _, r := range firstStage[:tp] {
+		own, err := r.chunks[0].embeddingRows(r.file)
+		if err != nil {
+			return 0, err
+		}
+		rows += own
+	}
+	if padded := a.size("padded_vocab_size", rows, maxSize); padded != rows {
+		return 0, fmt.Errorf("%s: padded_vocab_size is %d, but the ranks hold %d rows of %s", a.file, padded, rows, embeddingName)
+	}
+	return rows, nil
+}
+
+// bindTorch reads the placement from right to left, rank by rank.
+func (l *layout) bindTorch(a *args, g grid, stages [][]*savedRank, hints layouts.Hints) (*layouts.Checkpoint, error) {
+	// The files, not the many flags that can shape a pipeline, say where the layers are.
+	g.vpp = len(stages[0][0].chunks)
+	var sample stateDicts
+	for v := range g.vpp {
+		for _, stage := range stages {
+			sample = append(sample, stage[0].chunks[v])
+			g.chunkLayers = append(g.chunkLayers, stage[0].chunks[v].countLayers())
+		}
+	}
+	rows, err := storedVocabulary(a, stages[0], g.tp)
+	if err != nil {
+		return nil, err
+	}
+	k := pick(a.isMindSpeed(), kindMindSpeed, kindTorch)
+	r, err := readArchitecture(k, a, sample, rows, hints)
+	if err != nil {
+		return nil, err
+	}
+	d := foundDialect(k, a, sample)
+	if err := r.checkSavedGrid(d, g); err != nil {
+		return nil, err
+	}
+
+	var binder shard.Binder
+	all := slices.Concat(stages...)
+	for _, saved := range all {
+		for v, state := range saved.chunks {
+			s := site{spec: r.spec, dialect: d, chunk: g.chunk(saved.stage, v), vocabRows: rows, stored: state}
+			s.mtp = len(r.spec.MTP) > 0 && sample[v*g.pp+saved.stage].hasPrefix("mtp.")
+			if err := binder.Bind(saved.file, state, l.place(s.on(g, saved.rank))); err != nil {
+				return nil, err
+			}
+		}
+	}
+	c, err := r.checkpoint(&binder, d, g, rows)
+	if err != nil {
+		return nil, err
+	}
+	for _, saved := range all {
+		c.Tensors, c.Omitted = append(c.Tensors, saved.tensors...), append(c.Omitted, saved.omitted...)
+	}
+	c.Ranks = &torchRanks{spec: r.spec, mindSpeed: k == kindMindSpeed, extendEP: d.extendEP, tp: g.tp, ep: g.ep, etp: g.etp, stages: stages}
+	return c, nil
+}
+
+// checkSavedGrid refuses a checkpoint whose ranks cannot hold the whole model.
+func (r *reading) checkSavedGrid(d dialect, g grid) error {
+	a, moe := r.args, summarise(r.spec).moe
+	switch holders := g.ep * pick(d.extendEP, g.tp, 1); {
+	case sum(g.chunkLayers) != len(r.spec.Layers):
+		a.failf("the model has %d layers, but the pipeline stages hold %v", len(r.spec.Layers), g.chunkLayers)
+	case moe.Experts%holders != 0:
+		a.failf("%d expert ranks do not divide %d experts, so some were lost or scrambled at save time", holders, moe.Experts)
+	case d.extendEP && g.tp > 1 && (d.form != legacyGrouped || g.etp != g.tp):
+		a.failf("moe_tp_extend_ep is set, but the experts are not stored as weight1 and weight2 on every tensor rank; MindSpeed's converter scrambles such experts")
+	}
+	return a.err
+}
