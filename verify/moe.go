@@ -1,0 +1,206 @@
+package verify
+
+import (
+	"math"
+
+	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/model"
+)
+
+// moeBlock is one side's MoE block, ready to run: first route, then run.
+type moeBlock struct {
+	*side
+	model.MoE
+	view          MoE
+	router        *stack
+	selectionBias []float32
+	ranks         []expertShare
+	shared        block
+	sharedScale   *stack
+}
+
+// expertShare is an ExpertRank on its way to the device. The stacks are nil if it has no experts.
+type expertShare struct {
+	ExpertRank
+	gate, up, down *stack
+}
+
+func (s *side) moe(spec model.MoE, view MoE) *moeBlock {
+	m := &moeBlock{side: s, MoE: spec, view: view}
+	m.router = s.linear(view.Router, view.RouterBias, model.RouterWeight, m.routed(), s.spec.Hidden)
+	m.selectionBias = s.optional(view.SelectionBias, model.SelectionBias, m.routed())
+	for _, rank := range view.Ranks {
+		m.ranks = append(m.ranks, m.share(rank))
+	}
+	m.shared = s.mlp(view.Shared)
+	if spec.SharedScale && len(view.Shared) > 0 {
+		m.sharedScale = s.linear(view.SharedScale, Weight{}, model.SharedScale, 1, s.spec.Hidden)
+	}
+	return m
+}
+
+// routed counts the rows of the router.
+func (m *moeBlock) routed() int { return m.Experts + m.ZeroExperts }
+
+func (m *moeBlock) share(rank ExpertRank) expertShare {
+	share := expertShare{ExpertRank: rank}
+	if rank.Zeros != 0 && (rank.Zeros < 0 || rank.FirstZero < m.Experts || rank.FirstZero+rank.Zeros > m.routed()) {
+		m.failf("a rank has zero experts %d to %d; the router has %d to %d", rank.FirstZero, rank.FirstZero+rank.Zeros-1, m.Experts, m.routed()-1)
+	}
+	if len(rank.Experts) == 0 {
+		return share
+	}
+	if rank.First < 0 || rank.First+len(rank.Experts) > m.Experts {
+		m.failf("%v: a rank has experts %d to %d of %d", rank.Experts[0].Up, rank.First, rank.First+len(rank.Experts)-1, m.Experts)
+	}
+	stackOf := func(role model.Role, out, in int, pick func(MLP) (matrix, bias Weight)) *stack {
+		matrices, biases := make([]Weight, len(rank.Experts)), make([]Weight, len(rank.Experts))
+		for i, expert := range rank.Experts {
+			matrices[i], biases[i] = pick(expert)
+		}
+		return m.stack(matrices, biases, role, out, in)
+	}
+	width, hidden := rank.Experts[0].Up.Len(0), m.spec.Hidden
+	if m.Activation.Gated() {
+		share.gate = stackOf(model.Gate, width, hidden, func(e MLP) (Weight, Weight) { return e.Gate, e.GateBias })
+	}
+	share.up = stackOf(model.Up, width, hidden, func(e MLP) (Weight, Weight) { return e.Up, e.UpBias })
+	share.down = stackOf(model.Down, hidden, width, func(e MLP) (Weight, Weight) { return e.Down, e.DownBias })
+	return share
+}
+
+// moeRun is a block at work on some tokens.
+type moeRun struct {
+	*moeBlock
+	x, logits matrix
+	rule      kernels.Router
+	routing   kernels.Routing
+	// scores and choice are the router's, on the host. The choice may be changed before run.
+	scores table
+	choice []int
+
+	// sorted has the experts' outputs, unweighted, and rows the place in it of each token's choices.
+	sorted, rows         matrix
+	sharedOutput, output matrix
+}
+
+func (m *moeBlock) route(x matrix) *moeRun {
+	spec := m.Router
+	r := &moeRun{moeBlock: m, x: x, logits: m.router.product(x)}
+	r.rule = kernels.Router{
+		Sigmoid: spec.Sigmoid, SelectionBias: m.uploadRow(m.selectionBias), Groups: spec.Groups, TopGroups: spec.TopGroups,
+		Renormalise: spec.Renormalise, Scale: float32(spec.Scale),
+		// Large logits tie after the sigmoid, so choose before it where that is the same function.
+		ChooseFirst: spec.Sigmoid && m.selectionBias == nil && spec.Groups == 0,
+	}
+	r.routing = kernels.Routing{Scores: m.matrix(x.Rows, m.routed()), Experts: m.matrix(x.Rows, spec.TopK), Weights: m.matrix(x.Rows, spec.TopK)}
+	m.Route(r.routing, r.logits, r.rule)
+	r.scores, r.choice = m.download(r.routing.Scores), integers(m.download(r.routing.Experts).values)
+	if r.rule.ChooseFirst {
+		for i, logit := range r.scores.values {
+			r.scores.values[i] = float32(1 / (1 + math.Exp(-float64(logit))))
+		}
+	}
+	return r
+}
+
+// chosen returns a token's experts, as a part of choice.
+func (r *moeRun) chosen(token int) []int { return r.choice[token*r.Router.TopK:][:r.Router.TopK] }
+
+// run sends the tokens to the chosen experts, rank after rank, and combines their outputs.
+func (r *moeRun) run() {
+	tokens, hidden := r.x.Rows, r.x.Cols
+	r.Upload(r.routing.Experts, floats(r.choice))
+	r.rule.Given = true
+	r.Route(r.routing, r.logits, r.rule)
+	dispatch, bounds := r.dispatch()
+	before, after := matrix{}, r.routing.Weights
+	if r.Router.ScaleInput {
+		before, after = after, before
+	}
+	r.rows, r.sorted = dispatch.Rows, r.matrix(bounds[r.routed()], hidden)
+	r.sharedOutput, r.output = r.matrix(tokens, hidden), r.matrix(tokens, hidden)
+
+	defer r.scope()()
+	gathered := r.matrix(r.sorted.Rows, hidden)
+	r.Gather(gathered, r.x, r.rows, before)
+	for _, rank := range r.ranks {
+		r.runRank(rank, gathered, bounds)
+	}
+	r.Scatter(r.output, r.sorted, r.rows, after)
+
+	r.shared(r.sharedOutput, r.x)
+	if r.sharedScale != nil {
+		scale := r.sharedScale.product(r.x)
+		r.Activate(scale, scale, matrix{}, kernels.Activation{Kind: kernels.Sigmoid})
+		r.ScaleRows(r.sharedOutput, scale)
+	}
+	r.Add(r.output, r.sharedOutput, 1)
+}
+
+// dispatch sorts the tokens by expert. Expert e gets rows [bounds[e], bounds[e+1]), padding included.
+func (r *moeRun) dispatch() (d kernels.Dispatch, bounds []int) {
+	d = kernels.Dispatch{Rows: r.matrix(r.x.Rows, r.Router.TopK), Offsets: r.matrix(1, r.routed()+1)}
+	r.Sort(d, r.routing.Experts)
+	bounds = integers(r.download(d.Offsets).values)
+	bin := r.view.Bin
+	if bin <= 1 || r.loader.err() != nil {
+		return d, bounds
+	}
+	padded := make([]int, len(bounds))
+	for e := range r.routed() {
+		padded[e+1] = padded[e] + (bounds[e+1]-bounds[e]+bin-1)/bin*bin
+	}
+	rows := r.download(d.Rows).values
+	for i, e := range r.choice {
+		rows[i] += float32(padded[e] - bounds[e])
+	}
+	r.Upload(d.Rows, rows)
+	return d, padded
+}
+
+var activations = map[model.ActivationKind]kernels.ActivationKind{
+	model.SwiGLU: kernels.SiLU, model.ClampedSwiGLU: kernels.ClampedSwiGLU, model.GELU: kernels.GELU,
+}
+
+// runRank adds what one rank computes, from its own run of the gathered rows, to sorted.
+func (r *moeRun) runRank(rank expertShare, gathered matrix, bounds []int) {
+	defer r.scope()()
+	rowsOf := func(first, n int) (x, y matrix) {
+		start, rows := bounds[first], bounds[first+n]-bounds[first]
+		return gathered.RowRange(start, rows), r.sorted.RowRange(start, rows)
+	}
+	if rank.Zeros > 0 {
+		x, y := rowsOf(rank.FirstZero, rank.Zeros)
+		r.Add(y, x, 1)
+	}
+	if len(rank.Experts) == 0 {
+		return
+	}
+	x, y := rowsOf(rank.First, len(rank.Experts))
+	local := make([]float32, len(rank.Experts)+1)
+	for i := range local {
+		local[i] = float32(bounds[rank.First+i] - bounds[rank.First])
+	}
+	offsets := r.uploadRow(local)
+
+	f := kernels.Activation{Kind: activations[r.Activation.Kind], Alpha: float32(r.Activation.Alpha), Limit: float32(r.Activation.Limit)}
+	inner := r.matrix(x.Rows, rank.up.out)
+	if rank.gate == nil {
+		rank.up.addProduct(inner, x, offsets)
+		r.Activate(inner, inner, matrix{}, f)
+	} else {
+		gate := r.matrix(x.Rows, rank.up.out)
+		rank.gate.addProduct(gate, x, offsets)
+		rank.up.addProduct(inner, x, offsets)
+		r.Activate(inner, gate, inner, f)
+	}
+	rank.down.addProduct(y, inner, offsets)
+}
+
+// slotOutput returns, for each of the first tokens, the unweighted output of its expert in one slot.
+func (r *moeRun) slotOutput(slot, tokens int) matrix {
+	output := r.matrix(tokens, r.x.Cols)
+	r.Scatter(output, r.sorted, r.rows.RowRange(0, tokens).ColRange(slot, 1), matrix{})
+	return output
+}

@@ -1,0 +1,269 @@
+package verify
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// expertFindings is how many failing experts of a layer get a finding of their own.
+const expertFindings = 4
+
+// moePair is one layer's MoE block on both sides. So that the weights stream by once, all its tokens
+// form one input: those forced through every expert, the recorded ones, A's stream, and B's own.
+type moePair struct {
+	*pass
+	result *LayerResult
+	place  Finding
+	record moeRecord
+	// forced, streamStart and shared are rows: where the forced tokens end, where A's stream starts,
+	// and where the tokens that both sides take end.
+	forced, streamStart, shared int
+	// experts counts the router's rows that both sides have.
+	experts int
+	runs    []*moeRun
+}
+
+// moe prepares a layer's MoE blocks.
+func (p *pass) moe(result *LayerResult, views []Layer) block {
+	blocks := each(p.sides, func(i int, s *side) *moeBlock { return s.moe(s.spec.Layers[result.Layer].MoE, views[i].MoE) })
+	m := &moePair{pass: p, result: result, place: Finding{Check: CheckLogits, Layer: &result.Layer, Block: blockMoE}}
+	m.experts = min(blocks[0].routed(), blocks[len(blocks)-1].routed())
+	if k := blocks[0].Router.TopK; p.runs(CheckMoE) {
+		m.place.Check, m.forced = CheckMoE, (forcedTokens*m.experts+k-1)/k
+	}
+	if p.expect != nil && p.expect.moe[result.Layer] != nil {
+		m.record = *p.expect.moe[result.Layer]
+	}
+	m.streamStart = m.forced + m.record.input.rows()
+	m.shared = m.streamStart + p.tokens
+	return func(dst, x matrix) {
+		defer p.scope()()
+		m.run(blocks, x)
+		if p.loader.err() != nil {
+			return
+		}
+		m.judge()
+		m.judgeRecording()
+		m.warnOfTwins()
+		if p.dump != nil {
+			a := m.runs[0]
+			choice := table{floats(a.choice[m.streamStart*a.Router.TopK:]), a.Router.TopK}
+			p.dump.moe[result.Layer] = &moeRecord{p.download(p.own(a.x)), p.download(p.own(a.output)), choice}
+		}
+		p.addOutputs(dst, each(m.runs, func(_ int, r *moeRun) matrix { return r.output }))
+	}
+}
+
+func (m *moePair) run(blocks []*moeBlock, x matrix) {
+	input := m.matrix(m.streamStart+x.Rows, x.Cols)
+	m.Upload(input.RowRange(0, m.forced), m.normal(m.tokens, m.forced).values)
+	m.Upload(input.RowRange(m.forced, m.record.input.rows()), m.record.input.values)
+	m.Add(input.RowRange(m.streamStart, x.Rows), x, 1)
+
+	a := blocks[0].route(input.RowRange(0, m.shared))
+	a.force(m.forced, m.experts)
+	m.followRecording(a)
+	a.run()
+	m.runs = []*moeRun{a}
+	if len(blocks) > 1 {
+		b := blocks[1].route(input)
+		b.force(m.forced, m.experts)
+		m.followA(a, b)
+		b.run()
+		m.runs = append(m.runs, b)
+	}
+}
+
+// followRecording settles near-ties as the recording did, if it says how.
+func (m *moePair) followRecording(a *moeRun) {
+	choice := m.record.choice
+	if choice.cols != a.Router.TopK || choice.rows() != m.record.input.rows() {
+		return
+	}
+	for t := range choice.rows() {
+		recorded := integers(choice.row(t))
+		a.follow(m.forced+t, recorded, m.limits.score, &m.result.Routing)
+		if m.whole && len(m.expect.ids) == choice.rows() {
+			// The stream has drifted from the recorded input, by as much as the logits may.
+			a.follow(m.streamStart+t, recorded, max(m.limits.score, m.limits.logits), new(Routing))
+		}
+	}
+}
+
+// followA settles B's near-ties as A did. Where B agrees with A on A's input, its own stream takes the
+// same experts too: there rounding noise would flip a close choice, and swamp the logits.
+func (m *moePair) followA(a, b *moeRun) {
+	for t := m.forced; t < m.shared; t++ {
+		followed := b.follow(t, a.chosen(t), m.limits.score, &m.result.Routing)
+		if own := t + m.tokens; followed && t >= m.streamStart && own < b.x.Rows {
+			copy(b.chosen(own), a.chosen(t))
+		}
+	}
+}
+
+// judge goes through the stages in order, and blames the combination only if all before it agree.
+func (m *moePair) judge() {
+	a, b := m.runs[0], m.runs[len(m.runs)-1]
+	before := len(m.report.Findings)
+	m.judgeRouter(a, b)
+	m.judgeExperts(a, b)
+	if len(a.view.Shared)+len(b.view.Shared) > 0 && !(m.AllowRerouting && len(b.view.Shared) == 0) {
+		place := m.place
+		place.Block = blockShared
+		m.pass.judge(place, &m.result.Blocks, m.distance(a.sharedOutput, b.sharedOutput), m.suspects(sharedSuspect))
+	}
+	d := m.distance(a.output, b.output)
+	ok := d.error().within(m.limits.block) || m.AllowRerouting && d.error().finite()
+	if !ok && len(m.report.Findings) == before {
+		place := m.place
+		place.Stage = stageCombine
+		m.fail(place, d, m.suspects(routerSuspect))
+	}
+	if ok = ok && len(m.report.Findings) == before; m.b != nil || !ok {
+		m.result.Blocks = append(m.result.Blocks, Block{blockMoE, d.error(), m.limits.block, ok})
+	}
+}
+
+func (m *moePair) suspects(of func(*moeBlock) suspect) []suspect {
+	return each(m.runs, func(_ int, r *moeRun) suspect { return of(r.moeBlock) })
+}
+
+func (m *moePair) judgeRouter(a, b *moeRun) {
+	place := m.place
+	place.Stage = stageRouter
+	if d := m.distance(a.logits.ColRange(0, m.experts), b.logits.ColRange(0, m.experts)); !d.error().finite() {
+		m.fail(place, d, m.suspects(routerSuspect))
+		return
+	}
+	var gap Measure
+	if a.routed() == b.routed() { // Otherwise a softmax has other terms, even if the choice is the same.
+		gap = scoreGap(a.scores, b.scores)
+	}
+	switch routing := m.result.Routing; {
+	case m.broken, m.AllowRerouting && gap.finite():
+		return
+	case !gap.within(m.limits.score):
+		place.Message = fmt.Sprintf("scores differ by %v, tolerance %v; %v", gap, Measure(m.limits.score), routing)
+	case routing.Rerouted > 0:
+		place.Message = routing.String()
+	default:
+		return
+	}
+	m.report.add(m.diagnose(place, m.suspects(routerSuspect)))
+}
+
+// expertDistances compares each expert's outputs, over the tokens that both sides sent to it.
+func (m *moePair) expertDistances(a, b *moeRun) []distance {
+	defer m.scope()()
+	k := a.Router.TopK
+	sums := m.matrix(k*m.shared, 2)
+	for slot := range k {
+		end := m.scope()
+		m.Compare(sums.RowRange(slot*m.shared, m.shared), a.slotOutput(slot, m.shared), b.slotOutput(slot, m.shared))
+		end()
+	}
+	rows, distances := m.download(sums), make([]distance, m.experts)
+	for i, e := range a.choice {
+		if e == b.choice[i] {
+			row := rows.row(i%k*m.shared + i/k)
+			distances[e].add(distance{float64(row[0]), float64(row[1])})
+		}
+	}
+	return distances
+}
+
+func (m *moePair) judgeExperts(a, b *moeRun) {
+	distances := m.expertDistances(a, b)
+	var failed []int
+	for e, d := range distances {
+		if !d.error().within(m.limits.block) {
+			failed = append(failed, e)
+		}
+	}
+	if m.b != nil || len(failed) > 0 {
+		m.result.Experts = each(distances, func(_ int, d distance) Measure { return d.error() })
+	}
+	permutation := m.permutation(a.view, b.view, failed)
+	for i, e := range failed {
+		place := m.place
+		if i == expertFindings && !m.broken {
+			m.report.add(place.saying("%d more experts differ: %s", len(failed)-i, abridged(failed[i:])))
+			break
+		}
+		place.Expert = &e
+		if _, moved := permutation[e]; moved {
+			place.Cause = describePermutation(permutation)
+		}
+		m.fail(place, distances[e], m.suspects(func(block *moeBlock) suspect { return expertSuspect(block, e) }))
+	}
+}
+
+func (m *moePair) judgeRecording() {
+	rows := m.record.input.rows()
+	if rows == 0 {
+		return
+	}
+	want := m.upload(m.record.output)
+	distances := each(m.runs, func(_ int, r *moeRun) distance { return m.distance(want, r.output.RowRange(m.forced, rows)) })
+	place := m.place
+	place.Block = blockRecordedMoE
+	m.judgeRecorded(place, &m.result.Blocks, distances, m.limits.block)
+
+	a := m.runs[0]
+	cold := a.Experts
+	for e := range a.Experts {
+		if slices.Contains(a.choice[m.forced*a.Router.TopK:m.streamStart*a.Router.TopK], e) {
+			cold--
+		}
+	}
+	if cold > 0 && m.b == nil {
+		m.forward.Unexercised = append(m.forward.Unexercised, fmt.Sprintf("%s of layer %d that no recorded token chose", count(cold, "expert"), m.result.Layer))
+	}
+}
+
+// warnOfTwins warns of experts that are byte-identical, as when one rank's were saved for all.
+func (m *moePair) warnOfTwins() {
+	for _, r := range m.runs {
+		prints := make([]uint64, r.Experts)
+		for _, rank := range r.ranks {
+			for i := range rank.Experts {
+				prints[rank.First+i] += rank.up.prints[i]
+			}
+		}
+		firstWith := map[uint64]int{}
+		var twins []string
+		for e, hash := range prints {
+			if first, seen := firstWith[hash]; !seen {
+				firstWith[hash] = e
+			} else if m.identical(expertSuspect(r.moeBlock, first), expertSuspect(r.moeBlock, e)) {
+				twins = append(twins, fmt.Sprintf("%d=%d", e, first))
+			}
+		}
+		if len(twins) > 0 {
+			m.report.warnf("%s: layer %d has byte-identical experts: %s", r.Subject.Name, m.result.Layer, abridged(twins))
+		}
+	}
+}
+
+func (m *moePair) identical(a, b suspect) bool {
+	return len(a.parts) > 0 && slices.EqualFunc(a.parts, b.parts, func(x, y part) bool {
+		if !x.weight.shape.Equal(y.weight.shape) || x.weight.window == nil || m.loader.err() != nil {
+			return false
+		}
+		difference, err := shard.Compare(x.weight, y.weight, tensor.Whole(x.weight.shape))
+		return err == nil && difference.Count == 0
+	})
+}
+
+// abridged writes the first few elements of a list.
+func abridged[T any](list []T) string {
+	const most = 16
+	text := fmt.Sprint(list[:min(len(list), most)])
+	if text = text[1 : len(text)-1]; len(list) > most {
+		text += fmt.Sprintf(" and %d more", len(list)-most)
+	}
+	return text
+}

@@ -1,0 +1,228 @@
+package verify
+
+import (
+	"encoding/json"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// Report is what Run found. Its JSON form is stable, and the same for the same inputs on one device.
+type Report struct {
+	Passed bool `json:"ok"`
+	// A and B are the subjects' names, and Expect the recording's.
+	A      string        `json:"a"`
+	B      string        `json:"b,omitempty"`
+	Expect string        `json:"expect,omitempty"`
+	Checks []CheckResult `json:"checks"`
+	// Findings lists what failed: of the tensors first, then in the order of the forward pass.
+	Findings []Finding `json:"findings"`
+	Warnings []string  `json:"warnings,omitempty"`
+	// Edited names the parameters that an insertion of zero experts changed.
+	Edited  []string       `json:"edited,omitempty"`
+	Tensors *TensorTotals  `json:"tensors,omitempty"`
+	Forward *Forward       `json:"forward,omitempty"`
+	Modules []ModuleResult `json:"modules,omitempty"`
+}
+
+// CheckResult is the verdict of one check.
+type CheckResult struct {
+	Check  Check  `json:"check"`
+	Status Status `json:"status"`
+	// Summary says what was compared, or why nothing was.
+	Summary string `json:"summary"`
+}
+
+// Status says how a check ended.
+type Status string
+
+// The statuses.
+const (
+	Passed  Status = "passed"
+	Failed  Status = "failed"
+	Skipped Status = "skipped"
+)
+
+// Finding is one failure. Fields that do not apply, or could not be told, are zero.
+type Finding struct {
+	Check Check `json:"check"`
+	Layer *int  `json:"layer,omitempty"`
+	// Block is a Block's name.
+	Block  string `json:"block,omitempty"`
+	Expert *int   `json:"expert,omitempty"`
+	// Stage is router, first GEMM, activation, second GEMM, combine, attention or norm.
+	Stage string `json:"stage,omitempty"`
+	// Param is the logical name of a tensor, and Tensor its name in File.
+	Param   string `json:"param,omitempty"`
+	File    string `json:"file,omitempty"`
+	Tensor  string `json:"tensor,omitempty"`
+	Message string `json:"message"`
+	// Cause is the likeliest explanation.
+	Cause string `json:"cause,omitempty"`
+}
+
+// TensorTotals counts the work of the tensors check.
+type TensorTotals struct {
+	Compared  int   `json:"compared"`
+	Replicas  int   `json:"replicas"`
+	Bytes     int64 `json:"bytes"`
+	Different int   `json:"different"`
+}
+
+// Forward holds the measurements of the forward checks.
+type Forward struct {
+	Device string `json:"device"`
+	Tokens int    `json:"tokens"`
+	Seed   uint64 `json:"seed"`
+	// Tolerance is that of a block or an expert.
+	Tolerance float64 `json:"tolerance"`
+	// Outer has the embedding, the head and the logits.
+	Outer   []Block       `json:"outer,omitempty"`
+	Layers  []LayerResult `json:"layers"`
+	Routing Routing       `json:"routing"`
+	// Unexercised lists what no forward pass ran.
+	Unexercised []string `json:"unexercised,omitempty"`
+}
+
+// LayerResult holds the measurements of one layer.
+type LayerResult struct {
+	Layer  int     `json:"layer"`
+	Blocks []Block `json:"blocks,omitempty"`
+	// Experts has the error of each expert, then of each zero expert.
+	Experts []Measure `json:"experts,omitempty"`
+	Routing Routing   `json:"routing,omitzero"`
+	// Drift is the error after this layer when B runs on its own activations.
+	Drift *Measure `json:"drift,omitempty"`
+}
+
+// Block is the error of one block's output, when both sides are given the same input.
+type Block struct {
+	Name      string  `json:"name"`
+	Error     Measure `json:"error"`
+	Tolerance float64 `json:"tolerance"`
+	// OK may hold above the tolerance if Options.AllowRerouting excuses the block.
+	OK bool `json:"ok"`
+}
+
+// Routing counts tokens, once in each MoE layer that they pass.
+type Routing struct {
+	Tokens int `json:"tokens"`
+	// Rerouted tokens went to other experts. NearTies did too, but between scores that rounding can reorder.
+	Rerouted int `json:"rerouted"`
+	NearTies int `json:"near_ties"`
+}
+
+// String says how many tokens were rerouted.
+func (r Routing) String() string {
+	share := 100 * float64(r.Rerouted) / float64(max(r.Tokens, 1))
+	return fmt.Sprintf("%d of %d tokens rerouted (%.3g%%), %s", r.Rerouted, r.Tokens, share, count(r.NearTies, "near-tie"))
+}
+
+func (r *Routing) add(other Routing) {
+	r.Tokens, r.Rerouted, r.NearTies = r.Tokens+other.Tokens, r.Rerouted+other.Rerouted, r.NearTies+other.NearTies
+}
+
+// Measure is an error as the L2 norm of the difference over that of the reference. It is NaN, and
+// null in JSON, if either side was not finite.
+type Measure float64
+
+func (m Measure) finite() bool { return !math.IsNaN(float64(m)) && !math.IsInf(float64(m), 0) }
+
+func (m Measure) within(tolerance float64) bool { return float64(m) <= tolerance }
+
+// String writes two digits.
+func (m Measure) String() string {
+	if m == 0 {
+		return "0"
+	}
+	return fmt.Sprintf("%.1e", float64(m))
+}
+
+// MarshalJSON implements json.Marshaler.
+func (m Measure) MarshalJSON() ([]byte, error) {
+	if !m.finite() {
+		return []byte("null"), nil
+	}
+	return json.Marshal(float64(m))
+}
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (m *Measure) UnmarshalJSON(data []byte) error {
+	*m = Measure(math.NaN())
+	return json.Unmarshal(data, (*float64)(m))
+}
+
+// OK reports whether no check failed.
+func (r *Report) OK() bool { return r.Passed }
+
+func (r *Report) result(check Check) *CheckResult {
+	for i := range r.Checks {
+		if r.Checks[i].Check == check {
+			return &r.Checks[i]
+		}
+	}
+	return nil
+}
+
+func (r *Report) add(f Finding) { r.Findings = append(r.Findings, f) }
+
+func (r *Report) warnf(format string, args ...any) {
+	if warning := fmt.Sprintf(format, args...); !slices.Contains(r.Warnings, warning) {
+		r.Warnings = append(r.Warnings, warning)
+	}
+}
+
+func (r *Report) conclude() {
+	r.Passed = len(r.Findings) == 0
+	for _, f := range r.Findings {
+		r.result(f.Check).Status = Failed
+	}
+}
+
+// at returns f located in the first of the stored tensors.
+func (f Finding) at(views []tensor.View) Finding {
+	if len(views) > 0 {
+		f.File, f.Tensor = views[0].File.Name(), views[0].Name
+	}
+	return f
+}
+
+func (f Finding) saying(format string, args ...any) Finding {
+	f.Message = fmt.Sprintf(format, args...)
+	return f
+}
+
+// Place says where in the model the finding lies, as in "layer 3 moe expert 5, first GEMM".
+func (f Finding) Place() string {
+	if f.Param != "" {
+		return f.Param
+	}
+	var words []string
+	if f.Layer != nil {
+		words = append(words, fmt.Sprint("layer ", *f.Layer))
+	}
+	words = append(words, f.Block)
+	if f.Expert != nil {
+		words = append(words, fmt.Sprint("expert ", *f.Expert))
+	}
+	place := strings.Join(words, " ")
+	if f.Stage != "" && !strings.Contains(f.Block, f.Stage) {
+		place += ", " + f.Stage
+	}
+	return place
+}
+
+func differsBy(err Measure, tolerance float64) string {
+	return fmt.Sprintf("error %v, tolerance %v", err, Measure(tolerance))
+}
+
+// count returns "1 expert" or "2 experts".
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}

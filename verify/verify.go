@@ -1,0 +1,268 @@
+// Package verify owns the rank views, the forward pass, the comparisons and the report.
+//
+// A round trip proves little: an import and an export that are wrong in the same way cancel. So
+// besides comparing the logical tensors, Run computes with each checkpoint as its own framework
+// would, from the tensors that each rank stores. The package is handed readers, and knows no layout.
+package verify
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"runtime"
+	"slices"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// Check names one way of comparing checkpoints.
+type Check string
+
+// The checks.
+const (
+	// CheckTensors compares the logical parameters exactly, and every replica with its original.
+	CheckTensors Check = "tensors"
+	// CheckMoE runs every MoE block, and forces tokens through every expert.
+	CheckMoE Check = "moe"
+	// CheckLogits runs the whole model.
+	CheckLogits Check = "logits"
+
+	// checkModules stands in for the two forward checks where a state dict has Modules.
+	checkModules Check = "modules"
+)
+
+// Subject is a checkpoint under test.
+type Subject struct {
+	// Name is what the report calls it, such as its path.
+	Name  string
+	Model *model.Model
+	// Ranks is needed for the forward checks of a Model that has a Spec, Modules for those of one
+	// that has none.
+	Ranks   Ranks
+	Modules []Module
+	// Edited, on the first subject, is Model after the edits that the second was written with.
+	// The second's tensors must then equal Edited, while its forward is still held against Ranks.
+	Edited *model.Model
+}
+
+// Options adjust Run. The zero value runs every check that the subjects allow, on the CPU.
+type Options struct {
+	// Checks lists the checks to run. It is an error if one that is listed cannot run.
+	Checks []Check
+	// Device runs the forward pass. The caller closes it.
+	Device kernels.Device
+	// Tokens is the length of the random input, 256 by default. Seed chooses it.
+	Tokens int
+	Seed   uint64
+	// Tolerance is the greatest relative L2 error that passes. If it is 0, a block is allowed 2e-5,
+	// and the logits that much for each layer, but 1e-4 at least.
+	Tolerance float64
+	// Cast says that the second subject was rounded to this type, and widens the default tolerance
+	// to suit. Leave it unset if the cast lost nothing.
+	Cast tensor.DType
+	// AllowRerouting says that the second subject's routers were changed on purpose. Rerouted tokens
+	// are then counted, and neither they nor their effects fail.
+	AllowRerouting bool
+	// Expect is the path of a safetensors file of recorded inputs and outputs to hold the subjects
+	// against. Dump is where to write such a file from the first subject.
+	Expect, Dump string
+	// Jobs is the number of goroutines that read; by default, one for each core.
+	Jobs int
+	// MaxMemory bounds the bytes of weights that the forward pass holds at once; 256 MiB by default.
+	MaxMemory int64
+	// Progress is told of the bytes that a check has gone through, from one goroutine at a time.
+	// The two forward checks share one pass, which goes by the name of the later.
+	Progress func(check Check, done, total int64)
+}
+
+const (
+	defaultTokens    = 256
+	maxTokens        = 1 << 15
+	defaultMaxMemory = 256 << 20
+)
+
+// Run compares b with a. If b is nil, it checks a's replicas, that its forward pass is finite, and
+// that it matches Options.Expect. A difference is no error: it is a Finding in the Report.
+func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
+	r, err := newRun(a, b, o)
+	if err != nil {
+		return nil, err
+	}
+	if err := r.chooseChecks(); err != nil {
+		return nil, err
+	}
+	if err := r.alignModels(); err != nil {
+		return nil, err
+	}
+	if r.runs(CheckTensors) {
+		if err := r.checkTensors(ctx); err != nil {
+			return nil, err
+		}
+	}
+	if err := r.checkForward(ctx); err != nil {
+		return nil, err
+	}
+	if r.runs(checkModules) {
+		if err := r.checkModules(ctx, o); err != nil {
+			return nil, err
+		}
+	}
+	r.checkSettings()
+	r.report.conclude()
+	return r.report, nil
+}
+
+// run is the state of one call of Run.
+type run struct {
+	Options
+	a, b *Subject
+	// want and got are the two models as they should be equal: dequantised, and with edits applied.
+	want, got *model.Model
+	limits    limits
+	report    *Report
+}
+
+func newRun(a, b *Subject, o Options) (*run, error) {
+	switch {
+	case o.Tokens < 0 || o.Tokens > maxTokens:
+		return nil, fmt.Errorf("--tokens %d; want 1 to %d", o.Tokens, maxTokens)
+	case !(o.Tolerance >= 0) || math.IsInf(o.Tolerance, 0):
+		return nil, fmt.Errorf("--tolerance %v; want a positive number, such as 2e-5", o.Tolerance)
+	}
+	o.Tokens = cmp.Or(o.Tokens, defaultTokens)
+	o.Jobs = cmp.Or(max(o.Jobs, 0), runtime.GOMAXPROCS(0))
+	o.MaxMemory = cmp.Or(max(o.MaxMemory, 0), defaultMaxMemory)
+	if o.Progress == nil {
+		o.Progress = func(Check, int64, int64) {}
+	}
+	r := &run{Options: o, a: a, b: b, report: &Report{A: a.Name, Expect: o.Expect, Findings: []Finding{}}}
+	if b != nil {
+		r.report.B = b.Name
+	}
+	r.limits = limitsFor(o, a.Model.Spec)
+	return r, nil
+}
+
+func (r *run) subjects() []*Subject {
+	if r.b == nil {
+		return []*Subject{r.a}
+	}
+	return []*Subject{r.a, r.b}
+}
+
+// chooseChecks lists in the report the checks that will run, and those that cannot.
+func (r *run) chooseChecks() error {
+	all := []Check{CheckTensors, CheckMoE, CheckLogits}
+	for _, check := range r.Checks {
+		if !slices.Contains(all, check) {
+			return fmt.Errorf("unknown check %q; valid: tensors moe logits", check)
+		}
+	}
+	modules := slices.ContainsFunc(r.subjects(), func(s *Subject) bool { return len(s.Modules) > 0 })
+	reason := errors.New("--checks names neither moe nor logits")
+	for _, check := range all {
+		if len(r.Checks) > 0 && !slices.Contains(r.Checks, check) {
+			continue
+		}
+		if check != CheckTensors && modules {
+			r.report.Checks = append(r.report.Checks, CheckResult{Check: checkModules, Status: Passed})
+			break
+		}
+		result := CheckResult{Check: check, Status: Passed}
+		if err := r.obstacle(check); err != nil {
+			if len(r.Checks) > 0 {
+				return fmt.Errorf("the %s check cannot run: %w", check, err)
+			}
+			result.Status, result.Summary, reason = Skipped, err.Error(), err
+		}
+		r.report.Checks = append(r.report.Checks, result)
+	}
+	switch {
+	case r.Dump != "" && r.runs(checkModules):
+		return errors.New("--dump needs a model of a known family, not a state dict")
+	case r.Expect+r.Dump != "" && !r.runsForward() && !r.runs(checkModules):
+		return fmt.Errorf("--expect and --dump need a forward pass, but %w", reason)
+	}
+	return nil
+}
+
+// obstacle returns the reason why a check cannot run.
+func (r *run) obstacle(check Check) error {
+	if check == CheckTensors {
+		return nil
+	}
+	for _, s := range r.subjects() {
+		if err := s.obstacle(check); err != nil {
+			return fmt.Errorf("%s: %w", s.Name, err)
+		}
+	}
+	return nil
+}
+
+func (s *Subject) obstacle(check Check) error {
+	spec := s.Model.Spec
+	switch {
+	case spec == nil:
+		names := each(model.Families(), func(_ int, f model.Family) string { return f.Name })
+		return fmt.Errorf("its architecture is unknown; known families: %s", strings.Join(names, " "))
+	case s.Ranks == nil:
+		return errors.New("its layout does not say how its ranks compute")
+	case check == CheckLogits:
+		return cmp.Or(s.Model.Require(contextLength), checkRopes(spec))
+	case !slices.ContainsFunc(spec.Layers, func(l model.Layer) bool { return l.MoE.Experts > 0 }):
+		return errors.New("it has no MoE layer")
+	}
+	return s.Model.Require(settingsOutsideMoE...)
+}
+
+func (r *run) runs(check Check) bool {
+	result := r.report.result(check)
+	return result != nil && result.Status != Skipped
+}
+
+func (r *run) runsForward() bool { return r.runs(CheckMoE) || r.runs(CheckLogits) }
+
+func (r *run) checkModules(ctx context.Context, o Options) (err error) {
+	if r.report.Modules, err = runModules(ctx, r.a, r.b, o); err != nil {
+		return err
+	}
+	worst := 0.0
+	for _, m := range r.report.Modules {
+		worst = max(worst, m.Error)
+		if !m.OK {
+			r.report.add(Finding{Check: checkModules, Block: m.Name, Message: differsBy(Measure(m.Error), m.Tolerance)})
+		}
+	}
+	r.report.result(checkModules).Summary = fmt.Sprintf("%s, worst error %v", count(len(r.report.Modules), "module"), Measure(worst))
+	return nil
+}
+
+// limits are the greatest errors that pass.
+type limits struct {
+	block, logits float64 // relative L2
+	score         float64 // absolute, in a router's biased scores; also the margin of a near-tie
+}
+
+// castTolerance is several times the error that rounding every weight to a type causes in one block.
+var castTolerance = map[tensor.DType]float64{tensor.F16: 3e-3, tensor.BF16: 2e-2, tensor.F8E4M3: 0.2}
+
+func limitsFor(o Options, spec *model.Spec) limits {
+	const exact, score = 2e-5, 1e-5
+	if o.Tolerance > 0 {
+		return limits{o.Tolerance, o.Tolerance, max(score, o.Tolerance/2)}
+	}
+	depth := 5.0
+	if spec != nil {
+		depth = max(depth, float64(len(spec.Layers)))
+	}
+	if block, ok := castTolerance[o.Cast]; ok {
+		// Rounding errors are independent, so they add as squares. Unrelated logits are 1.4 apart.
+		return limits{block, min(block*math.Sqrt(depth), 1), block / 2}
+	}
+	return limits{exact, exact * depth, score}
+}

@@ -1,0 +1,318 @@
+package verify
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// Weight is a lazy window on stored tensors that remembers where they lie. Its operations are those
+// with which a framework takes its parameters apart, and share no code with the placement algebra.
+//
+// An operation that cannot be applied returns a Weight that holds the error, and so does every
+// Weight made from that one. The zero Weight is absent, and stays absent under every operation, so
+// an optional bias can be cut up like its matrix.
+type Weight struct {
+	shape  tensor.Shape
+	dtype  tensor.DType
+	window window
+	err    error
+}
+
+// window maps a box of a Weight to the tensors beneath it.
+type window interface {
+	read(box tensor.Box, dst tensor.Block) error
+	// views returns the stored tensors that the box draws on.
+	views(box tensor.Box) []tensor.View
+}
+
+// FromView returns the whole of a stored tensor.
+func FromView(view tensor.View) Weight { return FromValue(shard.StoredView(view)) }
+
+// FromValue returns the whole of a value, such as a tensor stored in chunks or a decoded one.
+func FromValue(v shard.Value) Weight {
+	return Weight{shape: v.Shape(), dtype: v.DType(), window: whole{v}}
+}
+
+// Invalid returns a Weight that holds err.
+func Invalid(err error) Weight { return Weight{err: err} }
+
+// Absent reports whether w is the zero Weight.
+func (w Weight) Absent() bool { return w.window == nil && w.err == nil }
+
+// Err returns the first error met in making w.
+func (w Weight) Err() error { return w.err }
+
+// Shape returns nil for a Weight that is absent or holds an error.
+func (w Weight) Shape() tensor.Shape { return w.shape }
+
+// DType returns a type that holds every element.
+func (w Weight) DType() tensor.DType { return w.dtype }
+
+// Len returns the size of an axis, or 0 if there is no such axis.
+func (w Weight) Len(axis int) int {
+	if axis < 0 || axis >= len(w.shape) {
+		return 0
+	}
+	return w.shape[axis]
+}
+
+// Read fills dst from a box of w, which makes a Weight a shard.Value.
+func (w Weight) Read(box tensor.Box, dst tensor.Block) error {
+	switch {
+	case w.err != nil:
+		return w.err
+	case w.window == nil:
+		return errors.New("the tensor is absent")
+	case !box.Inside(w.shape):
+		return fmt.Errorf("%v: box %v lies outside shape %v", w, box, w.shape)
+	case box.Size.Elements() == 0:
+		return nil
+	}
+	return w.window.read(box, dst)
+}
+
+// String names the file and the stored tensor that w begins in.
+func (w Weight) String() string {
+	if views := w.views(); len(views) > 0 {
+		return views[0].String()
+	}
+	return "a tensor in memory"
+}
+
+func (w Weight) views() []tensor.View {
+	if w.window == nil {
+		return nil
+	}
+	return w.window.views(tensor.Whole(w.shape))
+}
+
+// Narrow takes size indices of an axis, from start on.
+func (w Weight) Narrow(axis, start, size int) Weight {
+	if w = w.withAxis(axis); w.window == nil {
+		return w
+	}
+	if start < 0 || size < 0 || size > w.shape[axis]-start {
+		return w.invalidf("range %d:%d lies outside axis %d", start, start+size, axis)
+	}
+	return w.through(narrowed{w.window, axis, start}, replaced(w.shape, axis, size))
+}
+
+// Chunk takes part i of an axis that is cut into n equal parts.
+func (w Weight) Chunk(axis, i, n int) Weight {
+	if w = w.withAxis(axis); w.window == nil {
+		return w
+	}
+	if n < 1 || w.shape[axis]%n != 0 {
+		return w.invalidf("axis %d does not divide into %d parts", axis, n)
+	}
+	size := w.shape[axis] / n
+	return w.Narrow(axis, i*size, size)
+}
+
+// Select takes index i of an axis, and drops that axis.
+func (w Weight) Select(axis, i int) Weight {
+	if w = w.Narrow(axis, i, 1); w.window == nil {
+		return w
+	}
+	return w.through(selected{w.window, axis}, slices.Delete(slices.Clone(w.shape), axis, axis+1))
+}
+
+// Step takes the indices start, start+step, ... of an axis, where start is less than step.
+func (w Weight) Step(axis, start, step int) Weight {
+	if w = w.withAxis(axis); w.window == nil {
+		return w
+	}
+	if start < 0 || start >= step || w.shape[axis]%step != 0 {
+		return w.invalidf("axis %d has no index %d in every %d", axis, start, step)
+	}
+	return w.through(stepped{w.window, axis, start, step}, replaced(w.shape, axis, w.shape[axis]/step))
+}
+
+// Transpose swaps the last two axes.
+func (w Weight) Transpose() Weight {
+	if w = w.withAxis(1); w.window == nil {
+		return w
+	}
+	return w.through(transposed{w.window}, lastSwapped(w.shape))
+}
+
+// Join lays parts end to end along an axis. It is absent if they all are.
+func Join(axis int, parts ...Weight) Weight {
+	if !slices.ContainsFunc(parts, func(part Weight) bool { return !part.Absent() }) {
+		return Weight{}
+	}
+	first, length := parts[0], 0
+	dtype := first.dtype
+	for _, part := range parts {
+		switch part = part.withAxis(axis); {
+		case part.err != nil:
+			return part
+		case part.Absent():
+			return Invalid(errors.New("a tensor is stored on some ranks and missing on others"))
+		case !replaced(part.shape, axis, first.shape[axis]).Equal(first.shape):
+			return part.invalidf("it cannot be joined to shape %v on axis %d", first.shape, axis)
+		case part.dtype != dtype:
+			dtype = tensor.F32
+		}
+		length += part.shape[axis]
+	}
+	return Weight{shape: replaced(first.shape, axis, length), dtype: dtype, window: joined{slices.Clone(parts), axis}}
+}
+
+func (w Weight) through(view window, shape tensor.Shape) Weight {
+	return Weight{shape: shape, dtype: w.dtype, window: view}
+}
+
+func (w Weight) withAxis(axis int) Weight {
+	if w.window != nil && (axis < 0 || axis >= len(w.shape)) {
+		return w.invalidf("there is no axis %d", axis)
+	}
+	return w
+}
+
+func (w Weight) invalidf(format string, args ...any) Weight {
+	return Invalid(fmt.Errorf("%v: shape %v: %s", w, w.shape, fmt.Sprintf(format, args...)))
+}
+
+type whole struct{ value shard.Value }
+
+func (w whole) read(box tensor.Box, dst tensor.Block) error { return w.value.Read(box, dst) }
+
+func (w whole) views(box tensor.Box) []tensor.View { return viewsIn(w.value, box) }
+
+// viewsIn returns the stored tensors that a box of v draws on, or all of v's if that cannot be told.
+func viewsIn(v shard.Value, box tensor.Box) []tensor.View {
+	var views []tensor.View
+	switch v := v.(type) {
+	case Weight:
+		return v.window.views(box)
+	case *shard.Stored:
+		for _, chunk := range v.Chunks() {
+			if chunk.Box.Overlaps(box) {
+				views = append(views, chunk.View)
+			}
+		}
+		return views
+	}
+	return shard.Views(v)
+}
+
+type narrowed struct {
+	inner       window
+	axis, start int
+}
+
+func (n narrowed) source(box tensor.Box) tensor.Box {
+	return box.With(n.axis, n.start+box.Start[n.axis], box.Size[n.axis])
+}
+
+func (n narrowed) read(box tensor.Box, dst tensor.Block) error {
+	return n.inner.read(n.source(box), dst)
+}
+
+func (n narrowed) views(box tensor.Box) []tensor.View { return n.inner.views(n.source(box)) }
+
+// selected hides an axis of size one.
+type selected struct {
+	inner window
+	axis  int
+}
+
+func (s selected) source(box tensor.Box) tensor.Box {
+	return tensor.Box{Start: inserted(box.Start, s.axis, 0), Size: inserted(box.Size, s.axis, 1)}
+}
+
+func (s selected) read(box tensor.Box, dst tensor.Block) error {
+	box = s.source(box)
+	dst.Shape, dst.Strides = box.Size, inserted(dst.Strides, s.axis, dst.Shape.Span(dst.Strides))
+	return s.inner.read(box, dst)
+}
+
+func (s selected) views(box tensor.Box) []tensor.View { return s.inner.views(s.source(box)) }
+
+type stepped struct {
+	inner             window
+	axis, start, step int
+}
+
+func (s stepped) source(box tensor.Box) tensor.Box {
+	return box.With(s.axis, s.start+box.Start[s.axis]*s.step, max((box.Size[s.axis]-1)*s.step+1, 0))
+}
+
+func (s stepped) read(box tensor.Box, dst tensor.Block) error {
+	source := s.source(box)
+	all := tensor.NewBlock(dst.DType, source.Size)
+	if err := s.inner.read(source, all); err != nil {
+		return err
+	}
+	all.Shape = box.Size
+	all.Strides[s.axis] *= s.step
+	return kernels.Copy(dst, all)
+}
+
+func (s stepped) views(box tensor.Box) []tensor.View { return s.inner.views(s.source(box)) }
+
+type transposed struct{ inner window }
+
+func (transposed) source(box tensor.Box) tensor.Box {
+	return tensor.Box{Start: lastSwapped(box.Start), Size: lastSwapped(box.Size)}
+}
+
+func (t transposed) read(box tensor.Box, dst tensor.Block) error {
+	dst.Shape, dst.Strides = lastSwapped(dst.Shape), lastSwapped(dst.Strides)
+	return t.inner.read(t.source(box), dst)
+}
+
+func (t transposed) views(box tensor.Box) []tensor.View { return t.inner.views(t.source(box)) }
+
+type joined struct {
+	parts []Weight
+	axis  int
+}
+
+// each calls visit with the box of each part that lies in box, and with its place in box.
+func (j joined) each(box tensor.Box, visit func(part window, source, place tensor.Box)) {
+	start := 0
+	for _, part := range j.parts {
+		extent := tensor.Whole(part.shape).With(j.axis, start, part.shape[j.axis])
+		if common, ok := extent.Intersect(box); ok {
+			visit(part.window, common.Within(extent), common.Within(box))
+		}
+		start += part.shape[j.axis]
+	}
+}
+
+func (j joined) read(box tensor.Box, dst tensor.Block) (err error) {
+	j.each(box, func(part window, source, place tensor.Box) {
+		if err == nil {
+			err = part.read(source, dst.Slice(place))
+		}
+	})
+	return err
+}
+
+func (j joined) views(box tensor.Box) (views []tensor.View) {
+	j.each(box, func(part window, source, _ tensor.Box) { views = append(views, part.views(source)...) })
+	return views
+}
+
+func replaced[S ~[]int](values S, axis, value int) S {
+	values = slices.Clone(values)
+	values[axis] = value
+	return values
+}
+
+func inserted[S ~[]int](values S, axis, value int) S {
+	return slices.Insert(slices.Clone(values), axis, value)
+}
+
+func lastSwapped[S ~[]int](values S) S {
+	values = slices.Clone(values)
+	slices.Reverse(values[len(values)-2:])
+	return values
+}
