@@ -2,7 +2,6 @@ package verify
 
 import (
 	"cmp"
-	"encoding/binary"
 	"iter"
 	"math"
 	"math/rand/v2"
@@ -132,20 +131,11 @@ func (e *Embedding2D) readOffsets() ([]int, error) {
 		return nil, misfitf("%s needs a vector of offsets, one for each shard of the vocabulary", e.name())
 	}
 	block, err := shard.Load(e.Offsets, e.Offsets.DType())
-	return blockInts(block), err
-}
-
-// blockInts returns the elements of a contiguous block of I32 or I64.
-func blockInts(block tensor.Block) []int {
-	var ints []int
-	for element := range slices.Chunk(block.Data, block.DType.Size()) {
-		if block.DType == tensor.I32 {
-			ints = append(ints, int(int32(binary.LittleEndian.Uint32(element))))
-		} else {
-			ints = append(ints, int(binary.LittleEndian.Uint64(element)))
-		}
+	if err != nil {
+		return nil, err
 	}
-	return ints
+	offsets, err := tableOf(block)
+	return integers(offsets.values), err
 }
 
 // layerNorm normalises x in place. Each of the ranks holds an equal run of columns, and a row of
