@@ -1,6 +1,6 @@
 // Package cuda implements kernels.Device on an NVIDIA GPU of compute capability 8.0 or later.
 //
-// The kernels are our own (src/), embedded as PTX (ptx/) that the driver compiles on first use, so
+// The kernels are our own (src/), embedded as PTX (ptx/) that the driver compiles at run time, so
 // nothing but the driver need be installed. By default the driver is loaded at run time, without cgo;
 // with the build tag "cu" it is linked through gorgonia.org/cu.
 //
@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"sync"
 	"sync/atomic"
 
 	"github.com/moeckpt/moeckpt/kernels"
@@ -26,8 +27,9 @@ type Device struct {
 
 	pool      pool
 	staging   staging
-	modules   map[string]module
+	modules   map[string]func() (module, error)
 	functions map[kernel]function
+	compiling sync.WaitGroup
 
 	// plainBF16 rounds activations to bf16 in products, as other libraries do. That is too coarse to
 	// verify with, and serves to compare speeds.
@@ -55,7 +57,7 @@ func newDevice(drv driver, gpu hardware) (*Device, error) {
 		name:      gpu.name,
 		pool:      pool{driver: drv},
 		staging:   staging{driver: drv, turns: make(chan struct{}, maxStages)},
-		modules:   map[string]module{},
+		modules:   map[string]func() (module, error){},
 		functions: map[kernel]function{},
 	}
 	err := d.do(func() (err error) {
@@ -68,6 +70,7 @@ func newDevice(drv driver, gpu hardware) (*Device, error) {
 	if err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
+	d.compileAhead()
 	return d, nil
 }
 
@@ -112,5 +115,6 @@ func (d *Device) Close() error {
 		return nil
 	}
 	_ = d.fail(errClosed)
+	d.compiling.Wait()
 	return d.driver.close()
 }

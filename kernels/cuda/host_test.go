@@ -120,7 +120,9 @@ func TestEveryKernelIsLaunchedWithItsParameters(t *testing.T) {
 	d.Rotate(h, m, m, false)
 	d.Attend(h, kernels.Attention{})
 	must(t, d.Sync())
-	for _, text := range d.modules {
+	for _, compile := range d.modules {
+		text, err := compile()
+		must(t, err)
 		for _, match := range entry.FindAllStringSubmatch(text.(string), -1) {
 			if !f.launched[match[1]] {
 				t.Errorf("kernel %s was never launched", match[1])

@@ -4,6 +4,7 @@ import (
 	"embed"
 	"fmt"
 	"math"
+	"sync"
 	"unsafe"
 
 	"github.com/moeckpt/moeckpt/kernels"
@@ -46,25 +47,45 @@ func (d *Device) launch(k kernel, g grid, args ...any) {
 	})
 }
 
-// function has the driver compile each module on first use, so that a run pays only for what it needs.
 func (d *Device) function(k kernel) (function, error) {
 	if f, ok := d.functions[k]; ok {
 		return f, nil
 	}
-	m, ok := d.modules[k.module]
-	if !ok {
-		text, err := ptx.ReadFile("ptx/" + k.module + ".ptx")
-		if err != nil {
-			return nil, err
-		}
-		if m, err = d.driver.load(string(text)); err != nil {
-			return nil, fmt.Errorf("compiling PTX, which takes a driver for CUDA 12.0 or later: %w", err)
-		}
-		d.modules[k.module] = m
+	m, err := d.module(k.module)()
+	if err != nil {
+		return nil, err
 	}
 	f, err := d.driver.function(m, k.name, maxSharedBytes(k))
 	d.functions[k] = f
 	return f, err
+}
+
+// module returns a function that has the driver compile the named PTX, the first time it is called.
+func (d *Device) module(name string) func() (module, error) {
+	if d.modules[name] == nil {
+		d.modules[name] = sync.OnceValues(func() (module, error) {
+			text, err := ptx.ReadFile("ptx/" + name + ".ptx")
+			if err != nil {
+				return nil, err
+			}
+			m, err := d.driver.load(string(text))
+			if err != nil {
+				return nil, fmt.Errorf("compiling PTX, which takes a driver for CUDA 12.0 or later: %w", err)
+			}
+			return m, nil
+		})
+	}
+	return d.modules[name]
+}
+
+// compileAhead starts on the modules that most runs need, while the caller reads its first weights.
+func (d *Device) compileAhead() {
+	for _, name := range []string{"rows", gemmHiLo.module, "routing", "attention"} {
+		compile := d.module(name)
+		d.compiling.Go(func() {
+			d.try(func() error { _, err := compile(); return err })
+		})
+	}
 }
 
 // parameters lays arguments out as src/common.cuh describes, each in 8 bytes.
