@@ -11,7 +11,7 @@ var qwen2MoE = Family{
 		k.Decoder(b, "num_hidden_layers")
 		k.GroupedAttention(b)
 		k.Bool("qkv_bias", &b.Attention.QKVBias)
-		windowed, windowLayers := k.switchedWindow(b), get(k, "max_window_layers", integers(0, maxSize, true))
+		windowed, windowLayers := k.SwitchedWindow(b), get(k, "max_window_layers", integers(0, maxSize, true))
 		k.LayerTypes(b, "sliding_attention", func(i int) bool { return !windowed || i%2 == 1 || i >= windowLayers })
 		k.Require("hidden_act", "silu", "swish")
 		k.SparseStepRouter(b)

@@ -11,7 +11,7 @@ var qwen3MoE = Family{
 		k.Decoder(b, "num_hidden_layers")
 		k.GroupedAttention(b)
 		k.Bool("attention_bias", &b.Attention.QKVBias, &b.Attention.OutBias)
-		k.switchedWindow(b)
+		k.SwitchedWindow(b)
 		b.Attention.QKNorm = QKNormPerHead
 		k.Require("hidden_act", "silu", "swish")
 		k.SparseStepRouter(b)

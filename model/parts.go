@@ -177,8 +177,8 @@ func list[T comparable](k *Keys, key string, c codec[T]) ([]T, bool) {
 	}), isList
 }
 
-// switchedWindow ties Qwen's attention window, which counts only if a flag says so.
-func (k *Keys) switchedWindow(b *Blueprint) bool {
+// SwitchedWindow ties Qwen's attention window, which counts only if a flag says so, and returns the flag.
+func (k *Keys) SwitchedWindow(b *Blueprint) bool {
 	on := len(b.GlobalLayers) < b.Depth
 	if k.Bool("use_sliding_window", &on); on {
 		k.Optional("sliding_window", &b.Attention.Window)

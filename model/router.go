@@ -101,11 +101,18 @@ func decimal(x float64) float64 {
 	return rounded
 }
 
+func (r *router) tensor(role Role) (shard.Value, error) {
+	if value := r.model.value(r.param(role), ""); value != nil {
+		return value, nil
+	}
+	return nil, fmt.Errorf("the %s is quantised; convert the model with --dtype bf16 first", role)
+}
+
 // floats reads one of the router's tensors, which are small.
 func (r *router) floats(role Role) ([]float32, error) {
-	value := r.model.value(r.param(role), "")
-	if value == nil {
-		return nil, fmt.Errorf("%v is quantised; give --dtype bf16 as well", r.param(role))
+	value, err := r.tensor(role)
+	if err != nil {
+		return nil, err
 	}
 	return loadFloats(value)
 }

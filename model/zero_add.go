@@ -87,9 +87,11 @@ func (r *router) chooseRecipe(count int) (recipe, string) {
 }
 
 // needsCopies reports whether the size of the softmax scores matters, and not only their order: in
-// the weights, or against a selection bias that differs between experts.
+// the weights, or against a selection bias that differs between the experts that can win.
 func (r *router) needsCopies(bias []float32) bool {
-	return !r.moe.Router.Sigmoid && (!r.moe.Router.Renormalise || slices.Min(bias) != slices.Max(bias))
+	reach := slices.Min(bias[:min(max(r.moe.Experts, r.moe.Router.TopK), len(bias))]) - 1
+	differs := slices.ContainsFunc(bias, func(b float32) bool { return b >= reach && b != bias[0] })
+	return !r.moe.Router.Sigmoid && (!r.moe.Router.Renormalise || differs)
 }
 
 func multiples(n int) string { return fmt.Sprintf("%d, %d, %d, ...", n, 2*n, 3*n) }
@@ -121,13 +123,12 @@ func (r *router) add(count int, how recipe, liveBias *float64) error {
 
 // extend appends count rows to the router's weight or its logit bias.
 func (r *router) extend(role Role, count int, how recipe, liveBias *float64) error {
-	old := r.model.value(r.param(role), "")
-	if old == nil {
-		return fmt.Errorf("the %s is quantised; give --dtype bf16 as well", role)
+	old, err := r.tensor(role)
+	if err != nil {
+		return err
 	}
 	shape := append(tensor.Shape{count}, old.Shape()[1:]...)
 	row := make([]float32, shape[1:].Elements())
-	var err error
 	switch {
 	case how == copies:
 		parts := slices.Repeat([]shard.Expr{shard.Param("old", old.Shape())}, 1+count/r.rows())
