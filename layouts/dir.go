@@ -34,6 +34,9 @@ func (d Dir) Path(name string) string { return filepath.Join(d.path, filepath.Fr
 // Sub returns the Dir of a name that the program chose or listed, such as ".." or an iteration.
 func (d Dir) Sub(name string) Dir { return Dir{d.Path(name), d.pool} }
 
+// At returns the Dir of another path that the user named. It is closed with d.
+func (d Dir) At(path string) Dir { return Dir{filepath.Clean(path), d.pool} }
+
 // Stat describes a name.
 func (d Dir) Stat(name string) (fs.FileInfo, error) {
 	if err := d.checkLocal(name); err != nil {

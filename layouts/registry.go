@@ -31,8 +31,8 @@ func All() []Layout {
 	return slices.Clone(registry.layouts)
 }
 
-// Lookup finds a layout by its name, in any letter case.
-func Lookup(name string) (Layout, error) {
+// Lookup finds a layout by its name, in any letter case. The error lists the others as valid too.
+func Lookup(name string, others ...string) (Layout, error) {
 	var names []string
 	for _, layout := range All() {
 		if strings.EqualFold(layout.Name(), name) {
@@ -40,5 +40,5 @@ func Lookup(name string) (Layout, error) {
 		}
 		names = append(names, layout.Name())
 	}
-	return nil, fmt.Errorf("unknown layout %q; valid: %s, or a rule file ending in .yaml", name, strings.Join(names, " "))
+	return nil, fmt.Errorf("unknown layout %q; valid: %s, or a rule file ending in .yaml", name, strings.Join(append(names, others...), " "))
 }

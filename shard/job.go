@@ -14,6 +14,8 @@ const (
 	shortRunBytes = 16 << 10
 	// minBandRunBytes is the shortest read to which a band of a transposed matrix is narrowed.
 	minBandRunBytes = 2 << 10
+	// minTransposedRows makes a transposing window use whole pairs of the source's cache lines.
+	minTransposedRows = 64
 	// maxFanOut bounds how far a window grows so that each rank of a column split gets large calls.
 	maxFanOut = 4
 )
@@ -55,7 +57,9 @@ func (p *Plan) Jobs(wanted func(file int) bool, bandBytes int) []Job {
 }
 
 // Memory returns about how many bytes of buffers the job needs.
-func (j Job) Memory() int { return j.group.tileBytes() + 4*windowBytes }
+func (j Job) Memory() int {
+	return j.group.tileBytes() + j.group.window.Elements()*j.group.elementBytes() + 2*windowBytes
+}
 
 func (p *Plan) measure(job *Job) {
 	g := job.group
@@ -200,7 +204,8 @@ func (g *group) cut(bandBytes int) {
 	}
 	g.window = g.tile
 	if innermost(g.shape, from) != innermost(g.shape, to) {
-		g.window = bandShape(g.tile, to, windowBytes/g.elementBytes())
+		rowElements := g.tile[innermost(g.shape, to)]
+		g.window = bandShape(g.tile, to, max(windowBytes/g.elementBytes(), minTransposedRows*rowElements))
 	}
 }
 

@@ -125,4 +125,3 @@ func (s *Stored) fileName(ifSeveral string) string {
 	}
 	return s.chunks[0].View.File.Name()
 }
-

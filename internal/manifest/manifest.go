@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
 )
 
 // Name is the manifest's file name.
@@ -45,10 +46,23 @@ type Manifest struct {
 
 // File records one file of the output.
 type File struct {
-	Path string `json:"path"`
-	Size int64  `json:"size"`
-	// CRC32 is the IEEE checksum of the whole file.
-	CRC32 uint32 `json:"crc32"`
+	Path  string   `json:"path"`
+	Size  int64    `json:"size"`
+	CRC32 Checksum `json:"crc32"`
+}
+
+// Checksum is the CRC-32 (IEEE) of a whole file. It is written as eight hex digits, so the
+// manifest's size is known before the checksums are.
+type Checksum uint32
+
+// MarshalText implements encoding.TextMarshaler.
+func (c Checksum) MarshalText() ([]byte, error) { return fmt.Appendf(nil, "%08x", uint32(c)), nil }
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (c *Checksum) UnmarshalText(text []byte) error {
+	value, err := strconv.ParseUint(string(text), 16, 32)
+	*c = Checksum(value)
+	return err
 }
 
 // Read returns the manifest of a directory, or nil if it has none.

@@ -80,8 +80,8 @@ func Check(ctx context.Context, dir string, progress func(done, total int64)) (*
 		return nil, err
 	}
 	for i, want := range m.Files {
-		if problems[i] == "" && crcs[i] != want.CRC32 {
-			problems[i] = fmt.Sprintf("CRC-32 %08x, want %08x", crcs[i], want.CRC32)
+		if problems[i] == "" && crcs[i] != uint32(want.CRC32) {
+			problems[i] = fmt.Sprintf("CRC-32 %08x, want %08x", crcs[i], uint32(want.CRC32))
 		}
 		if problems[i] != "" {
 			result.Problems = append(result.Problems, Problem{want.Path, problems[i]})

@@ -2,7 +2,9 @@ package run
 
 import (
 	"errors"
+	"io/fs"
 	"os"
+	"path/filepath"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -119,4 +121,16 @@ func freeBytes(path string) int64 {
 		return -1
 	}
 	return int64(stat.Bavail * uint64(stat.Bsize))
+}
+
+// allocatedBytes returns the space that the files below a directory take, holes aside.
+func allocatedBytes(dir string) (total int64) {
+	_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
+		var stat unix.Stat_t
+		if unix.Lstat(path, &stat) == nil {
+			total += stat.Blocks * 512
+		}
+		return nil
+	})
+	return total
 }

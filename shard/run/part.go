@@ -67,7 +67,7 @@ func partFromEnvironment(getenv func(string) string) (Part, error) {
 			Count: (number("SLURM_ARRAY_TASK_MAX") - first + 1) * step.Count,
 			array: true, firstTask: first * step.Count,
 		}
-	case inStep:
+	case inStep || getenv("SLURM_PROCID") != "":
 		part = step
 	default:
 		return Part{}, fmt.Errorf("--part auto: not under srun, a Slurm job array, a Kubernetes indexed Job or torchrun; give --part I/N")

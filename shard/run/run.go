@@ -21,7 +21,6 @@ import (
 	"time"
 
 	"github.com/moeckpt/moeckpt/internal/manifest"
-	"github.com/moeckpt/moeckpt/internal/units"
 	"github.com/moeckpt/moeckpt/shard"
 )
 
@@ -40,6 +39,8 @@ type Options struct {
 	// Source identifies the state of the source's files, and Settings all choices that the plan's
 	// headers do not show. A run is resumed or joined only if both are unchanged.
 	Source, Settings string
+	// CheckSource, if set, runs before anything is written. It may confine itself to the part's share.
+	CheckSource func(Part) error
 	// Verify, if set, is shown the finished output. If it fails, nothing is published.
 	Verify func(dir string) error
 
@@ -93,6 +94,9 @@ func Run(ctx context.Context, plan *shard.Plan, dst string, o Options) (*Result,
 		return nil, err
 	} else if old != nil && !o.Overwrite {
 		return r.confirm(ctx, old)
+	}
+	if err := s.checkSpace(plan.Size(), &o); err != nil {
+		return nil, err
 	}
 	c, err := s.claim(ctx, r.want, &o)
 	if err != nil {
@@ -191,11 +195,16 @@ func (r *runner) run(ctx context.Context, c *claim) (*Result, error) {
 func (r *runner) writePart(ctx context.Context, c *claim) (int64, error) {
 	s, o := r.staging, r.options
 	path := s.partPath(c.part.Index, "json")
+	r.valuable = exists(path)
+	if o.CheckSource != nil {
+		if err := o.CheckSource(c.part); err != nil {
+			return 0, err
+		}
+	}
 	w := newWriter(r.plan, o, s.disk, s.path(dataName), c.part, c.BandBytes)
 	w.save = func(j *journal) error { return save(s.disk, path, j) }
 	saved, err := load[journal](path)
 	if err != nil {
-		r.valuable = true
 		return 0, err
 	}
 	if r.valuable = w.resume(saved); !r.valuable {
@@ -210,9 +219,6 @@ func (r *runner) writePart(ctx context.Context, c *claim) (int64, error) {
 		}
 	}
 	left := w.total - w.done
-	if free := freeBytes(s.dir); free >= 0 && free < left {
-		return 0, fmt.Errorf("%s needs %s more, but its file system has %s free", s.dst, units.Bytes(left), units.Bytes(free))
-	}
 	return left, w.finish(ctx)
 }
 
@@ -221,10 +227,7 @@ func (r *runner) publish(checksums map[int]uint32) error {
 	if s.publishing() {
 		return s.moveIn(m.Marker)
 	}
-	for i, file := range r.plan.Files {
-		m.Files = append(m.Files, manifest.File{Path: file.Path, Size: file.Image.Size, CRC32: checksums[i]})
-	}
-	data, err := m.Encode()
+	data, err := encodeManifest(m, r.plan, checksums)
 	if err != nil {
 		return err
 	}
@@ -240,6 +243,19 @@ func (r *runner) publish(checksums map[int]uint32) error {
 		}
 	}
 	return s.publish(m.Marker, r.options.Overwrite)
+}
+
+// ManifestSize returns the size of the moeckpt.json that Run adds to the plan's files.
+func ManifestSize(m manifest.Manifest, plan *shard.Plan) (int64, error) {
+	data, err := encodeManifest(m, plan, nil)
+	return int64(len(data)), err
+}
+
+func encodeManifest(m manifest.Manifest, plan *shard.Plan, checksums map[int]uint32) ([]byte, error) {
+	for i, file := range plan.Files {
+		m.Files = append(m.Files, manifest.File{Path: file.Path, Size: file.Image.Size, CRC32: manifest.Checksum(checksums[i])})
+	}
+	return m.Encode()
 }
 
 // confirm serves a run that is repeated after it has published. It works out what it would write,
@@ -259,7 +275,7 @@ func (r *runner) confirm(ctx context.Context, old *manifest.Manifest) (*Result, 
 		return nil, err
 	}
 	for file, crc := range w.journal.Checksums {
-		if old.Files[file].CRC32 != crc {
+		if uint32(old.Files[file].CRC32) != crc {
 			return nil, errExists(s.dst)
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/manifest"
+	"github.com/moeckpt/moeckpt/internal/units"
 )
 
 // The staging directory is DST.partial or, if DST exists (it may be a mount point), DST/.moeckpt.partial.
@@ -58,7 +59,25 @@ func Unfinished(path string) bool {
 		s.publishing() || exists(s.path(identityName)) && !exists(filepath.Join(path, manifest.Name))
 }
 
-func (s staging) publishing() bool { return exists(s.path(oldName)) }
+// publishing reports whether a finished output is on its way into an existing DST.
+func (s staging) publishing() bool { return exists(s.path(oldName)) && exists(s.path(identityName)) }
+
+// checkSpace refuses to start an output that cannot fit. What an earlier run staged is either kept
+// or freed, so it counts as room.
+func (s staging) checkSpace(size int64, o *Options) error {
+	dir := s.dir
+	for !exists(dir) && dir != filepath.Dir(dir) {
+		dir = filepath.Dir(dir)
+	}
+	free := freeBytes(dir)
+	if o.Sparse || free < 0 || free >= size {
+		return nil
+	}
+	if size -= allocatedBytes(s.dir); free < size {
+		return fmt.Errorf("%s needs %s, but its file system has %s free", s.dst, units.Bytes(size), units.Bytes(free))
+	}
+	return nil
+}
 
 // A claim is the right to write one part of a run.
 type claim struct {

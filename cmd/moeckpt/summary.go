@@ -1,0 +1,124 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/units"
+	"github.com/moeckpt/moeckpt/layouts"
+)
+
+func writeSummary(w io.Writer, s *moeckpt.Summary) error {
+	if s.DryRun {
+		if err := writeListings(w, s); err != nil {
+			return err
+		}
+	}
+	t := newTable(w)
+	if s.Source != nil {
+		t.row("source", describe(*s.Source))
+	}
+	t.row("output", describe(s.Destination))
+	for _, edit := range s.Edits {
+		t.row("edit", edit)
+	}
+	if len(s.Carried) > 0 {
+		t.row("carried", count(len(s.Carried), "tensor")+": "+some(s.Carried))
+	}
+	writeOmissions(t, "left out", s.Omitted)
+	size := fmt.Sprintf("%s, %s", count(len(s.Files), "file"), units.Bytes(s.Bytes))
+	speed := fmt.Sprintf("in %.2f s (%s/s)", s.Seconds, units.Bytes(int64(float64(s.Written)/max(s.Seconds, 1e-9))))
+	switch {
+	case s.DryRun:
+		t.row("would write", fmt.Sprintf("%s (%d bytes)", size, s.Bytes))
+	case s.Verification != nil && !s.Verification.OK():
+		t.row("staged", size)
+	case s.Part != "":
+		t.row("part "+s.Part, fmt.Sprintf("wrote %s %s; %s", units.Bytes(s.Written), speed, partState(s)))
+	case s.Written == 0:
+		t.row("complete", size)
+	default:
+		t.row("wrote", size+" "+speed)
+	}
+	if err := t.Flush(); err != nil || s.Verification == nil {
+		return err
+	}
+	fmt.Fprintln(w)
+	return s.Verification.WriteText(w)
+}
+
+func partState(s *moeckpt.Summary) string {
+	switch {
+	case s.Published:
+		return "the output is complete"
+	case len(s.Waiting) == 0:
+		return "another part is publishing the output"
+	}
+	return "waiting for parts " + some(strings.Fields(strings.Trim(fmt.Sprint(s.Waiting), "[]")))
+}
+
+// writeListings shows in full what a dry run is asked for.
+func writeListings(w io.Writer, s *moeckpt.Summary) error {
+	t := newTable(w)
+	for _, name := range slices.Sorted(maps.Keys(s.Rules)) {
+		t.row("rule", name, s.Rules[name])
+	}
+	for _, name := range s.Carried {
+		t.row("carry", name)
+	}
+	for _, omitted := range s.Omitted {
+		t.row("drop", omitted.Name, omitted.Rule)
+	}
+	for _, file := range s.Files {
+		t.row("write", file.Path, units.Bytes(file.Size))
+	}
+	t.row()
+	return t.Flush()
+}
+
+// writeOmissions writes a row for each rule by which something was left out.
+func writeOmissions(t table, label string, omitted []layouts.Omission) {
+	names, bytes := map[string][]string{}, map[string]int64{}
+	for _, o := range omitted {
+		names[o.Rule], bytes[o.Rule] = append(names[o.Rule], o.Name), bytes[o.Rule]+o.Bytes
+	}
+	for _, rule := range slices.Sorted(maps.Keys(names)) {
+		t.row(label, fmt.Sprintf("%s, %s: %s", rule, units.Bytes(bytes[rule]), some(names[rule])))
+	}
+}
+
+func describe(d moeckpt.Description) string {
+	return fmt.Sprintf("%s (%s)", d.Path, joinSet(d.Family, d.Layout, d.Grid.String(), describeDialect(d.Dialect)))
+}
+
+func describeDialect(d layouts.Dialect) string {
+	var words []string
+	if d.Impl != "" {
+		words = append(words, d.Impl+" names")
+	}
+	if d.Experts != "" {
+		words = append(words, d.Experts+" experts")
+	}
+	if d.TPExtendEP != nil && *d.TPExtendEP {
+		words = append(words, "TP extends EP")
+	}
+	if d.NanotronVersion != "" {
+		words = append(words, "version "+d.NanotronVersion)
+	}
+	if d.RopeInterleaved != nil && *d.RopeInterleaved {
+		words = append(words, "interleaved RoPE")
+	}
+	for _, name := range slices.Sorted(maps.Keys(d.Set)) {
+		words = append(words, name+"="+d.Set[name])
+	}
+	return joinSet(words...)
+}
+
+// joinSet joins the words that are not empty.
+func joinSet(words ...string) string {
+	return strings.Join(slices.DeleteFunc(words, func(word string) bool { return word == "" }), ", ")
+}

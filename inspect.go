@@ -1,0 +1,166 @@
+package moeckpt
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// Inspection is what a checkpoint's headers say.
+type Inspection struct {
+	Description
+	// Architecture is nil if the family is unknown.
+	Architecture *Architecture `json:"architecture,omitempty"`
+	// Parameters counts logical weights: no replicas, padding or scales.
+	Parameters int64 `json:"parameters"`
+	// DTypes gives the bytes stored in each type, replicas included.
+	DTypes map[tensor.DType]int64 `json:"dtypes"`
+	// Files lists the files that hold weights, and Bytes is their total.
+	Files   []FileSize         `json:"files"`
+	Bytes   int64              `json:"bytes"`
+	Tensors []StoredTensor     `json:"tensors,omitempty"`
+	Carried []string           `json:"carried"`
+	Omitted []layouts.Omission `json:"omitted"`
+	Assets  []string           `json:"assets"`
+	// Problems lists what is doubtful or missing but did not stop the checkpoint from opening.
+	Problems []string `json:"problems"`
+}
+
+// StoredTensor is a tensor as a file holds it.
+type StoredTensor struct {
+	File string `json:"file"`
+	tensor.Info
+}
+
+// Architecture sums up a model.Spec.
+type Architecture struct {
+	Layers      int `json:"layers"`
+	MoELayers   int `json:"moe_layers"`
+	MTPLayers   int `json:"mtp_layers"`
+	Hidden      int `json:"hidden"`
+	Vocab       int `json:"vocab"`
+	Experts     int `json:"experts"`
+	ZeroExperts int `json:"zero_experts"`
+	TopK        int `json:"top_k"`
+	// ActiveParameters counts those that one token uses, at most.
+	ActiveParameters int64 `json:"active_parameters"`
+	// BytesPerRank is about what a rank of the checkpoint's grid holds.
+	BytesPerRank int64 `json:"bytes_per_rank"`
+	// The sizes that divide the model. A layout may ask more of their combination.
+	ValidTP  []int `json:"valid_tp"`
+	ValidEP  []int `json:"valid_ep"`
+	ValidETP []int `json:"valid_etp"`
+}
+
+// Inspect describes a checkpoint from its headers.
+func Inspect(ctx context.Context, path string, o OpenOptions) (*Inspection, error) {
+	c, err := Open(ctx, path, o)
+	if err != nil {
+		return nil, err
+	}
+	defer c.Close()
+	m, err := c.Model.Dequantised()
+	if err != nil {
+		m = c.Model // It is still worth describing, though its scales count as parameters.
+	}
+	in := &Inspection{
+		Description: c.describe(), DTypes: map[tensor.DType]int64{},
+		Carried: []string{}, Omitted: orEmpty(c.Omitted), Assets: []string{}, Problems: c.problems(),
+	}
+	for _, value := range m.Values {
+		in.Parameters += int64(value.Shape().Elements())
+	}
+	if m.Spec != nil {
+		in.Architecture, in.Carried = architectureOf(m, c.Grid), orEmpty(m.Carried)
+	}
+	seen := map[tensor.File]bool{}
+	for _, view := range c.Tensors {
+		name := strings.TrimPrefix(view.File.Name(), c.Path+"/")
+		in.DTypes[view.DType] += view.Size()
+		in.Tensors = append(in.Tensors, StoredTensor{name, view.Info})
+		if !seen[view.File] {
+			seen[view.File] = true
+			in.Files, in.Bytes = append(in.Files, FileSize{name, view.File.Size()}), in.Bytes+view.File.Size()
+		}
+	}
+	for _, asset := range c.Assets {
+		in.Assets = append(in.Assets, asset.Path)
+	}
+	return in, nil
+}
+
+func (c *Checkpoint) problems() []string {
+	problems := append([]string{}, c.Warnings...)
+	if err := c.Model.Require(); err != nil {
+		problems = append(problems, err.Error())
+	}
+	if _, err := configOf(c.Model, c.baseConfig); err != nil {
+		problems = append(problems, err.Error())
+	}
+	if c.noSpec != nil {
+		problems = append(problems, c.noSpec.Error())
+	}
+	var suspects []string
+	for _, value := range c.Model.Values {
+		for _, r := range shard.Replicas(value) {
+			if fillsStorage(r.Original) && fillsStorage(r.Copy) && r.Copy.DType == r.Original.DType && !r.ChecksumsAgree() {
+				suspects = append(suspects, fmt.Sprintf("%v and %v", r.Copy, r.Original))
+			}
+		}
+	}
+	if len(suspects) > 0 {
+		problems = append(problems, fmt.Sprintf("replicas disagree: %s have different CRCs (%d such pairs)", slices.Min(suspects), len(suspects)))
+	}
+	return problems
+}
+
+func fillsStorage(v tensor.View) bool {
+	return v.Storage != nil && v.Storage.Size == v.Size() && v.Contiguous()
+}
+
+func architectureOf(m *model.Model, grid layouts.Grid) *Architecture {
+	spec := m.Spec
+	a := &Architecture{Layers: len(spec.Layers), MTPLayers: len(spec.MTP), Hidden: spec.Hidden, Vocab: spec.Vocab}
+	var tp, ep, etp int
+	for _, layer := range spec.Layers {
+		moe := layer.MoE
+		tp = gcd(tp, layer.Attention.Heads, layer.Dense, moe.Shared)
+		ep, etp = gcd(ep, moe.Experts, moe.ZeroExperts), gcd(etp, moe.Width)
+		if moe.Experts > 0 {
+			a.MoELayers++
+			a.Experts, a.ZeroExperts, a.TopK = moe.Experts, moe.ZeroExperts, moe.Router.TopK
+		}
+	}
+	a.ValidTP, a.ValidEP, a.ValidETP = layouts.Divisors(tp), layouts.Divisors(ep), layouts.Divisors(etp)
+
+	for p := range spec.Params() {
+		shape, ranks := spec.Shape(p), max(grid.PP, 1)
+		if p.Role.OfExpert() {
+			ranks *= max(grid.EP, 1) * max(grid.ETP, 1)
+		} else if len(shape) > 1 {
+			ranks *= max(grid.TP, 1)
+		}
+		if value := m.Values[p.String()]; value != nil {
+			a.BytesPerRank += int64(shape.Elements() * value.DType().Size() / ranks)
+		}
+		if p.Layer < len(spec.Layers) && (!p.Role.OfExpert() || p.Expert < spec.Layers[p.Layer].MoE.Router.TopK) {
+			a.ActiveParameters += int64(shape.Elements())
+		}
+	}
+	return a
+}
+
+func gcd(a int, others ...int) int {
+	for _, b := range others {
+		for b != 0 {
+			a, b = b, a%b
+		}
+	}
+	return a
+}

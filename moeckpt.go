@@ -1,0 +1,56 @@
+// Package moeckpt converts, reshards and verifies Mixture-of-Experts checkpoints.
+//
+// It is the library's front door, with a call for each command: [Inspect], [Convert], [Reshard],
+// [Diff], [Verify], [Check] and [Synth]. It registers the built-in layouts; add your own with
+// [layouts.Register], and a model family with [model.Register].
+package moeckpt
+
+import (
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/hf"
+	"github.com/moeckpt/moeckpt/layouts/megatron"
+	"github.com/moeckpt/moeckpt/layouts/nanotron"
+	"github.com/moeckpt/moeckpt/layouts/rules"
+)
+
+var builtinLayouts = []layouts.Layout{hf.Published, hf.Fused, megatron.Torch, megatron.Dist, megatron.MindSpeed, nanotron.Layout}
+
+func init() {
+	for _, layout := range builtinLayouts {
+		layouts.Register(layout)
+	}
+}
+
+// Progress is told how many bytes of a stage ("writing", "verifying", "checking") are done.
+// It is never called from two goroutines at once.
+type Progress func(stage string, done, total int64)
+
+func (p Progress) of(stage string) func(done, total int64) {
+	if p == nil {
+		return nil
+	}
+	return func(done, total int64) { p(stage, done, total) }
+}
+
+// lookupLayout finds what --from or --to names: a registered layout, a built-in rule file, or a path to one.
+func lookupLayout(name string) (layouts.Layout, error) {
+	extension := strings.ToLower(filepath.Ext(name))
+	if extension == ".yaml" || extension == ".yml" || slices.Contains(rules.Builtins(), strings.ToLower(name)) {
+		layout, err := rules.Load(name)
+		if err != nil {
+			return nil, err
+		}
+		return layout, nil
+	}
+	return layouts.Lookup(name, rules.Builtins()...)
+}
+
+// detectionOrder puts Hugging Face last, because other layouts may keep safetensors files too.
+func detectionOrder() []layouts.Layout {
+	all := layouts.All()
+	return append(slices.DeleteFunc(all, func(l layouts.Layout) bool { return l.Traits().Published }), hf.Published)
+}

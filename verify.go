@@ -1,0 +1,219 @@
+package moeckpt
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/kernels/cpu"
+	"github.com/moeckpt/moeckpt/kernels/cuda"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/hf"
+	"github.com/moeckpt/moeckpt/verify"
+)
+
+// VerifyOptions say what to check, and where. The zero value runs every check that the checkpoints
+// allow, on a GPU if there is one.
+type VerifyOptions struct {
+	// OpenOptions apply to both checkpoints; From only to those that look like that layout.
+	OpenOptions
+	Checks []verify.Check
+	// Device is "auto" (the default), "cpu", "cuda" or "cuda:N".
+	Device string
+	// These have the meanings of their namesakes in verify.Options.
+	Tokens       int
+	Seed         uint64
+	Tolerance    float64
+	Expect, Dump string
+	Jobs         int
+	MaxMemory    int64
+	Progress     Progress
+}
+
+// Diff compares the logical parameters of two checkpoints exactly, every replica included.
+// A difference is no error: see the report's OK.
+func Diff(ctx context.Context, a, b string, o OpenOptions) (*verify.Report, error) {
+	return Verify(ctx, a, b, VerifyOptions{OpenOptions: o, Checks: []verify.Check{verify.CheckTensors}})
+}
+
+// Verify compares two checkpoints, each run as its own framework would run it. If b is empty, a is
+// checked alone or against o.Expect. A difference is no error: see the report's OK.
+func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, error) {
+	options := verify.Options{
+		Checks: o.Checks, Tokens: o.Tokens, Seed: o.Seed, Tolerance: o.Tolerance, Expect: o.Expect, Dump: o.Dump,
+		Jobs: o.Jobs, MaxMemory: o.MaxMemory / 2, Progress: o.Progress.ofChecks(),
+	}
+	// Starting a GPU takes as long as opening the checkpoints, so do both at once.
+	var starting errgroup.Group
+	if len(o.Checks) == 0 || slices.ContainsFunc(o.Checks, func(c verify.Check) bool { return c != verify.CheckTensors }) {
+		starting.Go(func() (err error) {
+			options.Device, err = openDevice(o.Device, o.Jobs)
+			return err
+		})
+	}
+	pair, err := openPair(ctx, a, b, o.OpenOptions)
+	defer pair.close()
+	if deviceErr := starting.Wait(); deviceErr != nil {
+		return nil, deviceErr
+	}
+	if options.Device != nil {
+		defer options.Device.Close()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return pair.verify(ctx, options)
+}
+
+func (p Progress) ofChecks() func(verify.Check, int64, int64) {
+	if p == nil {
+		return nil
+	}
+	return func(check verify.Check, done, total int64) { p("verifying "+string(check), done, total) }
+}
+
+func openDevice(name string, jobs int) (kernels.Device, error) {
+	kind, number, numbered := strings.Cut(strings.ToLower(name), ":")
+	index, err := strconv.Atoi(number)
+	switch {
+	case numbered && (kind != "cuda" || err != nil || index < 0), !slices.Contains([]string{"", "auto", "cpu", "cuda"}, kind):
+		return nil, fmt.Errorf("--device %s: valid: auto cpu cuda cuda:N", name)
+	case kind == "cpu":
+		return cpu.New(jobs), nil
+	}
+	gpu, err := cuda.Open(index)
+	switch {
+	case err == nil:
+		return gpu, nil
+	case kind == "cuda":
+		return nil, fmt.Errorf("--device %s: %w; --device cpu needs no GPU", name, err)
+	}
+	return cpu.New(jobs), nil
+}
+
+// A pair holds one or two checkpoints whose tensors go by the same names.
+type pair []*Checkpoint
+
+func (p pair) close() {
+	for _, c := range p {
+		c.Close()
+	}
+}
+
+func openPair(ctx context.Context, a, b string, o OpenOptions) (pair, error) {
+	paths := []string{a}
+	if b != "" {
+		paths = append(paths, b)
+	}
+	options, err := optionsForEach(paths, o)
+	if err != nil {
+		return nil, err
+	}
+	var p pair
+	for i, path := range paths {
+		c, err := open(ctx, path, options[i], false)
+		if err != nil {
+			return p, err
+		}
+		if p = append(p, c); len(c.Modules) == 0 {
+			c.recognise()
+		}
+	}
+	// A state dict that came from a rule file is compared under the other side's stored names.
+	if slices.ContainsFunc(p, func(c *Checkpoint) bool { return c.layout.Traits().Plain }) &&
+		slices.ContainsFunc(p, func(c *Checkpoint) bool { return c.Model.Spec == nil }) {
+		for i, path := range paths {
+			plain, err := openFlat(ctx, path, options[i])
+			if err != nil {
+				return p, err
+			}
+			p[i].Close()
+			p[i] = plain
+		}
+	}
+	return p, nil
+}
+
+// optionsForEach keeps --from for the paths that look like that layout, or for all if none does.
+func optionsForEach(paths []string, o OpenOptions) ([]OpenOptions, error) {
+	options := slices.Repeat([]OpenOptions{o}, len(paths))
+	if o.From == "" {
+		return options, nil
+	}
+	layout, err := lookupLayout(o.From)
+	if err != nil {
+		return nil, err
+	}
+	matched := false
+	for i, path := range paths {
+		dir := layouts.OpenDir(hf.Resolve(path))
+		if layout.Detect(dir) {
+			matched = true
+		} else {
+			options[i].From = ""
+		}
+		dir.Close()
+	}
+	if !matched {
+		options[len(paths)-1].From = o.From
+	}
+	return options, nil
+}
+
+// openFlat opens any checkpoint as a state dict with Hugging Face's names.
+func openFlat(ctx context.Context, path string, o OpenOptions) (*Checkpoint, error) {
+	c, err := open(ctx, path, o, true)
+	if err != nil || c.Model.Spec == nil {
+		return c, err
+	}
+	if c.Model, err = c.Model.Flatten(); err != nil {
+		c.Close()
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return c, nil
+}
+
+func (p pair) verify(ctx context.Context, o verify.Options) (*verify.Report, error) {
+	var subjects [2]*verify.Subject
+	var warnings []string
+	for i, c := range p {
+		subjects[i] = c.subject()
+		for _, warning := range c.Warnings {
+			warnings = append(warnings, c.Path+": "+warning)
+		}
+	}
+	report, err := verify.Run(ctx, subjects[0], subjects[1], o)
+	if err != nil {
+		return nil, err
+	}
+	report.Warnings = distinct(append(warnings, report.Warnings...))
+	return report, nil
+}
+
+func (c *Checkpoint) subject() *verify.Subject {
+	return &verify.Subject{Name: c.Path, Model: c.Model, Ranks: c.Ranks, Modules: c.Modules}
+}
+
+// verify holds the staged output in dir against the source, with the edits that were asked for.
+func (c *conversion) verify(ctx context.Context, dir, dst string, device kernels.Device) (*verify.Report, error) {
+	o := c.options
+	output, err := open(ctx, dir, OpenOptions{}, c.target.Traits().Plain)
+	if err != nil {
+		return nil, fmt.Errorf("%w: it cannot be read back: %w", ErrDifferent, err)
+	}
+	defer output.Close()
+	a, b := c.source.subject(), output.subject()
+	a.Edited, b.Name = c.model.Model, dst
+	if c.target.Traits().Plain {
+		a.Model, a.Ranks = c.model.Model, nil
+	}
+	return verify.Run(ctx, a, b, verify.Options{
+		Device: device, Cast: c.model.roundedTo, AllowRerouting: len(c.model.lossy) > 0 || o.AllowLossy,
+		Jobs: o.Jobs, MaxMemory: o.MaxMemory / 2, Progress: o.Progress.ofChecks(),
+	})
+}
