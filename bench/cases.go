@@ -1,0 +1,100 @@
+//go:build linux
+
+package main
+
+import (
+	"regexp"
+	"strings"
+)
+
+// A benchCase is one command to measure.
+type benchCase struct {
+	name  string
+	input *input
+	// command is what follows "moeckpt", less the two paths. It runs in the workspace.
+	command string
+	// target is the least speed wanted on tmpfs, as a fraction of cp's. With none, cp does not run.
+	target float64
+	// script is a peer in peers/ that does the same job, and its arguments less the two paths.
+	script string
+}
+
+const (
+	copying      = 0.8
+	dequantising = 0.6
+	transposing  = 0.55
+	banded       = 0.45 // transposing a matrix that is too large to take whole
+	toDisk       = 0.9
+)
+
+const (
+	toHF       = "convert --to hf"
+	toFused    = "convert --to hf-fused"
+	toMegatron = "convert --to megatron --tp 2 --pp 2 --ep 2"
+	toLegacy   = toMegatron + " --experts legacy-grouped"
+	toDist     = "convert --to megatron-dist"
+	toNanotron = "convert --to nanotron --tp 2 --pp 2"
+	toRules    = "convert --to rules.yaml --tp 4 --ep 2"
+	toFP8      = toHF + " --dtype fp8"
+	toBF16     = toHF + " --dtype bf16"
+	// A model of one layer has no pipeline.
+	toOneStage = "convert --to megatron --tp 2 --ep 4"
+)
+
+var (
+	fromHF       = &input{model: qwen3}
+	fromMegatron = &input{model: qwen3, convert: toMegatron}
+	fromDist     = &input{model: qwen3, convert: toDist}
+	fromLegacy   = &input{model: qwen3, convert: toLegacy}
+	fromRules    = &input{model: qwen3, convert: toRules}
+	fromFP8      = &input{model: qwen3, convert: toFP8}
+	fromQwen2    = &input{model: qwen2}
+	fromNanotron = &input{model: qwen2, convert: toNanotron}
+	fromGPTOSS   = &input{model: gptOSS}
+	fromMXFP4    = &input{model: gptOSS, sparse: true, mxfp4: true}
+	fromScout    = &input{model: scout}
+	fromKimi     = &input{preset: "kimi-k2", sparse: true}
+	fromTenTimes = &input{model: qwen3.with(config{"num_hidden_layers": 30}), sparse: true}
+	fromMaverick = &input{model: scout.with(config{"num_local_experts": 128}), sparse: true}
+)
+
+// Cases with one input stand together, since only the latest input is kept.
+var cases = []benchCase{
+	{"hf:hf", fromHF, toHF, copying, ""},
+	{"hf:hf-fused", fromHF, toFused, copying, "transformers_fused.py"},
+	{"hf:megatron", fromHF, toMegatron, copying, "torch_megatron.py --tp 2 --pp 2 --ep 2"},
+	{"hf:dist", fromHF, toDist, copying, ""},
+	{"hf:rules", fromHF, toRules, copying, ""},
+	{"transpose:hf:legacy", fromHF, toLegacy, transposing, ""},
+	{"64MiB:hf:megatron", fromHF, toMegatron + " --max-memory 64MiB", 0, ""},
+	{"megatron:hf", fromMegatron, toHF, copying, ""},
+	{"megatron:dist", fromMegatron, toDist, copying, ""},
+	{"megatron:megatron", fromMegatron, "reshard --tp 1 --pp 1 --ep 8 --etp 1", copying, ""},
+	{"megatron:tp8", fromMegatron, "reshard --tp 8 --etp 8 --ep 1", copying, ""},
+	{"dist:hf", fromDist, toHF, copying, ""},
+	{"dist:megatron", fromDist, toMegatron, copying, ""},
+	{"dist:dist", fromDist, toDist, copying, ""},
+	{"rules:hf", fromRules, toHF, copying, ""},
+	{"hf:nanotron", fromQwen2, toNanotron, copying, ""},
+	{"nanotron:hf", fromNanotron, toHF, copying, ""},
+	{"transpose:legacy:hf", fromLegacy, toHF, transposing, ""},
+	{"transpose:gpt-oss:fused", fromGPTOSS, toFused, transposing, ""},
+	{"banded:scout:fused", fromScout, toFused, banded, ""},
+	{"banded:scout:megatron", fromScout, toOneStage, banded, ""},
+	{"64MiB:scout:fused", fromScout, toFused + " --max-memory 64MiB", 0, ""},
+	{"dequantise:fp8", fromFP8, toBF16, dequantising, ""},
+	{"dequantise:mxfp4", fromMXFP4, toBF16, dequantising, ""},
+	{"plan:kimi-k2:megatron", fromKimi, "convert --to megatron --tp 8 --pp 8 --ep 64 --etp 1 --dry-run", 0, ""},
+	{"plan:kimi-k2:dist", fromKimi, toDist + " --dry-run", 0, ""},
+	{"large:ten-times", fromTenTimes, toMegatron, 0, ""},
+	{"large:21GB-tensor", fromMaverick, toFused, 0, ""},
+}
+
+func (c benchCase) chosenBy(pattern *regexp.Regexp) bool {
+	if pattern == nil {
+		return !strings.HasPrefix(c.name, "large:")
+	}
+	return pattern.MatchString(c.name)
+}
+
+func (c benchCase) dryRun() bool { return strings.Contains(c.command, "--dry-run") }

@@ -1,0 +1,106 @@
+//go:build linux
+
+// Command bench measures conversions beside their limit, a parallel cp of the same output, and
+// beside converters in Python. It makes its own inputs, alternates the contestants, and prints
+// medians as Markdown tables.
+//
+//	go run ./bench
+//	go run ./bench -python python3 -run '^hf:(megatron|hf-fused)$'
+//	go run ./bench -disk -dir /scratch -run '^(hf|megatron|dist):'
+//	go run ./bench -dir /scratch -run large
+//
+// The default cases need 16 GB in the directory, and the large ones 40 GB. On a machine without Go,
+// run a built bench with -moeckpt.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"syscall"
+)
+
+type options struct {
+	moeckpt, python, dir string
+	pattern              *regexp.Regexp
+	repeats              int
+	disk, small          bool
+}
+
+func main() {
+	var o options
+	flag.StringVar(&o.moeckpt, "moeckpt", "", "the `binary` to measure (default: build this checkout's)")
+	flag.StringVar(&o.python, "python", "", "an `interpreter` with torch, safetensors and transformers 5 (default: no peers)")
+	flag.StringVar(&o.dir, "dir", "/dev/shm", "the `directory` to work in")
+	flag.IntVar(&o.repeats, "repeats", 3, "runs of each contestant")
+	flag.BoolVar(&o.disk, "disk", false, "start each run with a cold cache, and time its sync too")
+	flag.BoolVar(&o.small, "small", false, "shrink the models, to try the benchmark itself")
+	flag.Func("run", "run the cases that match this `regexp` (default: all but large:*)", func(text string) (err error) {
+		o.pattern, err = regexp.Compile(text)
+		return err
+	})
+	list := flag.Bool("list", false, "name the cases and stop")
+	flag.Parse()
+	if *list {
+		for _, c := range cases {
+			fmt.Printf("%-26s %s\n", c.name, c.command)
+		}
+		return
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	err := run(ctx, o, os.Stdout)
+	stop()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context, o options, out io.Writer) error {
+	chosen := slices.DeleteFunc(slices.Clone(cases), func(c benchCase) bool { return !c.chosenBy(o.pattern) })
+	if len(chosen) == 0 || o.repeats < 1 {
+		return errors.New("nothing to run; -list names the cases, and -repeats is at least 1")
+	}
+	w, err := newWorkspace(o)
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(w.dir)
+	if w.moeckpt == "" {
+		// Not in the workspace: /dev/shm is often mounted noexec.
+		bin, err := os.MkdirTemp("", "moeckpt-bench-")
+		if err != nil {
+			return err
+		}
+		defer os.RemoveAll(bin)
+		w.moeckpt = filepath.Join(bin, "moeckpt")
+		if _, err := output(exec.CommandContext(ctx, "go", "build", "-o", w.moeckpt, "github.com/moeckpt/moeckpt/cmd/moeckpt")); err != nil {
+			return err
+		}
+	}
+
+	printHeading(out, o)
+	var results []*result
+	var failures []error
+	for _, c := range chosen {
+		r, err := w.measure(ctx, c)
+		if ctx.Err() != nil {
+			return ctx.Err()
+		} else if err != nil {
+			failures = append(failures, fmt.Errorf("%s: %w", c.name, err))
+			continue
+		}
+		printResult(out, r, o.disk)
+		results = append(results, r)
+	}
+	printPeers(out, results)
+	return errors.Join(failures...)
+}
