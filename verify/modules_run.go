@@ -65,13 +65,6 @@ func runModules(ctx context.Context, a, b *Subject, o Options) ([]ModuleResult, 
 }
 
 func againstUnsharded(ctx context.Context, modules []Module, reference *model.Model, o Options) ([]ModuleResult, error) {
-	reference, err := reference.Dequantised()
-	if err == nil {
-		reference, err = reference.Flatten()
-	}
-	if err != nil {
-		return nil, err
-	}
 	results := make([]ModuleResult, len(modules))
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(cmp.Or(max(o.Jobs, 0), runtime.GOMAXPROCS(0)))
