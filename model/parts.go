@@ -90,12 +90,19 @@ func (k *Keys) GroupedRouter(b *Blueprint) {
 	k.Count(denseKey, &dense)
 	b.DenseLayers = b.layersWhere(func(i int) bool { return i < dense })
 
-	// The two spellings may disagree without harm, since the stored tensors have the last word.
-	mtpKey := "num_nextn_predict_layers|num_mtp_layers"
-	if k.mode == reading && k.object.has("num_nextn_predict_layers") {
-		mtpKey = "num_nextn_predict_layers"
+	k.predictionLayers(&b.MTP)
+}
+
+// predictionLayers lets the two spellings disagree, since the stored tensors have the last word.
+func (k *Keys) predictionLayers(count *int) {
+	const key, alias = "num_nextn_predict_layers", "num_mtp_layers"
+	spelling := key
+	if !k.object.has(key) && k.object.has(alias) {
+		spelling = alias
 	}
-	bind(k, mtpKey, &b.MTP, integers(0, MaxLayers, true))
+	if bind(k, spelling, count, integers(0, MaxLayers, true)) {
+		k.put(key+"|"+alias, *count)
+	}
 }
 
 func (k *Keys) groups(router *Router) {

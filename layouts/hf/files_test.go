@@ -1,0 +1,143 @@
+package hf_test
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/moeckpt/moeckpt/formats/pickle"
+	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/layouts/hf"
+)
+
+const (
+	indexName   = "model.safetensors.index.json"
+	secondShard = "model-00002-of-00003.safetensors"
+)
+
+// inCopy changes into a copy of the sharded fixture.
+func inCopy(t *testing.T) { t.Chdir(fixtures.Copy(t, "hf/qwen3_moe")) }
+
+func removeAll(pattern string) {
+	for _, name := range must(filepath.Glob(pattern)) {
+		check(os.Remove(name))
+	}
+}
+
+func TestOrdinaryInputReadsAlike(t *testing.T) {
+	want := readDict(fixture(t, "qwen3_moe"))
+	for name, arrange := range map[string]func() (path string){
+		"no index": func() string { removeAll(indexName); return "." },
+		"any names": func() string {
+			removeAll(indexName)
+			check(os.Rename(secondShard, "größer teil.safetensors"))
+			want.write("consolidated.safetensors")
+			return "./"
+		},
+		"the index wins": func() string { writeFile("model.safetensors", "rubbish"); return "." },
+		"one file wins":  func() string { removeAll(indexName); want.write("model.safetensors"); return "." },
+		"a file by name": func() string { want.write("all.safetensors"); return "all.safetensors" },
+		"a torch file": func() string {
+			removeAll("model*")
+			dict := &pickle.Dict{}
+			for i, info := range want.infos() {
+				dict.Add(info.Name, torchzip.Tensor(i))
+			}
+			want.writeImage("pytorch_model.bin", must(torchzip.Image(pickle.OrderedDict(dict), want.infos())))
+			return "."
+		},
+		"an editor's JSON": func() string {
+			for _, name := range []string{indexName, "config.json"} {
+				writeFile(name, "\uFEFF"+string(must(os.ReadFile(name)))+"\r\n")
+			}
+			return "."
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inCopy(t)
+			path := arrange()
+			if must(open(t, path)).Model.Spec == nil {
+				t.Error("the config was not found")
+			}
+			wantSameTensors(t, readDict(convert(t, path, "hf")), want)
+		})
+	}
+}
+
+func TestFilesBesideTheModel(t *testing.T) {
+	inCopy(t)
+	assets := []string{"additional_chat_templates/tools.jinja", "generation_config.json", "modeling_x.py", "tokenizer.model"}
+	for _, name := range append(assets, "original/consolidated.00.pth", "consolidated.pth", "optimizer.pt", ".gitattributes", "moeckpt/config.json") {
+		writeFile(name, "text")
+	}
+	c := must(open(t, "."))
+	var found []string
+	for _, asset := range c.Assets {
+		found = append(found, asset.Path)
+	}
+	if slices.Sort(found); !slices.Equal(found, assets) {
+		t.Errorf("assets: %v", found)
+	}
+	rules := omissions(c)
+	if len(rules) != 4 || rules["original/"] == "" || rules["consolidated.pth"] != rules["expected.safetensors"] || rules["optimizer.pt"] != "optimizer state" {
+		t.Errorf("omitted: %v", rules)
+	}
+	if lone := must(open(t, "expected.safetensors")); lone.Model.Spec != nil || lone.Assets != nil {
+		t.Error("a stray file was taken for the model beside it")
+	}
+}
+
+func TestAccidentsAreNamed(t *testing.T) {
+	mapTo := func(name, file string) func() {
+		return func() { editJSON(indexName, func(index keys) { index["weight_map"].(keys)[name] = file }) }
+	}
+	only := func(name string) func() { return func() { removeAll("*"); writeFile(name, "{}") } }
+	for want, arrange := range map[string]func(){
+		"Git LFS pointer":          func() { writeFile(secondShard, "version https://git-lfs.github.com/spec/v1\n") },
+		"cut short":                func() { check(os.Truncate(secondShard, 20000)) },
+		"config.json: an HTML":     func() { writeFile("config.json", "<!DOCTYPE html>") },
+		"HTML page, not an index":  func() { writeFile(indexName, "<html>") },
+		"no weight_map":            func() { writeFile(indexName, "{}") },
+		"which is missing":         func() { removeAll(secondShard) },
+		"is one of 3 shards":       func() { removeAll(secondShard); removeAll(indexName) },
+		"says that ghost is in":    mapTo("ghost", secondShard),
+		"leads outside":            mapTo("lm_head.weight", "../"+secondShard),
+		`"/model.safetensors" lea`: mapTo("lm_head.weight", "/model.safetensors"),
+		"is also in":               func() { removeAll(indexName); check(os.Link(secondShard, "again.safetensors")) },
+		"LoRA adapter":             only("adapter_config.json"),
+		"GGUF":                     only("model-q4.gguf"),
+		"has no weights":           only("config.json"),
+		"name that file itself":    only("consolidated.safetensors"),
+	} {
+		t.Run(want, func(t *testing.T) {
+			inCopy(t)
+			arrange()
+			_, err := open(t, ".")
+			wantWords(t, err, want)
+		})
+	}
+}
+
+func TestResolve(t *testing.T) {
+	home := t.TempDir()
+	repository := filepath.Join(home, "hub", "models--org--name")
+	snapshot := filepath.Join(repository, "snapshots", "beef")
+	writeFile(filepath.Join(repository, "snapshots", "abba", "config.json"), "{}")
+	writeFile(filepath.Join(repository, "refs", "main"), "beef\n")
+	check(os.MkdirAll(snapshot, 0o755))
+	check(os.CopyFS(filepath.Join(repository, "blobs"), os.DirFS(fixture(t, "qwen3_moe"))))
+	for _, entry := range must(os.ReadDir(filepath.Join(repository, "blobs"))) {
+		check(os.Symlink("../../blobs/"+entry.Name(), filepath.Join(snapshot, entry.Name())))
+	}
+	t.Setenv("HF_HUB_CACHE", "")
+	t.Setenv("HUGGINGFACE_HUB_CACHE", "")
+	t.Setenv("HF_HOME", home)
+	for path, want := range map[string]string{repository: snapshot, "org/name": snapshot, "org/other": "org/other", snapshot: snapshot, home: home} {
+		if got := hf.Resolve(path); got != want {
+			t.Errorf("Resolve(%s) = %s, want %s", path, got, want)
+		}
+	}
+	wantSameTensors(t, readDict(convert(t, "org/name", "hf")), readDict(fixture(t, "qwen3_moe")))
+}

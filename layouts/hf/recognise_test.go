@@ -1,0 +1,121 @@
+package hf_test
+
+import (
+	"maps"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+type keys = map[string]any
+
+func TestNothingDisappearsUnnamed(t *testing.T) {
+	const buffer, stranger = "model.layers.2.self_attn.rotary_emb.inv_freq", "model.layers.0.mlp.novelty"
+	src := variant(t, fixture(t, "olmoe"), func(tensors stateDict, _ keys) {
+		for _, name := range []string{buffer, stranger, "tower.weight"} {
+			tensors[name] = tensors["model.norm.weight"]
+		}
+	})
+	c := must(open(t, src))
+	if !slices.Equal(c.Model.Carried, []string{stranger, "tower.weight"}) || omissions(c)[buffer] != "rotary inv_freq buffer" {
+		t.Errorf("carried %v, omitted %v", c.Model.Carried, c.Omitted)
+	}
+	wantWords(t, strings.Join(c.Warnings, "\n"), stranger)
+	want := readDict(src)
+	delete(want, buffer)
+	wantSameTensors(t, readDict(convert(t, src, "hf")), want)
+}
+
+func TestTheWeightsSayWhetherThereIsMTP(t *testing.T) {
+	for name, stored := range map[string]int{"deepseek_v3": 0, "deepseek_v3-mtp": 1} {
+		src := variant(t, fixture(t, name), func(_ stateDict, config keys) { config["num_nextn_predict_layers"] = 1 - stored })
+		wantWords(t, strings.Join(must(open(t, src)).Warnings, "\n"), "multi-token-prediction")
+		out := convert(t, src, "hf")
+		wantSameTensors(t, readDict(out), readDict(src))
+		if announced, _ := must(open(t, out)).Model.Config.Get("num_nextn_predict_layers"); announced != stored {
+			t.Errorf("%s: the config announces %v", name, announced)
+		}
+	}
+}
+
+func TestOptionalTensors(t *testing.T) {
+	without := func(words ...string) func(stateDict, keys) {
+		return func(tensors stateDict, _ keys) {
+			maps.DeleteFunc(tensors, func(name string, _ tensor.Block) bool {
+				return slices.ContainsFunc(words, func(word string) bool { return strings.Contains(name, word) })
+			})
+		}
+	}
+	for _, c := range []struct {
+		name string
+		edit func(stateDict, keys)
+	}{
+		{"deepseek_v3-mtp", without("2.embed_tokens", "shared_head.head")},
+		{"longcat_flash", without("experts.8.", "experts.9.", "experts.10.", "experts.11.")},
+		{"qwen3_moe-tied-yarn", func(tensors stateDict, _ keys) { tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] }},
+		{"qwen3_moe-tied-yarn", func(tensors stateDict, _ keys) {
+			tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+			delete(tensors, "model.embed_tokens.weight")
+		}},
+	} {
+		src := variant(t, fixture(t, c.name), c.edit)
+		wantSameTensors(t, readDict(convert(t, src, "hf")), readDict(convert(t, fixture(t, c.name), "hf")))
+		wantRecordedOutputs(t, src, fixture(t, c.name))
+	}
+}
+
+func TestCopiesThatDisagreeAreAnError(t *testing.T) {
+	for name, edit := range map[string]func(stateDict, keys){
+		"llama4-multimodal": func(_ stateDict, config keys) { config["text_config"].(keys)["tie_word_embeddings"] = true },
+		"deepseek_v3-mtp":   func(tensors stateDict, _ keys) { tensors["model.layers.2.shared_head.head.weight"].Data[9] ^= 1 },
+	} {
+		_, err := convertWith(t, variant(t, fixture(t, name), edit), moeckpt.ConvertOptions{To: "hf"})
+		wantWords(t, err, "head.weight")
+	}
+}
+
+func TestStaleQuantisationConfig(t *testing.T) {
+	src := variant(t, fixture(t, "deepseek_v3"), func(_ stateDict, config keys) { config["quantization_config"] = keys{"quant_method": "fp8"} })
+	wantWords(t, strings.Join(must(open(t, src)).Warnings, "\n"), "not quantised")
+	if c := must(open(t, convert(t, src, "hf"))); len(c.Warnings) > 0 {
+		t.Errorf("the output still has %v", c.Warnings)
+	}
+}
+
+func TestTensorsThatContradictTheConfig(t *testing.T) {
+	const up = "model.layers.1.mlp.experts.2.up_proj.weight"
+	add := func(name string) func(stateDict, keys) {
+		return func(tensors stateDict, _ keys) { tensors[name] = tensors[up] }
+	}
+	set := func(key string, value any) func(stateDict, keys) {
+		return func(_ stateDict, config keys) { config[key] = value }
+	}
+	for _, c := range []struct {
+		name string
+		edit func(stateDict, keys)
+		want string
+	}{
+		{"qwen3_moe", func(tensors stateDict, _ keys) { delete(tensors, up) }, up + " is missing"},
+		{"qwen3_moe", set("num_hidden_layers", 3), "model.layers.3.input_layernorm.weight has no place"},
+		{"qwen3_moe", set("num_hidden_layers", 1000), "model.layers.4.input_layernorm.weight is missing"},
+		{"qwen3_moe", set("moe_intermediate_size", 16), "shape [24 32], want [16 32]"},
+		{"qwen3_moe", set("hidden_act", "relu"), "config.json: hidden_act"},
+		{"qwen3_moe", add("model.layers.1.mlp.experts.8.up_proj.weight"), "experts.8.up_proj.weight has no place"},
+		{"qwen3_moe", add("model.layers.1.self_attn.q_proj.bias"), "q_proj.bias has no place"},
+		{"qwen3_moe", add("base_model.model.q_proj.lora_A.weight"), "LoRA adapter"},
+		{"qwen3_moe", add("model.layers.0.self_attn.q_proj.qweight"), "AWQ or GPTQ"},
+		{"qwen3_moe", set("quantization_config", keys{"quant_method": "gptq"}), "GPTQ checkpoints cannot be read"},
+		{"deepseek_v3-fp8", func(tensors stateDict, _ keys) { delete(tensors, up+"_scale_inv") }, "its scales " + up + "_scale_inv are missing"},
+		{"deepseek_v3-fp8", set("quantization_config", nil), "no such quantization_config"},
+		{"deepseek_v3-fp8", set("quantization_config", keys{"quant_method": "fp8", "weight_block_size": []int{8, 8}}), "scale_inv: shape"},
+		{"deepseek_v3-fp8", func(tensors stateDict, _ keys) { tensors[up] = tensor.NewBlock(tensor.BF16, tensors[up].Shape) }, "has been dequantised"},
+		{"gpt_oss-mxfp4", set("quantization_config", nil), "is MXFP4"},
+		{"gpt_oss-mxfp4", func(tensors stateDict, _ keys) { delete(tensors, "model.layers.1.mlp.experts.down_proj_scales") }, "down_proj_scales is missing"},
+	} {
+		_, err := open(t, variant(t, fixture(t, c.name), c.edit))
+		wantWords(t, err, c.want)
+	}
+}
