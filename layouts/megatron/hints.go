@@ -107,7 +107,7 @@ func (r *reading) listUnknown() {
 	rope := arch.attention.Rope
 	unknown(rope.Theta == 0, keyTheta)
 	// Models with sinks are published with YaRN, which scripts set in code, not in args.
-	unknown(rope.Scaling.Kind == "" && (arch.attention.Sinks || r.args.fromMindSpeedConverter()), keyScaling)
+	unknown(rope.Scaling.Kind == "" && (arch.attention.Sinks || r.kind == kindMindSpeed && !r.args.knows(mindSpeedScalingKey)), keyScaling)
 	unknown(spec.MaxPositions == 0, keyPositions)
 	unknown(spec.NormEps == 0, keyEps)
 	unknown(arch.moe.Router.ScaleInput, keyChunk, keyTemperature)

@@ -120,7 +120,10 @@ func (p *plan) describeMindSpeed() {
 	s.record("n_shared_experts", ifSet(m.Shared > 0, max(m.Shared/m.Width, 1)))
 	s.record("moe_intermediate_size", m.Width)
 	s.record("router_bias", m.Router.SelectionBias)
-	s.record("etp_valid_ckpts_list", ifSet(p.grid.etp < p.grid.tp, validPairs(p.grid)))
+	s.record("etp_valid_ckpts_list", ifSet(p.grid.etp == 1, validPairs(p.grid)))
+	if slices.Contains(p.model.Unknown, keyScaling) {
+		delete(s.values, mindSpeedScalingKey) // None would say that there is no scaling
+	}
 
 	defaults := map[string]any{
 		"model_type_hf": converterModelType(arch), "load_model_type": "hf", "qkv_type": pick(a.IsLatent(), "pack_mla", "unpack"),

@@ -124,12 +124,10 @@ func (p *placer) outputLayer() {
 	} else {
 		p.replicate("decoder.final_layernorm.weight", model.FinalNorm)
 	}
-	// Megatron's MTP stage multiplies by its own copy of the embedding.
-	sharesEmbedding := p.embedding || p.mtp && p.kind != kindMindSpeed
 	switch {
 	case !p.spec.Tied:
 		p.add(headName, p.vocabulary(model.Head))
-	case !sharesEmbedding || p.found(headName):
+	case !p.embedding || p.found(headName): // a last stage that is not also the first has a copy
 		p.add(headName, p.vocabulary(model.Embedding))
 	}
 }

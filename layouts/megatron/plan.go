@@ -82,7 +82,11 @@ func checkRequest(k kind, m *model.Model, target layouts.Target) error {
 	case target.Reshard || k == kindMindSpeed:
 		return nil // the new args lack no more than the old ones did, or than the converter's do
 	}
-	return m.Require(keyScaling, keyPositions, keyChunk, keyTemperature)
+	// These may stay unknown, since a reader of the new args will miss them too.
+	if summarise(m.Spec).attention.Sinks {
+		return m.Require(keyPositions, keyScaling)
+	}
+	return m.Require(keyPositions, keyChunk, keyTemperature)
 }
 
 func nativeOf(source *layouts.Checkpoint) *native {
@@ -109,6 +113,7 @@ func (p *plan) caveats() []string {
 	return applying(
 		caveat{d.kind == kindTorch && d.form == legacyGrouped, "Megatron dropped " + legacyGrouped + " experts by release 0.17; newer ones need --experts " + teGrouped},
 		caveat{d.kind != kindMindSpeed && !d.te && a.IsLatent(), "Megatron 0.20 cannot build latent attention in the local spec; it needs --impl te"},
+		caveat{a.IsLatent() && a.Latent.QRank == 0, "with no query rank Megatron 0.20 adds a norm, linear_q_proj.layer_norm_weight, that the model lacks; use a release that does not, such as 0.13"},
 		caveat{p.vocabRows%p.grid.tp != 0, fmt.Sprintf("--tp %d does not divide %d tokens, so the last rank is short, as MindSpeed's converter leaves it; "+
 			"to train, pad them with --vocab-multiple 1", p.grid.tp, p.vocabRows)},
 		caveat{len(p.model.Unknown) > 0, fmt.Sprintf("the source does not record %s, so %s leaves that out; --config supplies it",
@@ -231,6 +236,7 @@ func (p *plan) flagsText() []byte {
 		caveat{d.kind != kindDist, "Keep the grid, --transformer-impl and --moe-grouped-gemm: where names do not match, the loader keeps random weights."},
 		caveat{d.kind != kindDist, "The loader may list missing _extra_state keys, which hold no weights. Any other missing key is a fault."},
 		caveat{d.kind == kindMindSpeed, "Add --finetune, since there is no optimizer state, and the --spec of the model's own MindSpeed script."},
+		caveat{d.kind != kindMindSpeed, "For release 0.13 leave out --padded-vocab-size: it pads the tokenizer's size, which must then give the same number."},
 		caveat{p.grid.tp > 1, "To train, add --sequence-parallel."},
 		caveat{p.arch.VocabPadded, "The true vocabulary is not known: --vocab-size counts padding rows too."},
 		caveat{len(p.arch.MTP) > 0 && d.kind == kindTorch, "The MTP layer is named " + d.mtpModule + "; release 0.20 wants " + mtpModelLayer + " and 0.13 " + mtpTransformerLayer + "."},

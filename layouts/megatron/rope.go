@@ -24,7 +24,10 @@ var (
 // yarnKeys are the names of YaRN's settings, which differ with the framework and the attention.
 type yarnKeys struct{ factor, betaFast, betaSlow, mscale, mscaleAllDim, positions string }
 
-const truncateKey = "yarn_correction_range_round_to_int"
+const (
+	truncateKey         = "yarn_correction_range_round_to_int"
+	mindSpeedScalingKey = "rope_scaling_type"
+)
 
 var (
 	groupedYarn = yarnKeys{"rotary_scaling_factor", "yarn_beta_fast", "yarn_beta_slow", "mscale", "mscale_all_dim", "yarn_original_max_position_embeddings"}
@@ -70,11 +73,11 @@ func (a *args) rope(dim int) model.Rope {
 		a.reject("position_embedding_type", "rope or yarn")
 	}
 	r := model.Rope{Dim: dim, Theta: a.number("rotary_base", 0), Interleaved: latent || a.on("rotary_interleaved")}
-	switch mindSpeed := a.text("rope_scaling_type", ""); {
+	switch mindSpeed := a.text(mindSpeedScalingKey, ""); {
 	case mindSpeed == "yarn":
 		r.Scaling = a.yarn(mindSpeedYarn).scaling()
 	case mindSpeed != "":
-		a.reject("rope_scaling_type", "yarn or None")
+		a.reject(mindSpeedScalingKey, "yarn or None")
 	case latent && a.text("rope_type", "yarn") == "yarn":
 		r.Scaling = a.yarn(latentYarn).scaling()
 	case !latent && positions == "yarn":
@@ -155,10 +158,11 @@ func describeRope(s *settings, a *model.Attention, k kind) {
 	switch {
 	case k == kindMindSpeed:
 		keys = mindSpeedYarn
-		s.add("rope_scaling_type", ifSet(isYarn, "yarn"))
+		s.add(mindSpeedScalingKey, ifSet(isYarn, "yarn"))
 	case latent:
 		keys = latentYarn
 		s.add("rope_type", pick(isYarn, "yarn", "rope"))
+		s.flag("--no-rope-fusion", !isYarn) // the fused kernel for latent attention is YaRN's
 	default:
 		s.add("use_rope_scaling", kept.Kind == "llama3")
 		s.add("rotary_seq_len_interpolation_factor", ifSet(kept.Kind == "linear", int(kept.Factor)))

@@ -1,0 +1,290 @@
+package megatron_test
+
+import (
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/formats/pickle"
+	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/megatron"
+	"github.com/moeckpt/moeckpt/tensor"
+	"github.com/moeckpt/moeckpt/verify"
+)
+
+const (
+	oneRank   = "megatron/qwen3_moe-torch-tp1"
+	fourRanks = "megatron/qwen3_moe-torch-tp2-ep2-etp2"
+	dist      = "megatron/qwen3_moe-torch_dist-tp1"
+	tracker   = "latest_checkpointed_iteration.txt"
+	iteration = "iter_0000007"
+)
+
+var tensorsOnly = verify.Options{Checks: []verify.Check{verify.CheckTensors}}
+
+func write(dir, name, text string) {
+	check(os.WriteFile(filepath.Join(dir, name), []byte(text), 0o644))
+}
+
+func remove(dir string, names ...string) {
+	for _, name := range names {
+		check(os.RemoveAll(filepath.Join(dir, name)))
+	}
+}
+
+// editState edits the state dict in each of the files.
+func editState(files []string, edit func(state *pickle.Dict)) {
+	for _, file := range files {
+		editTorch(file, func(root *pickle.Dict) { edit(stateDicts(root)["model"]) })
+	}
+}
+
+func TestPathsThatPeopleGive(t *testing.T) {
+	want := open(t, twin(t, "qwen3_moe"), "")
+	for _, name := range []string{oneRank, dist} {
+		dir := fixtures.Copy(t, name)
+		wantSame(t, want, open(t, filepath.Join(dir, iteration)+"/", ""), tensorsOnly)
+		write(dir, tracker, "\ufeff 7 \r\n")
+		wantSame(t, want, open(t, dir, ""), tensorsOnly)
+		check(os.Rename(filepath.Join(dir, iteration), filepath.Join(dir, "release")))
+		write(dir, tracker, "release\n")
+		wantSame(t, want, open(t, dir, ""), tensorsOnly)
+	}
+}
+
+func TestDamagedCheckpointsAreRefused(t *testing.T) {
+	args := func(values map[string]any) func(string) { return func(dir string) { setArgs(dir, values) } }
+	state := func(edit func(*pickle.Dict)) func(string) {
+		return func(dir string) { editState(rankFiles(dir), edit) }
+	}
+	for _, c := range []struct {
+		fixture string
+		damage  func(dir string)
+		says    string
+	}{
+		{oneRank, func(dir string) { write(dir, tracker, "../x") }, `holds "../x"; want an iteration number`},
+		{oneRank, func(dir string) { write(dir, tracker, "9") }, "selects iter_0000009, which holds no weights; directories that do: [iter_0000007]"},
+		{oneRank, func(dir string) { remove(dir, tracker) }, "name one of these directories instead: iter_0000007"},
+		{fourRanks, func(dir string) { remove(dir, iteration+"/mp_rank_01_001") }, "mp_rank_01_001 is missing"},
+		{fourRanks, func(dir string) { remove(dir, iteration+"/mp_rank_00_000") }, "mp_rank_00_000 is missing"},
+		{"megatron/qwen3_moe-torch-tp4-ep2-etp1-grouped", func(dir string) { remove(dir, iteration+"/mp_rank_02_000") }, "up to 0.17 never saved"},
+		{fourRanks, func(dir string) { check(os.Mkdir(filepath.Join(dir, iteration, "mp_rank_02_000"), 0o755)) }, "mp_rank_02_000 is no rank of TP2"},
+		{fourRanks, func(dir string) { check(os.Truncate(rankFiles(dir)[2], 5000)) }, "mp_rank_01_000/model_optim_rng.pt"},
+		{fourRanks, func(dir string) { editTorch(rankFiles(dir)[1], func(root *pickle.Dict) { root.Set("iteration", 8) }) }, "is of iteration 8"},
+		{oneRank, func(dir string) {
+			editTorch(rankFiles(dir)[0], func(root *pickle.Dict) { root.Set("checkpoint_version", 1.0) })
+		}, "checkpoint_version is 1"},
+		{oneRank, func(dir string) { editTorch(rankFiles(dir)[0], func(root *pickle.Dict) { root.Delete("args") }) }, "--config"},
+		{oneRank, args(map[string]any{"expert_tensor_parallel_size": 2}), "weights were lost at save time"},
+		{oneRank, args(map[string]any{"num_experts": 16}), "router.weight: shape [8 32], want [16 32]"},
+		{oneRank, args(map[string]any{"num_layers": 5}), "5 layers, but the pipeline stages hold [4]"},
+		{oneRank, args(map[string]any{"num_layers": 1 << 40}), "want a whole number from 1 to"},
+		{oneRank, args(map[string]any{"num_experts": nil}), "Mixture-of-Experts models only"},
+		{oneRank, args(map[string]any{"vocab_size": 300}), "only 256 rows"},
+		{oneRank, args(map[string]any{"moe_mlp_glu_interleave_size": 8}), "moe_mlp_glu_interleave_size is 8"},
+		{oneRank, args(map[string]any{"layernorm_zero_centered_gamma": true}), "less one"},
+		{oneRank, args(map[string]any{"normalization": "LayerNorm"}), "want RMSNorm"},
+		{oneRank, args(map[string]any{"position_embedding_type": "learned_absolute"}), "want rope or yarn"},
+		{oneRank, args(map[string]any{"activation_func_clamp_value": 7.0}), "must come together"},
+		{oneRank, args(map[string]any{"moe_router_load_balancing_type": "sinkhorn"}), "sinkhorn"},
+		{oneRank, args(map[string]any{"mtp_num_layers": 1}), "which no rank holds"},
+		{"mindspeed/qwen3_moe-tp2-pp2-ep2", args(map[string]any{"moe_tp_extend_ep": true}), "scrambles"},
+		{"mindspeed/qwen3_moe-tp1", args(map[string]any{"schedules_method": "dualpipev"}), "another order of layers"},
+		{oneRank, state(func(s *pickle.Dict) { s.Delete("decoder.layers.2.mlp.experts.local_experts.7.linear_fc1.weight") }), "local_experts.7.linear_fc1.weight is missing"},
+		{oneRank, state(func(s *pickle.Dict) { s.Set("adapter.weight", tensor.NewBlock(tensor.BF16, tensor.Shape{2})) }), "adapter.weight has no place"},
+		{oneRank, state(func(s *pickle.Dict) { s.Set("output_layer.weight", tensor.NewBlock(tensor.U8, tensor.Shape{256, 32})) }), "output_layer.weight is U8"},
+		{dist, func(dir string) { remove(dir, iteration+"/metadata.json") }, "fsdp_dtensor"},
+		{dist, func(dir string) { remove(dir, iteration+"/.metadata") }, "a copy made with *"},
+		{dist, func(dir string) { write(dir, iteration+"/metadata.json", `{"sharded_backend": "zarr"}`) }, `sharded_backend is "zarr"`},
+		{dist, func(dir string) { check(os.Truncate(filepath.Join(dir, iteration, "__0_0.distcp"), 9000)) }, "__0_0.distcp"},
+		{dist, dropChunk, "experts.linear_fc2.weight: the stored parts leave a gap"},
+	} {
+		t.Run(c.says, func(t *testing.T) {
+			dir := fixtures.Copy(t, c.fixture)
+			c.damage(dir)
+			_, err := moeckpt.Open(t.Context(), dir, moeckpt.OpenOptions{})
+			wantError(t, err, c.says)
+		})
+	}
+}
+
+func dropChunk(dir string) {
+	index := must(pickle.Decode(must(os.ReadFile(indexOf(dir)))))
+	chunks, _ := pickle.Get[*pickle.List](index, "state_dict_metadata", "decoder.layers.mlp.experts.experts.linear_fc2.weight", "chunks")
+	chunks.Items = slices.Delete(chunks.Items, 5, 6)
+	check(os.WriteFile(indexOf(dir), must(pickle.Encode(index)), 0o644))
+}
+
+// Whatever one arg holds, opening gives an error, or a model that can be placed or refused.
+func TestNoArgCausesAPanic(t *testing.T) {
+	for _, from := range []struct{ family, to string }{{"deepseek_v3", "mindspeed"}, {"gpt_oss", "megatron"}} {
+		small := variant(t, from.family, map[string]any{"num_hidden_layers": 2, "layer_types": nil})
+		path := foreign(convert(t, small, options{To: from.to}))
+		file := rankFiles(path)[0]
+		sound := must(os.ReadFile(file))
+		odd := []any{-1, 3, 1 << 22, math.Inf(1), "x", pickle.Tuple{1}}
+		for i, entry := range argsIn(readTorch(file)).Entries {
+			for _, value := range []any{nil, odd[i%len(odd)]} {
+				check(os.WriteFile(file, sound, 0o644))
+				setArgs(path, map[string]any{entry.Key.(string): value})
+				dir := layouts.OpenDir(path)
+				if c, err := megatron.Torch.Open(t.Context(), dir, layouts.Hints{}); err != nil {
+					wantError(t, err, path)
+				} else if _, err := megatron.Torch.Place(c.Model, layouts.Target{Source: c, Reshard: true}); err != nil {
+					t.Logf("%v=%v: %v", entry.Key, value, err)
+				}
+				dir.Close()
+			}
+		}
+	}
+}
+
+func TestBuffersAreDroppedByRule(t *testing.T) {
+	dir := fixtures.Copy(t, oneRank)
+	const name = "decoder.layers.0.self_attention.rotary_emb.inv_freq"
+	editState(rankFiles(dir), func(state *pickle.Dict) { state.Set(name, tensor.NewBlock(tensor.F32, tensor.Shape{4})) })
+	c := open(t, dir, "")
+	wantSame(t, open(t, twin(t, "qwen3_moe"), ""), c, tensorsOnly)
+	wantText(t, fmt.Sprint(c.Omitted), "buffer that is computed again mp_rank_00/"+name+" 16")
+}
+
+func TestTrainedPaddingDoesNotLeak(t *testing.T) {
+	source := variant(t, "deepseek_v3-mtp", map[string]any{"vocab_size": 1001})
+	out := convert(t, source, options{To: "megatron", Grid: grid{TP: 4, PP: 2}})
+	copies := 0
+	editState(rankFiles(out)[6:], func(state *pickle.Dict) {
+		for _, name := range []string{"embedding.word_embeddings.weight", "output_layer.weight"} {
+			if block, ok := pickle.Get[tensor.Block](state, name); ok {
+				copies++
+				block.Data[len(block.Data)-1] = byte(copies)
+			}
+		}
+	})
+	if copies != 3 {
+		t.Fatalf("the last tensor rank has %d vocabulary matrices; want the embedding, MTP's copy and the head", copies)
+	}
+	wantSame(t, open(t, source, ""), open(t, convert(t, foreign(out), options{To: "hf"}), ""), tensorsOnly)
+}
+
+func TestTiedCopies(t *testing.T) {
+	source := open(t, variant(t, "qwen3_moe", map[string]any{"tie_word_embeddings": true}), "")
+	for _, pp := range []int{1, 2, 4} {
+		out := foreign(convert(t, source.Path, options{To: "megatron", Grid: grid{PP: pp}}))
+		wantSame(t, source, open(t, out, ""), verify.Options{})
+		editState(rankFiles(out)[pp-1:], func(state *pickle.Dict) {
+			if head, copied := pickle.Get[tensor.Block](state, "output_layer.weight"); copied != (pp > 1) {
+				t.Errorf("PP%d: the last stage has a copy: %v", pp, copied)
+			} else if copied {
+				head.Data[0] ^= 1
+			}
+		})
+		if _, _, err := tryConvert(t, out, options{To: "hf"}); pp > 1 {
+			wantError(t, err, "replicas disagree", "output_layer.weight")
+		}
+	}
+}
+
+func TestUnknownVocabulary(t *testing.T) {
+	dir := fixtures.Copy(t, oneRank)
+	setArgs(dir, map[string]any{"vocab_size": nil})
+	for _, path := range []string{dir, convert(t, dir, options{Grid: grid{TP: 4}})} {
+		c := open(t, path, "")
+		if spec := c.Model.Spec; spec.Vocab != 256 || !spec.VocabPadded {
+			t.Errorf("vocabulary %d, padded %v; want 256, true", spec.Vocab, spec.VocabPadded)
+		}
+		wantText(t, fmt.Sprint(c.Warnings), "all 256 rows are kept")
+		wantSame(t, open(t, twin(t, "qwen3_moe"), ""), open(t, path, twin(t, "qwen3_moe")), tensorsOnly)
+	}
+}
+
+func TestWhatTheCheckpointRecordsWinsButForItsTrainingLength(t *testing.T) {
+	out := convert(t, twin(t, "qwen3_moe-tied-yarn"), options{To: "megatron"})
+	setArgs(out, map[string]any{"rotary_base": 500, "moe_router_topk": 2, "max_position_embeddings": 12, "rotary_scaling_factor": 8.0})
+	c := open(t, out, "")
+	layer := c.Model.Spec.Layers[1]
+	if rope := layer.Attention.Rope; rope.Theta != 500 || rope.Scaling.Factor != 8 || layer.MoE.Router.TopK != 2 || c.Model.Spec.MaxPositions != 64 {
+		t.Errorf("%+v with %d positions", layer, c.Model.Spec.MaxPositions)
+	}
+	wantText(t, fmt.Sprint(c.Warnings), "rope_theta as 500", "num_experts_per_tok as 2", "rope_scaling")
+}
+
+func TestConfigOfAnotherModel(t *testing.T) {
+	path := fixtures.Path(t, "megatron/deepseek_v3-torch_dist-ep2-grouped-optim")
+	// This config has another depth and an MTP layer, neither of which contradicts a tensor.
+	wantSame(t, open(t, twin(t, "deepseek_v3"), ""), open(t, path, twin(t, "deepseek_v3-mtp")), tensorsOnly)
+	_, err := moeckpt.Open(t.Context(), path, moeckpt.OpenOptions{Config: variant(t, "deepseek_v3", map[string]any{"hidden_size": 16})})
+	wantError(t, err, "hidden_size is 32, but 16 in the config")
+}
+
+func TestOwnDepthAndPatternNeedNoReference(t *testing.T) {
+	source := open(t, variant(t, "qwen3_moe", map[string]any{"num_hidden_layers": 5, "mlp_only_layers": []int{0, 3}}), "")
+	for _, to := range []string{"megatron", "megatron-dist"} {
+		out := foreign(convert(t, source.Path, options{To: to, Grid: grid{PP: 2}}))
+		wantSame(t, source, open(t, convert(t, out, options{To: "hf"}), ""), tensorsOnly)
+	}
+}
+
+func TestNoArgsButAConfig(t *testing.T) {
+	want := open(t, twin(t, "glm4_moe"), "")
+	out := foreign(convert(t, want.Path, options{To: "megatron-dist"}))
+	remove(out, "release/common.pt")
+	wantSame(t, want, open(t, out, want.Path), tensorsOnly)
+}
+
+// The keys are those of Megatron-Bridge's GPTModelProvider.
+const runConfig = `_target_: megatron.bridge.training.config.ConfigContainer
+model:
+  _target_: megatron.bridge.models.gpt_provider.GPTModelProvider
+  activation_func: {_call_: false, _target_: torch.nn.functional.silu}
+  add_bias_linear: false
+  expert_model_parallel_size: 4
+  ffn_hidden_size: 40
+  gated_linear_unit: true
+  hidden_size: 32
+  kv_channels: 8
+  layernorm_epsilon: 1.0e-06
+  moe_ffn_hidden_size: 24
+  moe_layer_freq: 1
+  moe_router_topk: 3
+  normalization: RMSNorm
+  num_attention_heads: 8
+  num_layers: 2
+  num_moe_experts: 8
+  num_query_groups: 2
+  params_dtype: {_call_: false, _target_: torch.bfloat16}
+  position_embedding_type: yarn
+  qk_layernorm: true
+  rotary_base: 1000000.0
+  seq_length: 12
+  share_embeddings_and_output_weights: true
+  softmax_scale: null
+  vocab_size: 203
+  yarn_mscale: null
+  yarn_original_max_position_embeddings: 16
+  yarn_rotary_scaling_factor: 4.0
+train: {train_iters: 100}
+`
+
+func TestBridgeCheckpoint(t *testing.T) {
+	want := open(t, twin(t, "qwen3_moe-tied-yarn"), "")
+	out := foreign(convert(t, want.Path, options{To: "megatron-dist"}))
+	editTorch(filepath.Join(out, "release/common.pt"), func(root *pickle.Dict) { root.Delete("args") })
+	write(out, "release/run_config.yaml", runConfig)
+
+	got := open(t, out, "")
+	if !slices.Equal(got.Model.Unknown, []string{"max_position_embeddings"}) || got.Grid.EP != 4 {
+		t.Errorf("unknown %v on %v", got.Model.Unknown, got.Grid)
+	}
+	got.Model.Spec.MaxPositions = want.Model.Spec.MaxPositions
+	wantSame(t, want, got, verify.Options{})
+
+	write(out, "release/run_config.yaml", strings.Replace(runConfig, "silu", "relu", 1))
+	_, err := moeckpt.Open(t.Context(), out, moeckpt.OpenOptions{})
+	wantError(t, err, "run_config.yaml", "activation_func")
+}
