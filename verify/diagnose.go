@@ -132,7 +132,7 @@ func explain(role model.Role, want, got evidence) string {
 		return fmt.Sprintf("rows of the %s are out of order: %s", role, abridged(rows))
 	case reordered(w.cols, g.cols):
 		return fmt.Sprintf("columns of the %s are out of order: %s", role, abridged(cols))
-	case math.Abs(w.squares-g.squares) < rounding*w.squares && len(rows) > len(w.rows)/2:
+	case math.Abs(w.squares-g.squares) < rounding*w.squares && len(rows) > 2 && len(cols) > 2:
 		return fmt.Sprintf("%s: the %s has the right values in another order, as if reshaped instead", causeTransposed, role)
 	case role == model.SelectionBias || role == model.RouterBias:
 		if dtype := roundedTo(w.rows, g.rows); dtype != 0 {

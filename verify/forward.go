@@ -16,6 +16,7 @@ const (
 	blockAttention      = "attention"
 	blockNorm           = "mlp norm"
 	blockDense          = "dense mlp"
+	blockRouter         = "router"
 	blockShared         = "shared expert"
 	blockMoE            = "moe"
 	blockRecordedMoE    = "recorded moe"
@@ -354,6 +355,8 @@ func (p *pass) moeSummary() string {
 	summary := count(experts, "expert") + " in " + count(blocks, "block")
 	if p.b != nil || p.expect != nil && len(p.expect.moe) > 0 {
 		summary += fmt.Sprint(", worst error ", worst)
+	} else {
+		summary += ", checked only for NaN and infinity"
 	}
 	if p.forward.Routing.Tokens > 0 {
 		summary += "; " + p.forward.Routing.String()

@@ -45,7 +45,7 @@ func (m *moeBlock) routed() int { return m.Experts + m.ZeroExperts }
 func (m *moeBlock) share(rank ExpertRank) expertShare {
 	share := expertShare{ExpertRank: rank}
 	if rank.Zeros != 0 && (rank.Zeros < 0 || rank.FirstZero < m.Experts || rank.FirstZero+rank.Zeros > m.routed()) {
-		m.failf("a rank has zero experts %d to %d; the router has %d to %d", rank.FirstZero, rank.FirstZero+rank.Zeros-1, m.Experts, m.routed()-1)
+		m.failf("a rank has zero experts %d to %d; the model has %d, after %d others", rank.FirstZero, rank.FirstZero+rank.Zeros-1, m.ZeroExperts, m.Experts)
 	}
 	if len(rank.Experts) == 0 {
 		return share

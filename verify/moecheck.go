@@ -122,7 +122,7 @@ func (m *moePair) judge() {
 		place.Stage = stageCombine
 		m.fail(place, d, m.suspects(routerSuspect))
 	}
-	if ok = ok && len(m.report.Findings) == before; m.b != nil || !ok {
+	if m.b != nil || !ok {
 		m.result.Blocks = append(m.result.Blocks, Block{blockMoE, d.error(), m.limits.block, ok})
 	}
 }
@@ -134,25 +134,24 @@ func (m *moePair) suspects(of func(*moeBlock) suspect) []suspect {
 func (m *moePair) judgeRouter(a, b *moeRun) {
 	place := m.place
 	place.Stage = stageRouter
-	if d := m.distance(a.logits.ColRange(0, m.experts), b.logits.ColRange(0, m.experts)); !d.error().finite() {
+	if d := (distance{gap: b.routerSum(m.shared), norm: a.routerSum(m.shared)}); !d.error().finite() {
 		m.fail(place, d, m.suspects(routerSuspect))
 		return
 	}
-	var gap Measure
-	if a.routed() == b.routed() { // Otherwise a softmax has other terms, even if the choice is the same.
-		gap = scoreGap(a.scores, b.scores)
+	routing := m.result.Routing
+	place.Message = routing.String()
+	ok := routing.Rerouted == 0
+	// With more or fewer zero experts a softmax has other terms, even if the choice is the same.
+	if m.b != nil && a.routed() == b.routed() {
+		gap := scoreGap(a.scores, b.scores)
+		if !gap.within(m.limits.score) {
+			ok, place.Message = false, fmt.Sprintf("scores differ by %v, tolerance %v; %v", gap, Measure(m.limits.score), routing)
+		}
+		m.result.Blocks = append(m.result.Blocks, Block{blockRouter, gap, m.limits.score, ok || m.AllowRerouting})
 	}
-	switch routing := m.result.Routing; {
-	case m.broken, m.AllowRerouting && gap.finite():
-		return
-	case !gap.within(m.limits.score):
-		place.Message = fmt.Sprintf("scores differ by %v, tolerance %v; %v", gap, Measure(m.limits.score), routing)
-	case routing.Rerouted > 0:
-		place.Message = routing.String()
-	default:
-		return
+	if !ok && !m.AllowRerouting && !m.broken {
+		m.report.add(m.diagnose(place, m.suspects(routerSuspect)))
 	}
-	m.report.add(m.diagnose(place, m.suspects(routerSuspect)))
 }
 
 // expertDistances compares each expert's outputs, over the tokens that both sides sent to it.

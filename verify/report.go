@@ -98,7 +98,8 @@ type LayerResult struct {
 	Drift *Measure `json:"drift,omitempty"`
 }
 
-// Block is the error of one block's output, when both sides are given the same input.
+// Block is the error of one block's output, when both sides are given the same input. That of a router
+// is the greatest difference between its biased scores.
 type Block struct {
 	Name      string  `json:"name"`
 	Error     Measure `json:"error"`
@@ -125,9 +126,11 @@ func (r *Routing) add(other Routing) {
 	r.Tokens, r.Rerouted, r.NearTies = r.Tokens+other.Tokens, r.Rerouted+other.Rerouted, r.NearTies+other.NearTies
 }
 
-// Measure is an error as the L2 norm of the difference over that of the reference. It is NaN, and
-// null in JSON, if either side was not finite.
+// Measure is an error as the L2 norm of the difference over that of the reference. It is NaN if
+// either side was not finite, which JSON has as the string "NaN".
 type Measure float64
+
+const jsonNaN = `"NaN"`
 
 func (m Measure) finite() bool { return !math.IsNaN(float64(m)) && !math.IsInf(float64(m), 0) }
 
@@ -144,14 +147,17 @@ func (m Measure) String() string {
 // MarshalJSON implements json.Marshaler.
 func (m Measure) MarshalJSON() ([]byte, error) {
 	if !m.finite() {
-		return []byte("null"), nil
+		return []byte(jsonNaN), nil
 	}
 	return json.Marshal(float64(m))
 }
 
 // UnmarshalJSON implements json.Unmarshaler.
 func (m *Measure) UnmarshalJSON(data []byte) error {
-	*m = Measure(math.NaN())
+	if string(data) == jsonNaN {
+		*m = Measure(math.NaN())
+		return nil
+	}
 	return json.Unmarshal(data, (*float64)(m))
 }
 

@@ -83,6 +83,15 @@ func (r *moeRun) openGroups(scores []float32, choice []int, margin float32) (ope
 	return open, true
 }
 
+// routerSum is finite if the router's logits and scores all are, for the first tokens.
+func (r *moeRun) routerSum(tokens int) float64 {
+	sum := r.distance(r.logits.RowRange(0, tokens), r.logits).norm
+	for _, score := range r.scores.values[:tokens*r.scores.cols] {
+		sum += math.Abs(float64(score))
+	}
+	return sum
+}
+
 // scoreGap returns the greatest difference between two routers' biased scores, over all of want's tokens.
 func scoreGap(want, got table) Measure {
 	var gap float64

@@ -140,14 +140,15 @@ func attentionSuspect(spec model.Attention, eps float64, view Sublayer) suspect 
 	s.add(stageAttention, model.Output, Join(1, of(func(a Attention) Weight { return a.Output })...))
 	s.add(stageAttention, model.OutputBias, addedOnce(of(func(a Attention) Weight { return a.OutputBias })))
 	if view.Pairing.adjacent(spec.Rope) != spec.Rope.Interleaved {
-		s.publishedRopeOrder(spec)
+		publishedRopeOrder(s.parts, spec)
+		publishedRopeOrder(s.replicas, spec)
 	}
 	return s
 }
 
 // publishedRopeOrder puts the rotated rows of each head back in the order that the Spec has.
-func (s *suspect) publishedRopeOrder(spec model.Attention) {
-	for i, p := range s.parts {
+func publishedRopeOrder(parts []part, spec model.Attention) {
+	for i, p := range parts {
 		width, first := spec.HeadDim, 0
 		switch p.role {
 		case model.KVDown:
@@ -163,13 +164,14 @@ func (s *suspect) publishedRopeOrder(spec model.Attention) {
 		for row := range rows {
 			source := row
 			if c, half := row%width-first, spec.Rope.Dim/2; c >= 0 && c < 2*half {
-				source += c%half*2 + c/half - c
+				stored := c%half*2 + c/half
 				if spec.Rope.Interleaved {
-					source = row + c%2*half + c/2 - c
+					stored = c%2*half + c/2
 				}
+				source += stored - c
 			}
 			rows[row] = p.weight.Narrow(0, source, 1)
 		}
-		s.parts[i].weight = Join(0, rows...)
+		parts[i].weight = Join(0, rows...)
 	}
 }

@@ -118,10 +118,11 @@ func (r *run) commonShape(name string, want, got tensor.Shape) (tensor.Shape, bo
 		return want, want.Equal(got)
 	}
 	rows, ok := commonVocabulary(r.want.Spec, r.got.Spec)
-	if ok {
-		r.report.warnf("the true vocabulary is unknown on one side, so the %d common rows were compared", rows)
+	if !ok || !want.Equal(replaced(got, 0, r.want.Spec.Vocab)) || got[0] != r.got.Spec.Vocab {
+		return nil, false
 	}
-	return replaced(want, 0, rows), ok && want[1:].Equal(got[1:])
+	r.report.warnf("the true vocabulary is unknown on one side, so the %d common rows were compared", rows)
+	return replaced(want, 0, rows), true
 }
 
 func replicasOf(m *model.Model) []*comparison {

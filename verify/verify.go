@@ -231,14 +231,14 @@ func (r *run) checkModules(ctx context.Context, o Options) (err error) {
 	if r.report.Modules, err = runModules(ctx, r.a, r.b, o); err != nil {
 		return err
 	}
-	worst := 0.0
+	var worst Measure
 	for _, m := range r.report.Modules {
 		worst = max(worst, m.Error)
 		if !m.OK {
-			r.report.add(Finding{Check: checkModules, Block: m.Name, Message: differsBy(Measure(m.Error), m.Tolerance)})
+			r.report.add(Finding{Check: checkModules, Block: m.Name, Message: cmp.Or(m.Problem, differsBy(m.Error, m.Tolerance))})
 		}
 	}
-	r.report.result(checkModules).Summary = fmt.Sprintf("%s, worst error %v", count(len(r.report.Modules), "module"), Measure(worst))
+	r.report.result(checkModules).Summary = fmt.Sprintf("%s, worst error %v", count(len(r.report.Modules), "module"), worst)
 	return nil
 }
 
