@@ -169,7 +169,7 @@ func (c *Checkpoint) recognise() {
 	}
 	found, err := hf.Recognise(c.baseConfig, tensors)
 	if c.noSpec = err; err == nil && found.Model.Spec != nil {
-		c.Model, c.Ranks = found.Model, found.Ranks
+		c.Model, c.Ranks, c.Modules = found.Model, found.Ranks, nil
 		c.Omitted, c.Warnings = append(c.Omitted, found.Omitted...), append(c.Warnings, found.Warnings...)
 	}
 }

@@ -18,6 +18,7 @@ type Part struct {
 	// A job array's rerun reports only the tasks that run again, so for an array the count and the
 	// first task are taken from the run that began the output.
 	array     bool
+	gaps      bool // the array leaves out some tasks between its first and its last
 	firstTask int
 }
 
@@ -62,12 +63,14 @@ func partFromEnvironment(getenv func(string) string) (Part, error) {
 		part = Part{Index: number("JOB_COMPLETION_INDEX"), Count: number("JOB_COMPLETIONS")}
 	case getenv("SLURM_ARRAY_TASK_ID") != "":
 		first := number("SLURM_ARRAY_TASK_MIN")
+		tasks := number("SLURM_ARRAY_TASK_MAX") - first + 1
 		part = Part{
 			Index: (number("SLURM_ARRAY_TASK_ID")-first)*step.Count + step.Index,
-			Count: (number("SLURM_ARRAY_TASK_MAX") - first + 1) * step.Count,
+			Count: tasks * step.Count,
 			array: true, firstTask: first * step.Count,
+			gaps: getenv("SLURM_ARRAY_TASK_COUNT") != "" && number("SLURM_ARRAY_TASK_COUNT") != tasks,
 		}
-	case inStep || getenv("SLURM_PROCID") != "":
+	case inStep || getenv("SLURM_JOB_ID") != "":
 		part = step
 	default:
 		return Part{}, fmt.Errorf("--part auto: not under srun, a Slurm job array, a Kubernetes indexed Job or torchrun; give --part I/N")

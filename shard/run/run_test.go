@@ -199,8 +199,10 @@ func TestArrayTaskIsRerunAlone(t *testing.T) {
 		o.Part = must(ParsePart("auto", environment("SLURM_ARRAY_TASK_ID="+id+" SLURM_ARRAY_TASK_MIN="+least+" SLURM_ARRAY_TASK_MAX="+most)))
 		return Run(t.Context(), plan, dst, o)
 	}
+	_, err := task("1", "1", "3 SLURM_ARRAY_TASK_COUNT=2", nil)
+	wantError(t, err, "consecutive")
 	must(task("1", "1", "3", nil))
-	_, err := task("2", "1", "3", newFaultyDisk(10))
+	_, err = task("2", "1", "3", newFaultyDisk(10))
 	wantError(t, err, "injected")
 	if result := must(task("3", "1", "3", nil)); result.Published || !slices.Equal(result.Waiting, []int{1}) {
 		t.Fatalf("%+v, want to wait for part 1", result)
@@ -217,7 +219,7 @@ func TestParsePart(t *testing.T) {
 		"JOB_COMPLETION_INDEX=2 JOB_COMPLETIONS=4":                                                                  {2, 4},
 		"SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_NTASKS=16":                                                     {1, 2},
 		"SLURM_ARRAY_TASK_ID=2 SLURM_ARRAY_TASK_MIN=0 SLURM_ARRAY_TASK_MAX=3 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2": {5, 8},
-		"SLURM_PROCID=0 SLURM_NTASKS=4":                                                                             {0, 1},
+		"SLURM_JOB_ID=7 SLURM_NTASKS=4":                                                                             {0, 1},
 		"JOB_COMPLETION_INDEX=2":                                                                                    {},
 		"RANK=8 WORLD_SIZE=8":                                                                                       {},
 		"":                                                                                                          {},

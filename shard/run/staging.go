@@ -118,6 +118,9 @@ func (s staging) claim(ctx context.Context, want identity, o *Options) (*claim, 
 		}
 	}
 	if begun == nil {
+		if o.Part.gaps {
+			return nil, errors.New("--part auto: a job array that begins an output must have consecutive tasks, such as --array=0-7")
+		}
 		if err := s.reset(want); err != nil {
 			return nil, err
 		}
