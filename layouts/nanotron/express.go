@@ -119,8 +119,9 @@ func layerDifferences(want, got model.Layer) (reasons []string) {
 		{a.OutBias || a.Sinks || a.QKVBias != b.QKVBias, "it lacks these attention biases or sinks"},
 		{a.Window != b.Window || a.Chunk > 0, "it cannot have this pattern of attention windows"},
 		{a.Rope.Scaling != b.Rope.Scaling, fmt.Sprintf("it would ignore the RoPE scaling (%s)", a.Rope.Scaling.Kind)},
-		{a.Rope.Theta != b.Rope.Theta, fmt.Sprintf("its RoPE base would be %v, not %v", b.Rope.Theta, a.Rope.Theta)},
-		{a.Rope.Dim != b.Rope.Dim, "it rotates whole heads"},
+		{a.Rope.Theta != b.Rope.Theta && a.Rope.Dim > 0 && b.Rope.Dim > 0, fmt.Sprintf("its RoPE base would be %v, not %v", b.Rope.Theta, a.Rope.Theta)},
+		{a.Rope.Dim > 0 && a.Rope.Dim < a.HeadDim, "it rotates whole heads"},
+		{(a.Rope.Dim == 0) != (b.Rope.Dim == 0), "it cannot have this pattern of layers without RoPE"},
 	} {
 		if test.differs {
 			reasons = append(reasons, test.reason)

@@ -66,9 +66,9 @@ func on(tp, pp, ep int) moeckpt.ConvertOptions {
 }
 
 // wantEquivalent compares the tensors, the MoE blocks and the logits.
-func wantEquivalent(t *testing.T, a, b, config string) {
+func wantEquivalent(t *testing.T, a, b string) {
 	t.Helper()
-	options := moeckpt.VerifyOptions{OpenOptions: moeckpt.OpenOptions{Config: config}, Device: "cpu"}
+	options := moeckpt.VerifyOptions{Device: "cpu", Tokens: 32}
 	if report := must(moeckpt.Verify(t.Context(), a, b, options))(t); !report.OK() {
 		t.Fatalf("%s and %s differ: %+v", a, b, report)
 	}

@@ -45,9 +45,10 @@ func edit(name, from, to string) change {
 	return func(t *testing.T, dir string) { replace(t, dir, name, from, to) }
 }
 
-func record(name, key, value string) change {
+// record changes the metadata of one shard.
+func record(key, value string) change {
 	return func(t *testing.T, dir string) {
-		editWeightFile(t, filepath.Join(dir, name), func(f *weightFile) { f.Metadata[key] = value })
+		editWeightFile(t, filepath.Join(dir, output+rank1), func(f *weightFile) { f.Metadata[key] = value })
 	}
 }
 
@@ -96,7 +97,7 @@ func TestOrdinaryVariationsReadTheSame(t *testing.T) {
 			t.Parallel()
 			dir := fixtures.Copy(t, qwen)
 			change(t, dir)
-			wantEquivalent(t, fixtures.Path(t, qwen), dir, "")
+			wantEquivalent(t, fixtures.Path(t, qwen), dir)
 		})
 	}
 }
@@ -113,10 +114,10 @@ func TestBadInputIsRefused(t *testing.T) {
 		"extra.weight has no place":          duplicate(norm, layer0+"extra/model_weight.safetensors"),
 		"shape [4 32], want [32]":            duplicate(layer0+"block_sparse_moe/gate/layer/model_weight.safetensors", norm),
 		"input_layernorm/model_weight":       put(norm, "cut short"),
-		"leave a gap":                        record(output+rank1, pairsKey, noColumns+"0,16,None"),
-		"want LOCAL#GLOBAL":                  record(output+rank1, pairsKey, noColumns+"24,40,None"),
-		"does not cover":                     record(output+rank1, pairsKey, "0,16,None|None,None,None#0,16,None|16,32,None"),
-		"unsharded_shape is [32 64]":         record(output+rank1, "unsharded_shape", "(32, 64)"),
+		"leave a gap":                        record(pairsKey, noColumns+"0,16,None"),
+		"want LOCAL#GLOBAL":                  record(pairsKey, noColumns+"24,40,None"),
+		"does not cover":                     record(pairsKey, "0,16,None|None,None,None#0,16,None|16,32,None"),
+		"unsharded_shape is [32 64]":         record("unsharded_shape", "(32, 64)"),
 		"model_config.json is missing":       remove("model_config.json", "config.yaml"),
 		`disagree on ["num_experts_per_tok`:  edit("config.yaml", "num_experts_per_tok: 2", "num_experts_per_tok: 1"),
 		"want a mapping":                     put("config.yaml", "<html>"),
@@ -168,7 +169,7 @@ func TestExpertsSavedUnshardedAreReadOnOneRank(t *testing.T) {
 		editWeightFile(t, file, func(f *weightFile) { clear(f.Metadata) })
 		check(t, os.Rename(file, filepath.Join(filepath.Dir(file), "model_weight.safetensors")))
 	}
-	wantEquivalent(t, fixtures.Path(t, llamoeTwin), dir, "")
+	wantEquivalent(t, fixtures.Path(t, llamoeTwin), dir)
 }
 
 func TestTrainingStateIsAccountedFor(t *testing.T) {

@@ -66,7 +66,7 @@ func TestOtherShapesAndGrids(t *testing.T) {
 			src := original
 			for _, grid := range test.grids {
 				src = must(convert(t, src, on(grid[0], grid[1], grid[2])))(t)
-				wantEquivalent(t, original, src, "")
+				wantEquivalent(t, original, src)
 			}
 		})
 	}
@@ -79,7 +79,7 @@ func TestReshardKeepsWhatIsNotNamed(t *testing.T) {
 	} {
 		src, dst := fixtures.Path(t, fixture), filepath.Join(t.TempDir(), "out")
 		must(moeckpt.Reshard(t.Context(), src, dst, moeckpt.ConvertOptions{Grid: change, RunOptions: moeckpt.RunOptions{NoSync: true}}))(t)
-		wantEquivalent(t, src, dst, "")
+		wantEquivalent(t, src, dst)
 		before, after := open(t, src, ""), open(t, dst, "")
 		before.Grid.TP = change.TP
 		if diff := cmp.Diff(before.Grid, after.Grid) + cmp.Diff(before.Dialect, after.Dialect); diff != "" {
