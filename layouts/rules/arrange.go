@@ -31,9 +31,12 @@ func (l *Layout) arrange(m *matching, sizes grid, p *params) ([]*rankFile, error
 	for _, at := range sizes.along(rank{}, l.file.axes) {
 		files = append(files, &rankFile{path: l.file.name(sizes, at), rank: at})
 	}
-	owners := map[string]*group{}
+	owners, shards := map[string]*group{}, 0
 	for _, g := range m.groups {
 		s, err := m.steps(g, sizes, p)
+		if err == nil {
+			shards, err = l.countShards(shards, g, sizes)
+		}
 		if err == nil {
 			err = l.addShards(files, s, owners)
 		}
@@ -45,6 +48,21 @@ func (l *Layout) arrange(m *matching, sizes grid, p *params) ([]*rankFile, error
 		}
 	}
 	return files, nil
+}
+
+// countShards adds a group's shards, replicas included, to a count, and keeps it within the limits.
+func (l *Layout) countShards(count int, g *group, sizes grid) (int, error) {
+	if g.experts < 1 || g.experts > maxExperts {
+		return 0, fmt.Errorf("%d experts; valid: 1 to %d", g.experts, maxExperts)
+	}
+	ranks := sizes.count(l.file.axes) * sizes.count(l.stacked(g.varies()))
+	if g.hasExperts() {
+		ranks /= sizes[ep]
+	}
+	if count += ranks * g.experts * max(len(g.form.logical), len(g.form.stored)); count > maxShards {
+		return 0, fmt.Errorf("the checkpoint has more than %d shards of tensors, which is the limit", maxShards)
+	}
+	return count, nil
 }
 
 // steps resolves a group's rule for the shapes that were matched.

@@ -1,6 +1,7 @@
 package rules
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 
@@ -49,7 +50,7 @@ func (l *Layout) readFile(file tensor.File) ([]tensor.View, []layouts.Omission, 
 		state, ok = pickle.AsDict(inner)
 	}
 	if !ok {
-		return nil, nil, fmt.Errorf("%s: %s holds no state dict where %s expects one", file.Name(), describeKey(l.under), l.name)
+		return nil, nil, fmt.Errorf("%s: there is no state dict under %s, where %s expects one", file.Name(), cmp.Or(l.under, "the top level"), l.name)
 	}
 	var views []tensor.View
 	for _, entry := range state.Entries {
@@ -66,13 +67,6 @@ func (l *Layout) readFile(file tensor.File) ([]tensor.View, []layouts.Omission, 
 		}
 	}
 	return views, omitted, nil
-}
-
-func describeKey(key string) string {
-	if key == "" {
-		return "the top level"
-	}
-	return fmt.Sprintf("the key %q", key)
 }
 
 func (l *Layout) besideStateDict(file tensor.File, root *pickle.Dict) []layouts.Omission {

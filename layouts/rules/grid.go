@@ -12,6 +12,7 @@ import (
 const (
 	maxRanks   = 1 << 12
 	maxExperts = 1 << 14
+	maxShards  = 1 << 22 // a 1T model on 512 ranks has about a million
 )
 
 // axis is an axis of the grid of ranks.

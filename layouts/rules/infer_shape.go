@@ -12,13 +12,20 @@ import (
 // inferShapes returns the logical tensors from which the rules would make the stored ones. It only
 // proposes: binding then holds every stored tensor against the proposal.
 func (r *reader) inferShapes() (map[string]tensor.Shape, error) {
-	shapes := map[string]tensor.Shape{}
-	for _, g := range r.storedGroups() {
-		parts, err := r.inferGroup(g)
+	groups, shards := r.storedGroups(), 0
+	parts := make([][]tensor.Shape, len(groups))
+	for i, g := range groups {
+		var err error
+		if parts[i], err = r.inferGroup(g); err == nil {
+			shards, err = r.countShards(shards, g, r.grid)
+		}
 		if err != nil {
 			return nil, g.errorf(err)
 		}
-		for part, shape := range parts {
+	}
+	shapes := map[string]tensor.Shape{}
+	for i, g := range groups {
+		for part, shape := range parts[i] {
 			for expert := range g.experts {
 				name := g.logicalName(part, expert)
 				if _, taken := shapes[name]; taken {
@@ -66,9 +73,6 @@ func (r *reader) inferGroup(g *group) ([]tensor.Shape, error) {
 		g.experts = stackedExperts * r.grid[ep]
 	case g.form.stored[0].expert == localExpert:
 		g.experts *= r.grid[ep]
-	}
-	if g.experts < 1 || g.experts > maxExperts {
-		return nil, fmt.Errorf("%d experts; valid: 1 to %d", g.experts, maxExperts)
 	}
 	s, err := newSteps(g, r.grid, r.params, len(first))
 	if err != nil {
@@ -188,13 +192,20 @@ func (r *reader) dropPadding(s *steps, shapes []tensor.Shape) error {
 
 // trueLength prefers --set to the note, since training may have put padding rows to use.
 func (r *reader) trueLength(s *steps, size quantity, axis int) (int, error) {
-	if noted := r.note.Shapes[s.logicalName(0, 0)]; axis < len(noted) && r.params.set[size.param] == 0 {
-		if other, ok := r.params.inConfig(size.param); ok && other != noted[axis] {
-			r.warnf("%s: the config says %s is %d, but it was written with %d; --set %[2]s=N overrides that", s.logicalName(0, 0), size.param, other, noted[axis])
-		}
-		return noted[axis], nil
+	name := s.logicalName(0, 0)
+	if axis >= len(r.note.Shapes[name]) {
+		return r.params.lookup(size)
 	}
-	return r.params.lookup(size)
+	written := r.note.Shapes[name][axis]
+	if stated, ok := r.params.set[size.param]; ok && stated < written {
+		return 0, fmt.Errorf("--set %s=%d would lose some of the %d that were written", size.param, stated, written)
+	} else if ok {
+		return stated, nil
+	}
+	if other, ok := r.params.inConfig(size.param); ok && other != written {
+		r.warnf("%s: the config says %s is %d, but it was written with %d; --set %[2]s=N overrides that", name, size.param, other, written)
+	}
+	return written, nil
 }
 
 func totalElements(shapes []tensor.Shape) int {

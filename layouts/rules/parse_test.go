@@ -9,6 +9,7 @@ import (
 	"testing"
 	"unicode/utf16"
 
+	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/rules"
 	"github.com/moeckpt/moeckpt/model"
@@ -34,6 +35,7 @@ var badFiles = map[string]struct{ text, want string }{
 	"repeated key":     {header + "- match: a\n  match: b\n", `r.yaml:6: the key "match" appears twice`},
 	"unquoted star":    {header + "- match: *.weight\n", "r.yaml:5: put quotes"},
 	"tab":              {header + "- match: a\n\treplicate: true\n", "r.yaml:6: YAML is indented with spaces"},
+	"bad syntax":       {header + "- match: a\n  as: b: c\n", "r.yaml:6: mapping values are not allowed"},
 	"no placement":     {header + "- match: a\n", "r.yaml:5: a rule says one of"},
 	"two placements":   {header + "- {match: a, replicate: true, split: {axis: 0}}\n", "r.yaml:5: a rule says one of"},
 	"axis used twice":  {header + "- {match: a, rank0: tp, split: {axis: 0}}\n", "grid axis tp twice"},
@@ -101,6 +103,7 @@ func TestParseAsEditorsSave(t *testing.T) {
 		"byte-order mark":  "\ufeff" + plain,
 		"CRLF":             strings.ReplaceAll(plain, "\n", "\r\n"),
 		"UTF-16":           string(wide),
+		"no-break spaces":  strings.ReplaceAll(plain, " ", "\u00a0"),
 		"Latin-1":          strings.ReplaceAll(plain, "é", "\xe9"),
 		"document markers": "---\n" + plain + "...\n---\n",
 		"quoted scalars":   strings.NewReplacer("1", `"1"`, "0", "'0'", "true", "Yes").Replace(plain),
@@ -158,10 +161,21 @@ func FuzzRules(f *testing.F) {
 		f.Add([]byte(c.text[:min(len(c.text), 4096)]))
 	}
 	m := zeroModel(operatorShapes)
+	var dirs []layouts.Dir
+	for _, name := range []string{"tp/ws2-embeddings", "tp2d/bloom-3x2"} {
+		dir := layouts.OpenDir(fixtures.Path(f, name))
+		defer dir.Close()
+		dirs = append(dirs, dir)
+	}
 	f.Fuzz(func(t *testing.T, text []byte) {
 		layout, err := rules.Parse("r.yaml", text)
 		if err != nil {
 			return
+		}
+		for _, dir := range dirs {
+			if c, err := layout.Open(t.Context(), dir, layouts.Hints{Set: set{"vocab_size": "203"}}); err == nil && len(c.Model.Values) == 0 {
+				t.Error("a checkpoint opened with no tensors")
+			}
 		}
 		out, err := layout.Place(m, layouts.Target{Grid: layouts.Grid{TP: 2}})
 		for i := 0; err == nil && i < len(out.Files); i++ {

@@ -37,8 +37,8 @@ func (p position) errorf(format string, args ...any) error {
 	return fmt.Errorf("%v: %w", p, fmt.Errorf(format, args...))
 }
 
-// toUTF8 undoes what editors do to text. Bytes of an 8-bit encoding are replaced: in a comment they
-// do no harm, and in a pattern they match nothing.
+// toUTF8 undoes what editors and web pages do to text. Bytes of an 8-bit encoding are replaced: in a
+// comment they do no harm, and in a pattern they match nothing.
 func toUTF8(text []byte) []byte {
 	for mark, order := range map[string]binary.ByteOrder{"\xff\xfe": binary.LittleEndian, "\xfe\xff": binary.BigEndian} {
 		if bytes.HasPrefix(text, []byte(mark)) {
@@ -50,7 +50,8 @@ func toUTF8(text []byte) []byte {
 			break
 		}
 	}
-	return bytes.ToValidUTF8(bytes.TrimLeft(text, "\ufeff"), []byte("\ufffd"))
+	text = bytes.ToValidUTF8(bytes.TrimLeft(text, "\ufeff"), []byte("\ufffd"))
+	return bytes.ReplaceAll(text, []byte("\u00a0"), []byte(" "))
 }
 
 // document returns the root of the one YAML document in text.
@@ -74,20 +75,23 @@ func document(name string, text []byte) (*yaml.Node, error) {
 	}
 }
 
-var (
-	yamlLine        = regexp.MustCompile(`^line (\d+): `)
-	unquotedPattern = regexp.MustCompile(`(?m)^[^#"'\n]*[-:\[,] *(\*[^\s,\]]*[.*{]|\{[\w,]+\}\S)`)
-	tabIndent       = regexp.MustCompile(`(?m)^ *\t\s*[^#\s]`)
-)
+var yamlLine = regexp.MustCompile(`^line (\d+): `)
 
-// syntaxError names the two usual causes, of which the YAML parser says nothing helpful.
+// usualSlips are causes of syntax errors about which the YAML parser says nothing helpful.
+var usualSlips = []struct {
+	sign   *regexp.Regexp
+	advice string
+}{
+	{regexp.MustCompile(`(?m)^[^#"'\n]*[-:\[,] *(\*[^\s,\]]*[.*{]|\{[\w,]+\}[\w.*])`), "put quotes around a pattern that begins with * or {"},
+	{regexp.MustCompile(`(?m)^ *\t\s*[^#\s]`), "YAML is indented with spaces, not tabs"},
+	{regexp.MustCompile("(?m)^```"), "remove the Markdown fence"},
+}
+
 func syntaxError(name string, text []byte, err error) error {
-	at := func(found []int) position { return position{name, 1 + bytes.Count(text[:found[0]], []byte("\n"))} }
-	if found := unquotedPattern.FindIndex(text); found != nil {
-		return at(found).errorf("put quotes around a pattern that begins with * or {")
-	}
-	if found := tabIndent.FindIndex(text); found != nil {
-		return at(found).errorf("YAML is indented with spaces, not tabs")
+	for _, slip := range usualSlips {
+		if found := slip.sign.FindIndex(text); found != nil {
+			return position{name, 1 + bytes.Count(text[:found[0]], []byte("\n"))}.errorf("%s", slip.advice)
+		}
 	}
 	message := strings.TrimPrefix(err.Error(), "yaml: ")
 	if line := yamlLine.FindStringSubmatch(message); line != nil {
