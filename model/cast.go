@@ -54,7 +54,7 @@ func (m *Model) Cast(dtype tensor.DType) (*Model, error) {
 	if _, known := torchNames[dtype]; !known {
 		return nil, fmt.Errorf("cannot cast to %v; valid: bf16 f16 f32 fp8", dtype)
 	}
-	plain, err := m.Dequantised()
+	plain, err := m.decoded()
 	if err != nil {
 		return nil, err
 	}
@@ -84,7 +84,7 @@ func (m *Model) castToFP8() (*Model, error) {
 	if m.Spec == nil {
 		return nil, errors.New("fp8 needs a known family, which says what the projections are")
 	}
-	plain, err := m.Dequantised()
+	plain, err := m.decoded()
 	if err != nil {
 		return nil, err
 	}

@@ -9,7 +9,7 @@ import (
 	"strings"
 )
 
-const maxConfigSize = 4 << 20
+const maxConfigSize = 2 << 20
 
 // Config is a Hugging Face config.json. It keeps every key, known or not, and never changes:
 // edits return another Config.

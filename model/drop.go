@@ -44,7 +44,7 @@ func (m *Model) dropMTP(matches func(name string) bool) ([]string, error) {
 	if config, err := ConfigFor(m.Spec, m.Config); err == nil {
 		names, _ = config.Names()
 	}
-	depth, all := len(m.Spec.Layers), matches("mtp.*") && !matches(names.Layer(0)) || matches("mtp")
+	depth, all := len(m.Spec.Layers), matches("mtp.") || matches("mtp")
 	kept, layer := depth+len(m.Spec.MTP), 0
 	var dropped []string
 	var spared string // a tensor of the layer that does not match

@@ -122,10 +122,12 @@ func toGo(value any) any {
 	return value
 }
 
-// encoding/json knows no Infinity or NaN, so numbers that no config holds stand in while it parses.
+// encoding/json knows no Infinity or NaN, so numbers with this exponent stand in while it parses.
+const standInExponent = "e+99991"
+
 var (
 	stringOrNonFinite = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|-?Infinity|NaN`)
-	standIns          = map[string]string{"Infinity": "1e+99991", "-Infinity": "-1e+99991", "NaN": "0e+99991"}
+	standIns          = map[string]string{"Infinity": "1" + standInExponent, "-Infinity": "-1" + standInExponent, "NaN": "0" + standInExponent}
 )
 
 func parseObject(data []byte) (*object, error) {
@@ -159,12 +161,14 @@ func parseValue(decoder *json.Decoder, depth int) (any, error) {
 	}
 	token, err := decoder.Token()
 	delim, opens := token.(json.Delim)
-	if err != nil || !opens {
+	if number, ok := token.(json.Number); ok && strings.HasSuffix(string(number), standInExponent) {
 		for word, standIn := range standIns {
-			if token == json.Number(standIn) {
+			if string(number) == standIn {
 				return json.Number(word), nil
 			}
 		}
+	}
+	if err != nil || !opens {
 		return token, err
 	}
 	items := []any{}

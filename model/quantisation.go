@@ -146,8 +146,17 @@ func (m *Model) isCarriedCodes(name string) bool {
 }
 
 // Dequantised returns the model with its quantised tensors decoded to BF16, and no
-// quantization_config. A model that has neither is returned as it is.
+// quantization_config. A model that has neither is returned as it is. So is one without a Spec whose
+// quantisation cannot be decoded: its tensors can still be compared and moved as they are stored.
 func (m *Model) Dequantised() (*Model, error) {
+	plain, err := m.decoded()
+	if err != nil && m.Spec == nil {
+		return m, nil
+	}
+	return plain, err
+}
+
+func (m *Model) decoded() (*Model, error) {
 	q, err := m.Quantisation()
 	if err != nil {
 		return nil, err

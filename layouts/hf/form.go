@@ -61,11 +61,11 @@ func (s *source) stacked(names model.Names, layer int, name string) tensor.Shape
 	return nil
 }
 
-// refuseAmbiguous refuses the fused tensors that their shapes do not explain, unless we wrote them.
+// refuseAmbiguous refuses the fused tensors that their shapes do not explain, unless someone vouches for them.
 func (s *source) refuseAmbiguous(name string, moe model.MoE) error {
 	var doubt string
 	switch q := s.quantisationOf(name); {
-	case s.markedFused():
+	case s.markedFused() || s.saidFused:
 		return nil
 	case s.names.Experts == model.Interleaved:
 		doubt = "whether its gate and up rows are still interleaved"
@@ -74,7 +74,8 @@ func (s *source) refuseAmbiguous(name string, moe model.MoE) error {
 	default:
 		return nil
 	}
-	return fmt.Errorf("%s: %s is ambiguous: it is [E, 2I, H], but nothing says %s; use the model in its published form", s.where, name, doubt)
+	return fmt.Errorf("%s: %s is ambiguous: it is [E, 2I, H], but nothing says %s; if it is the gate, then the up, each by itself, give --from %s",
+		s.where, name, doubt, Fused.Name())
 }
 
 func (s *source) omitZeroExpertRows(names model.Names) {

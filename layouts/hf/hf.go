@@ -50,7 +50,7 @@ func (layout) Detect(dir layouts.Dir) bool {
 	return err == nil && (slices.ContainsFunc(found.files, looksPublished) || slices.Contains(found.files, configFile) && len(found.folders) == 0)
 }
 
-func (layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints) (*layouts.Checkpoint, error) {
+func (l layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints) (*layouts.Checkpoint, error) {
 	home := dir
 	if isFile(dir) {
 		home = dir.Sub("..")
@@ -59,7 +59,10 @@ func (layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints) (*
 	if err != nil {
 		return nil, err
 	}
-	src := &source{where: dir.Path("."), configName: "the config", config: hints.Config, tensors: weights.tensors, metadata: weights.metadata}
+	src := &source{
+		where: dir.Path("."), configName: "the config", config: hints.Config,
+		tensors: weights.tensors, metadata: weights.metadata, saidFused: l.fused,
+	}
 	// A file that was named by itself may have nothing to do with the model beside it.
 	atHome := !isFile(dir) || home.Has(configFile) && weights.holdModel()
 	if atHome && home.Has(configFile) {

@@ -111,8 +111,12 @@ func TestOrientationIsNeverGuessedFromOneShape(t *testing.T) {
 		}
 		wantSameTensors(t, readDict(convert(t, fused, "hf")), readDict(src))
 
-		_, err := open(t, unmarked(t, convert(t, synth(t, "gpt_oss", hidden, 32), "hf-fused")))
-		wantWords(t, err, "gate_up_proj is ambiguous", "interleaved")
+		src = synth(t, "gpt_oss", hidden, 32)
+		fused = unmarked(t, convert(t, src, "hf-fused"))
+		_, err := open(t, fused)
+		wantWords(t, err, "gate_up_proj is ambiguous", "interleaved", "--from hf-fused")
+		vouched := moeckpt.ConvertOptions{OpenOptions: moeckpt.OpenOptions{From: "hf-fused"}, To: "hf"}
+		wantSameTensors(t, readDict(must(convertWith(t, fused, vouched))), readDict(src))
 	}
 	const down = "model.layers.1.feed_forward.experts.down_proj"
 	_, err := open(t, variant(t, fixtures.Path(t, "grouped/llama4_text"), func(tensors stateDict, _ map[string]any) {
@@ -150,6 +154,25 @@ func TestFP8Output(t *testing.T) {
 	wantWords(t, err, "interleaved", "hf-fused")
 }
 
+func TestWarnsWhereTransformersWouldMisread(t *testing.T) {
+	for _, c := range []struct {
+		name   string
+		layout layouts.Layout
+		want   string
+	}{
+		{"mixtral", hf.Published, ""},
+		{"mixtral", hf.Fused, "ignores their scales"},
+		{"llama4_text", hf.Published, "no FP8 form"},
+		{"gpt_oss", hf.Fused, "cannot load"},
+	} {
+		quantised := must(must(open(t, fixture(t, c.name))).Model.Cast(tensor.F8E4M3))
+		warnings := strings.Join(must(c.layout.Place(quantised, layouts.Target{})).Warnings, "\n")
+		if !strings.Contains(warnings, c.want) || c.want == "" && warnings != "" {
+			t.Errorf("%s to %s: warnings %q, want %q", c.name, c.layout.Name(), warnings, c.want)
+		}
+	}
+}
+
 func TestUnknownFamilyIsFusedByItsNames(t *testing.T) {
 	for _, name := range []string{"mixtral", "qwen2_moe", "deepseek_v3-fp8", "llama4-multimodal"} {
 		rename := func(_ stateDict, config map[string]any) { config["model_type"] = "novel_moe" }
@@ -176,6 +199,17 @@ func TestUnknownFamilyIsFusedByItsNames(t *testing.T) {
 	} {
 		_, err := convertWith(t, src, moeckpt.ConvertOptions{To: "hf-fused"})
 		wantWords(t, err, want)
+	}
+}
+
+func TestUndecodableTensorsAreComparedButNotCast(t *testing.T) {
+	for _, name := range []string{"gpt_oss-mxfp4", "deepseek_v3-fp8"} {
+		src := variant(t, fixture(t, name), func(_ stateDict, config map[string]any) { clear(config) })
+		if report := must(moeckpt.Diff(t.Context(), src, convert(t, src, "hf"), moeckpt.OpenOptions{})); !report.OK() {
+			t.Errorf("%s: %+v", name, report.Findings)
+		}
+		_, err := convertWith(t, src, moeckpt.ConvertOptions{To: "hf", Edits: moeckpt.Edits{DType: tensor.BF16}})
+		wantWords(t, err, "quantization_config", "--config")
 	}
 }
 

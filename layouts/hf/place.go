@@ -72,11 +72,14 @@ func (l layout) placements(m *model.Model, config *model.Config, metadata map[st
 		names, _ = config.Names() // the family is known
 	}
 	if !l.fused {
+		out.Warnings = fp8Warnings(m, names)
 		return m.Placements(names)
 	}
 	metadata[layoutKey] = l.Name()
 	if m.Spec != nil {
-		out.Warnings = fusedWarnings(m, names)
+		if out.Warnings = fp8Warnings(m, names.Fused()); names.Experts == model.Transposed || names.Experts == model.Interleaved {
+			out.Warnings = append(out.Warnings, "transformers cannot load this family with its experts as [E, 2I, H]; convert back --to hf for that")
+		}
 		return m.Placements(names.Fused())
 	}
 	placements, published, err := fusePlain(m)
@@ -86,13 +89,21 @@ func (l layout) placements(m *model.Model, config *model.Config, metadata map[st
 	return placements, err
 }
 
-func fusedWarnings(m *model.Model, published model.Names) (warnings []string) {
-	if published.Experts == model.Transposed || published.Experts == model.Interleaved {
-		warnings = append(warnings, "transformers cannot load this family with its experts as [E, 2I, H]; convert back --to hf for that")
-	}
+// fp8Warnings says where transformers would misread stacked FP8 experts, which it does without an error.
+func fp8Warnings(m *model.Model, names model.Names) (warnings []string) {
 	q, _ := m.Quantisation() // Placements reports the error
-	ragged := func(layer model.Layer) bool { return layer.MoE.Width%q.Block[0] != 0 }
-	if q.Method == model.FP8 && slices.ContainsFunc(m.Spec.Layers, ragged) {
+	if q.Method != model.FP8 || m.Spec == nil {
+		return nil
+	}
+	switch names.Experts {
+	case model.PerExpert:
+		return nil
+	case model.Fused:
+		warnings = []string{"without a GPU, transformers 5.17 loads fused FP8 experts but ignores their scales; it reads one tensor for each expert correctly"}
+	default:
+		warnings = []string{"transformers 5.17 has no FP8 form for this family's experts, and ignores their scales; check that your engine reads gate_up_proj_scale_inv"}
+	}
+	if slices.ContainsFunc(m.Spec.Layers, func(layer model.Layer) bool { return layer.MoE.Width%q.Block[0] != 0 }) {
 		warnings = append(warnings, fmt.Sprintf(
 			"FP8 blocks of %d rows do not divide the expert width, so the scales of gate_up_proj start afresh at its up rows; few engines expect that", q.Block[0]))
 	}

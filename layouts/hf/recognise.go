@@ -27,6 +27,7 @@ type source struct {
 	config            *model.Config
 	tensors           map[string]*shard.Stored
 	metadata          map[string]string
+	saidFused         bool // by the user, or by our manifest
 
 	spec         *model.Spec
 	names        model.Names

@@ -7,6 +7,9 @@ import (
 	"testing"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/hf"
+	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -41,7 +44,7 @@ func TestTheWeightsSayWhetherThereIsMTP(t *testing.T) {
 	}
 }
 
-func TestOptionalTensors(t *testing.T) {
+func TestOtherWaysOfSavingTheSameModel(t *testing.T) {
 	without := func(words ...string) func(stateDict, keys) {
 		return func(tensors stateDict, _ keys) {
 			maps.DeleteFunc(tensors, func(name string, _ tensor.Block) bool {
@@ -53,6 +56,12 @@ func TestOptionalTensors(t *testing.T) {
 		name string
 		edit func(stateDict, keys)
 	}{
+		{"llama4-multimodal", func(tensors stateDict, _ keys) {
+			for name, block := range maps.Clone(tensors) {
+				delete(tensors, name)
+				tensors[strings.TrimPrefix(name, "language_model.")] = block
+			}
+		}},
 		{"deepseek_v3-mtp", without("2.embed_tokens", "shared_head.head")},
 		{"longcat_flash", without("experts.8.", "experts.9.", "experts.10.", "experts.11.")},
 		{"qwen3_moe-tied-yarn", func(tensors stateDict, _ keys) { tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] }},
@@ -64,6 +73,22 @@ func TestOptionalTensors(t *testing.T) {
 		src := variant(t, fixture(t, c.name), c.edit)
 		wantSameTensors(t, readDict(convert(t, src, "hf")), readDict(convert(t, fixture(t, c.name), "hf")))
 		wantRecordedOutputs(t, src, fixture(t, c.name))
+	}
+}
+
+func TestRecognise(t *testing.T) {
+	dir := layouts.OpenDir(fixture(t, "gpt_oss"))
+	defer dir.Close()
+	plain, tensors := must(hf.Published.Open(t.Context(), dir, layouts.Hints{Plain: true})), map[string]*shard.Stored{}
+	for _, name := range plain.Model.Carried {
+		tensors[name] = plain.Model.Values[name].(*shard.Stored)
+	}
+	found := must(hf.Recognise(plain.Model.Config, tensors))
+	if plain.Model.Spec != nil || found.Ranks == nil || found.Model.Carried != nil || found.Model.Values["layer 3 expert 7 up bias"] == nil {
+		t.Errorf("plain: %v; recognised, with %v carried", plain.Model.Spec, found.Model.Carried)
+	}
+	if assets := must(hf.Assets(dir)); len(assets) != 1 || assets[0].Path != "generation_config.json" {
+		t.Errorf("assets: %v", assets)
 	}
 }
 
