@@ -6,8 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-
-	"golang.org/x/sync/errgroup"
+	"sync"
 
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/kernels/cpu"
@@ -48,22 +47,30 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 		Checks: o.Checks, Tokens: o.Tokens, Seed: o.Seed, Tolerance: o.Tolerance, Expect: o.Expect, Dump: o.Dump,
 		Jobs: o.Jobs, MaxMemory: o.MaxMemory / 2, Progress: o.Progress.ofChecks(),
 	}
-	// Starting a GPU takes as long as opening the checkpoints, so do both at once.
-	var starting errgroup.Group
-	if len(o.Checks) == 0 || slices.ContainsFunc(o.Checks, func(c verify.Check) bool { return c != verify.CheckTensors }) {
-		starting.Go(func() (err error) {
-			options.Device, err = openDevice(o.Device, o.Jobs)
-			return err
-		})
+	if len(o.Checks) > 0 && !slices.ContainsFunc(o.Checks, func(c verify.Check) bool { return c != verify.CheckTensors }) {
+		return verifyPaths(ctx, a, b, o.OpenOptions, options)
 	}
-	pair, err := openPair(ctx, a, b, o.OpenOptions)
-	defer pair.close()
-	if deviceErr := starting.Wait(); deviceErr != nil {
+	// A GPU starts while the tensors are compared. If it cannot, that is stopped.
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	options.Device = sync.OnceValues(func() (kernels.Device, error) { return openDevice(o.Device, o.Jobs) })
+	go func() {
+		if _, err := options.Device(); err != nil {
+			stop()
+		}
+	}()
+	report, err := verifyPaths(ctx, a, b, o.OpenOptions, options)
+	device, deviceErr := options.Device()
+	if deviceErr != nil {
 		return nil, deviceErr
 	}
-	if options.Device != nil {
-		defer options.Device.Close()
-	}
+	device.Close()
+	return report, err
+}
+
+func verifyPaths(ctx context.Context, a, b string, o OpenOptions, options verify.Options) (*verify.Report, error) {
+	pair, err := openPair(ctx, a, b, o)
+	defer pair.close()
 	if err != nil {
 		return nil, err
 	}
@@ -213,7 +220,8 @@ func (c *conversion) verify(ctx context.Context, dir, dst string, device kernels
 		a.Model, a.Ranks = c.model.Model, nil
 	}
 	return verify.Run(ctx, a, b, verify.Options{
-		Device: device, Cast: c.model.roundedTo, AllowRerouting: len(c.model.lossy) > 0 || o.AllowLossy,
+		Device: func() (kernels.Device, error) { return device, nil },
+		Cast:   c.model.roundedTo, AllowRerouting: len(c.model.lossy) > 0 || o.AllowLossy,
 		Jobs: o.Jobs, MaxMemory: o.MaxMemory / 2, Progress: o.Progress.ofChecks(),
 	})
 }

@@ -160,7 +160,7 @@ func TestForwardChecksLocatePlantedFaults(t *testing.T) {
 		for _, f := range slices.Concat(expertFaults, routerFaults, otherFaults) {
 			t.Run(f.name, func(t *testing.T) {
 				family := cmp.Or(f.model, "qwen3_moe")
-				report := run(t, fixture(t, "hf/"+family), f.in(correct[family]), verify.Options{Checks: forwardChecks, Device: device})
+				report := run(t, fixture(t, "hf/"+family), f.in(correct[family]), verify.Options{Checks: forwardChecks, Device: on(device)})
 				if report.OK() {
 					t.Fatal("not caught")
 				}
@@ -211,7 +211,7 @@ func TestNotFiniteFailsOnEitherSide(t *testing.T) {
 				spoilt := withLayer(sound, 2, plant)
 				spoilt.Name = "spoilt"
 				for _, pair := range [][2]*verify.Subject{{spoilt, nil}, {spoilt, spoilt}, {spoilt, sound}, {sound, spoilt}} {
-					wantText(t, run(t, pair[0], pair[1], verify.Options{Device: device}), false, place+": NaN or infinity in spoilt")
+					wantText(t, run(t, pair[0], pair[1], verify.Options{Device: on(device)}), false, place+": NaN or infinity in spoilt")
 				}
 			}
 		}

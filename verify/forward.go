@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 	"slices"
 
-	"github.com/moeckpt/moeckpt/kernels/cpu"
 	"github.com/moeckpt/moeckpt/model"
 )
 
@@ -62,10 +61,9 @@ func (r *run) checkForward(ctx context.Context) error {
 		r.failForward("the architectures differ too much to be run side by side")
 		return nil
 	}
-	device := r.Device
-	if device == nil {
-		device = cpu.New(r.Jobs)
-		defer device.Close()
+	device, err := r.Device()
+	if err != nil {
+		return err
 	}
 	p := &pass{run: r, whole: r.runs(CheckLogits), random: rand.New(rand.NewPCG(r.Seed, 0))}
 	p.machine = &machine{Device: device, loader: newLoader(ctx, device, r.MaxMemory, r.Jobs)}

@@ -40,6 +40,10 @@ func onEachDevice(t *testing.T, test func(*testing.T, kernels.Device)) {
 	t.Run("cuda", func(t *testing.T) { test(t, gpu(t)) })
 }
 
+func on(device kernels.Device) func() (kernels.Device, error) {
+	return func() (kernels.Device, error) { return device, nil }
+}
+
 func must(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {

@@ -44,7 +44,7 @@ var logitsOnly = map[string]bool{"hf/llama4-multimodal": true, "nanotron/qwen2mo
 // worstRecorded checks a subject against a recording, and returns its errors in MoE outputs and in logits.
 func worstRecorded(t *testing.T, device kernels.Device, s *verify.Subject, twin string) (moe, logits verify.Measure) {
 	t.Helper()
-	report := run(t, s, nil, verify.Options{Checks: forwardChecks, Device: device, Expect: recordingOf(t, twin)})
+	report := run(t, s, nil, verify.Options{Checks: forwardChecks, Device: on(device), Expect: recordingOf(t, twin)})
 	wantOK(t, report)
 	blocks := report.Forward.Outer
 	for _, layer := range report.Forward.Layers {
@@ -129,10 +129,10 @@ func TestDumpServesAsBaseline(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, device kernels.Device) {
 		for _, checks := range [][]verify.Check{nil, {verify.CheckMoE}} {
 			baseline := filepath.Join(t.TempDir(), "baseline.safetensors")
-			wantOK(t, run(t, fixture(t, "hf/deepseek_v3"), nil, verify.Options{Checks: checks, Device: cpu.New(0), Dump: baseline}))
+			wantOK(t, run(t, fixture(t, "hf/deepseek_v3"), nil, verify.Options{Checks: checks, Device: on(cpu.New(0)), Dump: baseline}))
 
 			later := converted(t, "hf/deepseek_v3", to("megatron", layouts.Grid{TP: 2, EP: 2}))
-			o := verify.Options{Device: device, Expect: baseline, Seed: 7}
+			o := verify.Options{Device: on(device), Expect: baseline, Seed: 7}
 			wantText(t, run(t, later, nil, o), true, "matches "+baseline, "0 of 72 tokens rerouted")
 			wantOK(t, run(t, fixture(t, "hf/deepseek_v3"), later, o))
 

@@ -16,6 +16,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/kernels/cpu"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -54,8 +55,9 @@ type Subject struct {
 type Options struct {
 	// Checks lists the checks to run. It is an error if one that is listed cannot run.
 	Checks []Check
-	// Device runs the forward pass. The caller closes it.
-	Device kernels.Device
+	// Device returns the device for the forward pass, which the caller closes. It is called after the
+	// tensors check, so a GPU can be starting meanwhile.
+	Device func() (kernels.Device, error)
 	// Tokens is the length of the random input, 256 by default. Seed chooses it.
 	Tokens int
 	Seed   uint64
@@ -137,6 +139,9 @@ func newRun(a, b *Subject, o Options) (*run, error) {
 	o.Tokens = cmp.Or(o.Tokens, defaultTokens)
 	o.Jobs = cmp.Or(max(o.Jobs, 0), runtime.GOMAXPROCS(0))
 	o.MaxMemory = cmp.Or(max(o.MaxMemory, 0), defaultMaxMemory)
+	if o.Device == nil {
+		o.Device = func() (kernels.Device, error) { return cpu.New(o.Jobs), nil }
+	}
 	if o.Progress == nil {
 		o.Progress = func(Check, int64, int64) {}
 	}

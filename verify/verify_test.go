@@ -55,7 +55,7 @@ func TestNoFalseAlarm(t *testing.T) {
 					dst, err = tryConvert(t, src, randomTarget(random))
 				}
 				must(t, err)
-				wantOK(t, run(t, open(t, src, ""), open(t, dst, ""), verify.Options{Device: device, Seed: seed}))
+				wantOK(t, run(t, open(t, src, ""), open(t, dst, ""), verify.Options{Device: on(device), Seed: seed}))
 			})
 		}
 	})
@@ -86,7 +86,7 @@ func TestGPUAgreesWithCPUAtRealSize(t *testing.T) {
 	must(t, err)
 	a := open(t, src, "")
 	wantOK(t, run(t, a, nil, verify.Options{Tokens: 128, Dump: baseline}))
-	report := run(t, a, open(t, dst, ""), verify.Options{Device: device, Expect: baseline})
+	report := run(t, a, open(t, dst, ""), verify.Options{Device: on(device), Expect: baseline})
 	wantOK(t, report)
 	t.Log("\n" + text(t, report))
 }
@@ -316,7 +316,7 @@ func TestBudgetBoundsWeightsAndChangesNothing(t *testing.T) {
 		wantOK(t, want)
 		for jobs, budget := range []int{1 << 10, 32 << 10} {
 			device := &metered{Device: cpu.New(0)}
-			got := run(t, a, b, verify.Options{Device: device, MaxMemory: int64(budget), Jobs: 1 + 7*jobs})
+			got := run(t, a, b, verify.Options{Device: on(device), MaxMemory: int64(budget), Jobs: 1 + 7*jobs})
 			if device.wantEmpty(t); device.peak > budget {
 				t.Errorf("held %d bytes under a budget of %d", device.peak, budget)
 			}
@@ -337,12 +337,12 @@ func TestFailuresAndCancellationStopThePass(t *testing.T) {
 	a := fixture(t, "nanotron/llamoe-tp2-pp1-ep2")
 	device := &metered{Device: cpu.New(0)}
 	b := withLayer(a, 1, func(l *verify.Layer) { e := shares(l, 2)[0]; e.Down = verify.FromValue(unreadable{e.Down}) })
-	if _, err := verify.Run(t.Context(), a, b, verify.Options{Device: device, MaxMemory: 64 << 10}); !errors.Is(err, errDisk) {
+	if _, err := verify.Run(t.Context(), a, b, verify.Options{Device: on(device), MaxMemory: 64 << 10}); !errors.Is(err, errDisk) {
 		t.Errorf("got %v, want %v", err, errDisk)
 	}
 	for _, check := range []verify.Check{verify.CheckTensors, verify.CheckLogits} {
 		ctx, cancel := context.WithCancel(t.Context())
-		_, err := verify.Run(ctx, a, a, verify.Options{Device: device, Progress: func(running verify.Check, _, _ int64) {
+		_, err := verify.Run(ctx, a, a, verify.Options{Device: on(device), Progress: func(running verify.Check, _, _ int64) {
 			if running == check {
 				cancel()
 			}
