@@ -62,6 +62,9 @@ func widestGrid(t *testing.T, twin, layout string) (o moeckpt.ConvertOptions, er
 // unusedByLongCat matches the matrices that transformers keeps for the fixture's zero experts.
 var unusedByLongCat = regexp.MustCompile(`\.experts\.(8|9|10|11)\.`)
 
+// refusedVariants lists the models that a layout cannot hold though it holds their family.
+var refusedVariants = map[string]string{"deepseek_v3-yarn-noqrank/mindspeed": "no query rank"}
+
 // Every layout is tried with every family. A new one of either is tested by registering it.
 func TestConformance(t *testing.T) {
 	byFamily := twins(t)
@@ -69,13 +72,18 @@ func TestConformance(t *testing.T) {
 		if len(byFamily[family.Name]) == 0 {
 			t.Errorf("no fixture is of the family %s", family.Name)
 		}
-		for _, twin := range byFamily[family.Name] {
-			for _, layout := range builtinLayouts {
+		for _, layout := range builtinLayouts {
+			for i, twin := range byFamily[family.Name] {
 				o, err := widestGrid(t, twin, layout.Name())
-				if err != nil {
-					continue // TestTableOfFamilies pins which pairs are refused.
+				if err != nil && i == 0 {
+					break // TestTableOfFamilies pins which families a layout refuses.
 				}
-				t.Run(filepath.Base(twin)+"/"+layout.Name(), func(t *testing.T) {
+				name := filepath.Base(twin) + "/" + layout.Name()
+				if reason, refused := refusedVariants[name]; refused {
+					wantError(t, err, reason)
+					continue
+				}
+				t.Run(name, func(t *testing.T) {
 					t.Parallel()
 					conform(t, twin, o)
 				})

@@ -73,7 +73,7 @@ func writeInspection(w io.Writer, in *moeckpt.Inspection) error {
 	}
 	writeOmissions(t, "also stored", in.Omitted)
 	if a != nil {
-		t.row("allows", fmt.Sprintf("--tp %s; --pp 1 to %d; --ep %s; --etp %s", numbers(a.ValidTP), a.Layers, numbers(a.ValidEP), numbers(a.ValidETP)))
+		t.row("allows", fmt.Sprintf("--tp %s; --pp 1 to %d; --ep %s; --etp %s (in Megatron)", numbers(a.ValidTP), a.Layers, numbers(a.ValidEP), numbers(a.ValidETP)))
 	}
 	for _, problem := range in.Problems {
 		t.row("problem", problem)
