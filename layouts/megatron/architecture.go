@@ -125,23 +125,21 @@ func applying(caveats ...caveat) (texts []string) {
 	return texts
 }
 
-// losses lists the ways in which the framework would compute something else altogether.
-func (arch *architecture) losses(k kind) []string {
-	a, m, who := &arch.attention, &arch.moe, k.framework()
-	return applying(
-		caveat{m.ZeroExperts > 0 && m.Shared > 0, who + " skips the shared experts of a model that has zero experts"},
-		caveat{m.Router.Sigmoid && m.Router.Renormalise != (m.Router.TopK > 1),
-			who + " renormalises sigmoid scores when top-k is above 1 and only then, and this model does otherwise"},
-		caveat{a.IsLatent() && !a.Rope.Interleaved, who + "'s latent attention rotates adjacent channels, and this model's rotates halves"},
-		caveat{a.Latent.Rescale && k != kindMindSpeed, who + " does not rescale the latents of its attention, and this model does"},
-	)
-}
+// skipsShared reports whether MindSpeed would never call the shared experts.
+func (arch *architecture) skipsShared() bool { return arch.moe.ZeroExperts > 0 && arch.moe.Shared > 0 }
 
-// differences lists the lesser ways in which the framework computes another function from the same weights.
+const skipsSharedText = "MindSpeed skips the shared experts of a model that has zero experts"
+
+// differences lists the ways in which the framework computes another function from the same weights.
 func (arch *architecture) differences(k kind) []string {
 	a, m, r, who := &arch.attention, &arch.moe, &arch.moe.Router, k.framework()
 	gap, perGroup := scalingGap(a.Rope.Scaling, k, a.IsLatent()), r.TopK/max(r.TopGroups, 1)
 	return applying(
+		caveat{arch.skipsShared(), skipsSharedText},
+		caveat{r.Sigmoid && r.Renormalise != (r.TopK > 1),
+			who + " renormalises sigmoid scores when top-k is above 1 and only then, and the model does otherwise"},
+		caveat{a.IsLatent() && !a.Rope.Interleaved, who + "'s latent attention rotates adjacent channels together, and the model's rotates halves"},
+		caveat{a.Latent.Rescale && k != kindMindSpeed, who + " does not rescale the latents of its attention, and the model does"},
 		caveat{r.Groups > 0 && perGroup != 2,
 			fmt.Sprintf("%s scores a group of experts by its best %d (topk / group_topk) and the model by its best 2, so they route some tokens differently", who, perGroup)},
 		caveat{a.QKNorm == model.QKNormWeightless && slices.Contains(arch.noRope(), 1),

@@ -119,7 +119,6 @@ func (p *plan) describeMindSpeed() {
 	s.record("first_k_dense_replace", slices.Index(arch.sparse(), 1))
 	s.record("n_shared_experts", ifSet(m.Shared > 0, max(m.Shared/m.Width, 1)))
 	s.record("moe_intermediate_size", m.Width)
-	s.record("router_bias", m.Router.SelectionBias)
 	s.record("etp_valid_ckpts_list", ifSet(p.grid.etp == 1, validPairs(p.grid)))
 	if slices.Contains(p.model.Unknown, keyScaling) {
 		delete(s.values, mindSpeedScalingKey) // None would say that there is no scaling
@@ -136,6 +135,11 @@ func (p *plan) describeMindSpeed() {
 		defaults["transformerlayer_type"] = "longcat"
 	}
 	p.inherited = merged(defaults, p.inherited, configArgs(p.model))
+	// The converter looks for a selection bias if this key is there at all.
+	delete(p.inherited, "router_bias")
+	if m.Router.SelectionBias {
+		s.record("router_bias", true)
+	}
 }
 
 func merged(layers ...map[string]any) map[string]any {

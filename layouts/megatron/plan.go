@@ -37,13 +37,14 @@ func newPlan(k kind, m *model.Model, target layouts.Target) (*plan, error) {
 	if err := p.arch.check(k); err != nil {
 		return nil, fmt.Errorf("%s cannot hold this model: %w", k, err)
 	}
-	losses := p.arch.losses(k)
-	if len(losses) > 0 && !target.AllowLossy && !target.Reshard {
-		return nil, fmt.Errorf("%s, so the model's function would change; --allow-lossy writes it anyway", losses[0])
+	source := nativeOf(target.Source)
+	skippedBefore := source != nil && summarise(target.Source.Model.Spec).skipsShared()
+	if p.arch.skipsShared() && !skippedBefore && !target.AllowLossy {
+		return nil, errors.New(skipsSharedText + ", so the function would change; only a model without shared experts is exact, and --allow-lossy goes on")
 	}
 
 	kept := &native{dialect: defaultDialect(k)}
-	if source := nativeOf(target.Source); source != nil && (source.dialect.kind == kindMindSpeed) == (k == kindMindSpeed) {
+	if source != nil && (source.dialect.kind == kindMindSpeed) == (k == kindMindSpeed) {
 		p.inherit(source.args)
 		if target.Reshard && source.dialect.kind == k {
 			kept = source
@@ -63,7 +64,7 @@ func newPlan(k kind, m *model.Model, target layouts.Target) (*plan, error) {
 	if ceilDiv(p.vocabRows, p.grid.tp)*(p.grid.tp-1) >= p.vocabRows {
 		return nil, fmt.Errorf("--tp %d leaves a rank none of %d tokens; pad them with --vocab-multiple 1", p.grid.tp, p.vocabRows)
 	}
-	p.warnings = slices.Concat(losses, p.arch.differences(k), p.caveats())
+	p.warnings = append(p.arch.differences(k), p.caveats()...)
 	p.describe(target.Dialect.Impl != "" || target.Dialect.Experts != "")
 	return p, nil
 }
@@ -237,6 +238,7 @@ func (p *plan) flagsText() []byte {
 		caveat{d.kind != kindDist, "The loader may list missing _extra_state keys, which hold no weights. Any other missing key is a fault."},
 		caveat{d.kind == kindMindSpeed, "Add --finetune, since there is no optimizer state, and the --spec of the model's own MindSpeed script."},
 		caveat{d.kind != kindMindSpeed, "For release 0.13 leave out --padded-vocab-size: it pads the tokenizer's size, which must then give the same number."},
+		caveat{d.kind != kindMindSpeed && p.arch.attention.IsLatent(), "That release has no --rope-type either, and takes YaRN's original length from --max-position-embeddings."},
 		caveat{p.grid.tp > 1, "To train, add --sequence-parallel."},
 		caveat{p.arch.VocabPadded, "The true vocabulary is not known: --vocab-size counts padding rows too."},
 		caveat{len(p.arch.MTP) > 0 && d.kind == kindTorch, "The MTP layer is named " + d.mtpModule + "; release 0.20 wants " + mtpModelLayer + " and 0.13 " + mtpTransformerLayer + "."},

@@ -14,6 +14,7 @@ import (
 	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/megatron"
+	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify"
 )
@@ -212,6 +213,24 @@ func TestWhatTheCheckpointRecordsWinsButForItsTrainingLength(t *testing.T) {
 		t.Errorf("%+v with %d positions", layer, c.Model.Spec.MaxPositions)
 	}
 	wantText(t, fmt.Sprint(c.Warnings), "rope_theta as 500", "num_experts_per_tok as 2", "rope_scaling")
+}
+
+func TestYaRNAsEachReleaseRanIt(t *testing.T) {
+	for knowsRopeType, positions := range map[bool]int{true: 4096, false: 64} {
+		dir := fixtures.Copy(t, "megatron/deepseek_v3-torch-tp2-pp2-ep2-etp1-uneven-grouped")
+		editTorch(rankFiles(dir)[0], func(root *pickle.Dict) {
+			args := argsIn(root)
+			args.Set("rotary_scaling_factor", 40.0)
+			args.Set("mscale_all_dim", 1.0)
+			if args.Delete("rope_type"); knowsRopeType {
+				args.Set("rope_type", nil)
+			}
+		})
+		want := model.RopeScaling{Kind: "yarn", Factor: 40, OriginalPositions: positions, BetaFast: 32, BetaSlow: 1, Mscale: 1, MscaleAllDim: 1, Truncate: true}
+		if got := open(t, dir, "").Model.Spec.Layers[0].Attention.Rope.Scaling; got != want {
+			t.Errorf("%+v; want %+v", got, want)
+		}
+	}
 }
 
 func TestConfigOfAnotherModel(t *testing.T) {

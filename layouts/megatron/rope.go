@@ -79,7 +79,11 @@ func (a *args) rope(dim int) model.Rope {
 	case mindSpeed != "":
 		a.reject(mindSpeedScalingKey, "yarn or None")
 	case latent && a.text("rope_type", "yarn") == "yarn":
-		r.Scaling = a.yarn(latentYarn).scaling()
+		y := a.yarn(latentYarn)
+		if !a.knows("rope_type") { // release 0.13 has no separate original length
+			y.positions = a.size(keyPositions, y.positions, maxLength)
+		}
+		r.Scaling = y.scaling()
 	case !latent && positions == "yarn":
 		r.Scaling = a.yarn(groupedYarn).scaling()
 	case !latent && a.on("use_rope_scaling"):
