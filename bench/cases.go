@@ -69,7 +69,7 @@ var cases = []benchCase{
 	{"64MiB:hf:megatron", fromHF, toMegatron + " --max-memory 64MiB", 0, ""},
 	{"megatron:hf", fromMegatron, toHF, copying, ""},
 	{"megatron:dist", fromMegatron, toDist, copying, ""},
-	{"megatron:megatron", fromMegatron, "reshard --tp 1 --pp 1 --ep 8 --etp 1", copying, ""},
+	{"megatron:megatron", fromMegatron, "reshard --tp 4 --pp 1 --ep 4 --etp 1", copying, ""},
 	{"megatron:tp8", fromMegatron, "reshard --tp 8 --etp 8 --ep 1", copying, ""},
 	{"dist:hf", fromDist, toHF, copying, ""},
 	{"dist:megatron", fromDist, toMegatron, copying, ""},

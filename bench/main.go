@@ -95,6 +95,7 @@ func run(ctx context.Context, o options, out io.Writer) error {
 		if ctx.Err() != nil {
 			return ctx.Err()
 		} else if err != nil {
+			printRow(out, c.name, "failed")
 			failures = append(failures, fmt.Errorf("%s: %w", c.name, err))
 			continue
 		}
