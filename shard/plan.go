@@ -80,24 +80,25 @@ type planBuilder struct {
 }
 
 func (b *planBuilder) add(t Tensor, at target) error {
-	dtype, err := b.values.DType(t.Expr)
-	switch {
-	case err != nil:
-		return err
-	case !t.Shape.Equal(t.Expr.shape):
-		return fmt.Errorf("shape %v, but its placement has shape %v", t.Shape, t.Expr.shape)
-	case t.DType == 0 || dtype != 0 && !t.DType.Holds(dtype):
-		return fmt.Errorf("dtype %v cannot hold its %v values", t.DType, dtype)
+	if t.Expr.err == nil && (t.DType == 0 || !t.Shape.Equal(t.Expr.shape)) {
+		return fmt.Errorf("%v of shape %v, but its placement has shape %v", t.DType, t.Shape, t.Expr.shape)
 	}
 	// The operators cut a tensor into disjoint pieces, so the right count means that each element has one.
 	elements := 0
-	err = t.Expr.pieces(tensor.Whole(t.Shape), t.Shape.Strides(), func(p piece) error {
-		elements += p.box.Size.Elements()
-		if p.param != nil {
-			at.piece = p
-			f := b.flow(p.param)
-			f.targets = append(f.targets, at)
+	err := t.Expr.pieces(tensor.Whole(t.Shape), t.Shape.Strides(), func(p piece) error {
+		if elements += p.box.Size.Elements(); p.param == nil {
+			return nil
 		}
+		value, err := b.values.checked(p.param)
+		if err != nil {
+			return err
+		}
+		if !t.DType.Holds(value.DType()) {
+			return fmt.Errorf("%v cannot hold the %v values of %s", t.DType, value.DType(), p.param.name)
+		}
+		at.piece = p
+		f := b.flow(p.param)
+		f.targets = append(f.targets, at)
 		return nil
 	})
 	if err == nil && elements != t.Shape.Elements() {

@@ -27,6 +27,18 @@ func (vs Values) of(p *param) Value {
 	return vs[p.name]
 }
 
+// checked returns a parameter's value if it has the shape that the expression assumes.
+func (vs Values) checked(p *param) (Value, error) {
+	v := vs.of(p)
+	if v == nil {
+		return nil, fmt.Errorf("the model has no %s", p.name)
+	}
+	if !v.Shape().Equal(p.shape) {
+		return nil, fmt.Errorf("%s: shape %v, want %v", p.name, v.Shape(), p.shape)
+	}
+	return v, nil
+}
+
 // Load reads the whole of a small value into memory, as dtype.
 func Load(v Value, dtype tensor.DType) (tensor.Block, error) {
 	block := tensor.NewBlock(dtype, v.Shape())
@@ -38,13 +50,12 @@ func Load(v Value, dtype tensor.DType) (tensor.Block, error) {
 func (vs Values) DType(e Expr) (tensor.DType, error) {
 	dtype, err := tensor.DType(0), e.err
 	e.params(func(p *param) {
-		v := vs.of(p)
+		var v Value
+		if err == nil {
+			v, err = vs.checked(p)
+		}
 		switch {
 		case err != nil:
-		case v == nil:
-			err = fmt.Errorf("the model has no %s", p.name)
-		case !v.Shape().Equal(p.shape):
-			err = fmt.Errorf("%s: shape %v, want %v", p.name, v.Shape(), p.shape)
 		case dtype == 0 || v.DType().Holds(dtype):
 			dtype = v.DType()
 		case dtype.Holds(v.DType()):

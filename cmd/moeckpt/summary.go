@@ -39,7 +39,7 @@ func writeSummary(w io.Writer, s *moeckpt.Summary) error {
 		t.row("staged", size)
 	case s.Part != "":
 		t.row("part "+s.Part, fmt.Sprintf("wrote %s %s; %s", units.Bytes(s.Written), speed, partState(s)))
-	case s.Written == 0:
+	case s.Written == 0: // only holes, or all of it by an earlier run
 		t.row("complete", size)
 	default:
 		t.row("wrote", size+" "+speed)
