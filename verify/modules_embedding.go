@@ -26,14 +26,12 @@ func (e *VocabEmbedding) forward(in moduleInput) (moduleOutput, error) {
 	}
 	out := newTokenRows(len(in.ids), hidden)
 	for r, rank := range e.Ranks {
-		for token, id := range in.ids {
-			err := addRow(out[token], rank.Words, id-r*rows)
-			if err == nil && e.Positions != "" {
-				err = addRow(out[token][r*rank.Positions.Len(1):], rank.Positions, in.positions[token])
-			}
-			if err != nil {
-				return moduleOutput{}, err
-			}
+		err := lookUp(out, 0, rank.Words, in.ids, r*rows)
+		if err == nil && e.Positions != "" {
+			err = lookUp(out, r*rank.Positions.Len(1), rank.Positions, in.positions, 0)
+		}
+		if err != nil {
+			return moduleOutput{}, err
 		}
 	}
 	return moduleOutput{result: out}, nil
@@ -55,12 +53,27 @@ func (e *VocabEmbedding) checkShapes(rows, hidden, lastPosition int) error {
 	return nil
 }
 
-// addRow is a masked lookup: it adds nothing if the table has no such row.
-func addRow(dst []float64, table Weight, row int) error {
-	if row < 0 || row >= table.Len(0) {
-		return nil
+// lookUp adds row id-offset of a table to each token's row of dst, from a column on. It adds nothing
+// if the table has no such row. Consecutive ids share one read.
+func lookUp(dst tokenRows, column int, table Weight, ids []int, offset int) error {
+	width := table.Len(1)
+	for token, rows := 0, 0; token < len(ids); token += rows {
+		first := ids[token] - offset
+		if rows = 1; first < 0 || first >= table.Len(0) {
+			continue
+		}
+		for token+rows < len(ids) && ids[token+rows] == ids[token]+rows && first+rows < table.Len(0) {
+			rows++
+		}
+		values, err := hostFloats(table.Narrow(0, first, rows))
+		if err != nil {
+			return err
+		}
+		for row := range rows {
+			addFloats(dst[token+row][column:], values[row*width:][:width])
+		}
 	}
-	return addInto(dst, table.Select(0, row))
+	return nil
 }
 
 func (e *VocabEmbedding) unsharded(values shard.Values, _ int, _ *rand.Rand) (moduleFunc, iter.Seq[moduleInput], error) {
@@ -71,7 +84,7 @@ func (e *VocabEmbedding) unsharded(values shard.Values, _ int, _ *rand.Rand) (mo
 
 // everyID yields batches that use every word and every position.
 func everyID(words, positions int) iter.Seq[moduleInput] {
-	const batch = 256
+	const batch = 32
 	return func(yield func(moduleInput) bool) {
 		for first, count := 0, max(words, positions); first < count; first += batch {
 			var in moduleInput
@@ -102,11 +115,8 @@ func (e *Embedding2D) forward(in moduleInput) (moduleOutput, error) {
 	for replica := range len(offsets) * b {
 		i, column := replica/b, replica%b*width
 		for _, part := range e.Parts {
-			table := part.Select(0, replica)
-			for token, id := range in.ids {
-				if err := addRow(out[token][column:], table, id-offsets[i]); err != nil {
-					return moduleOutput{}, err
-				}
+			if err := lookUp(out, column, part.Select(0, replica), in.ids, offsets[i]); err != nil {
+				return moduleOutput{}, err
 			}
 			column += part.Len(2)
 		}
@@ -139,7 +149,7 @@ func (e *Embedding2D) readOffsets() ([]int, error) {
 }
 
 // layerNorm normalises x in place. Each of the ranks holds an equal run of columns, and a row of
-// weight and bias. They add up their sums for the mean, and again for the variance.
+// weight and bias.
 func layerNorm(x tokenRows, weight, bias Weight, ranks int) error {
 	scales, err := hostFloats(weight)
 	if err != nil {
@@ -150,23 +160,26 @@ func layerNorm(x tokenRows, weight, bias Weight, ranks int) error {
 		return err
 	}
 	for _, row := range x {
-		allReduceMean := func(f func(float64) float64) (mean float64) {
-			for columns := range slices.Chunk(row, len(row)/ranks) {
-				sum := 0.0
-				for _, value := range columns {
-					sum += f(value)
-				}
-				mean += sum / float64(len(row))
-			}
-			return mean
-		}
-		mean := allReduceMean(func(value float64) float64 { return value })
-		deviation := math.Sqrt(allReduceMean(func(value float64) float64 { return (value - mean) * (value - mean) }) + layerNormEps)
+		mean, _ := reducedMoments(row, ranks, 0)
+		_, variance := reducedMoments(row, ranks, mean)
+		scale := 1 / math.Sqrt(variance+layerNormEps)
 		for i, value := range row {
-			row[i] = (value-mean)/deviation*float64(scales[i]) + float64(shifts[i])
+			row[i] = (value-mean)*scale*float64(scales[i]) + float64(shifts[i])
 		}
 	}
 	return nil
+}
+
+// reducedMoments returns the mean and the mean square of row-centre, as an all-reduce of each rank's sums.
+func reducedMoments(row []float64, ranks int, centre float64) (mean, meanSquare float64) {
+	for columns := range slices.Chunk(row, len(row)/ranks) {
+		var sum, squares float64
+		for _, value := range columns {
+			sum, squares = sum+(value-centre), squares+(value-centre)*(value-centre)
+		}
+		mean, meanSquare = mean+sum/float64(len(row)), meanSquare+squares/float64(len(row))
+	}
+	return mean, meanSquare
 }
 
 func (e *Embedding2D) unsharded(values shard.Values, _ int, _ *rand.Rand) (moduleFunc, iter.Seq[moduleInput], error) {

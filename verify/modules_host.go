@@ -78,13 +78,11 @@ func hostFloats(w Weight) ([]float32, error) {
 	return kernels.Floats(block), nil
 }
 
-// addInto adds a vector to the start of dst.
-func addInto(dst []float64, vector Weight) error {
-	values, err := hostFloats(vector)
+// addFloats adds values to the start of dst.
+func addFloats(dst []float64, values []float32) {
 	for i, value := range values {
 		dst[i] += float64(value)
 	}
-	return err
 }
 
 // hostLinear returns x times the transpose of w, plus the bias if there is one. It reads w in bands.
@@ -99,11 +97,12 @@ func hostLinear(x tokenRows, w, bias Weight, what string) (tokenRows, error) {
 		if err := needShape(bias, "the bias of "+what, out); err != nil {
 			return nil, err
 		}
-		if err := addInto(y[0], bias); err != nil {
+		values, err := hostFloats(bias)
+		if err != nil {
 			return nil, err
 		}
-		for _, row := range y[1:] {
-			copy(row, y[0])
+		for _, row := range y {
+			addFloats(row, values)
 		}
 	}
 	band := max(bandElements/max(in, 1), 1)

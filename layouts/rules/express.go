@@ -52,7 +52,7 @@ func newSteps(g *group, sizes grid, p *params, dimensions int) (s *steps, err er
 		s.deals = append(s.deals, d)
 	}
 	if g.chunks != nil {
-		s.chunkAxis = index(g.rule.chunkAxis())
+		s.chunkAxis = index(g.chunkAxis())
 	}
 	if g.cutRatio != nil {
 		s.cutAxis = index(g.cutAxis)

@@ -58,7 +58,7 @@ func (r route) try(t testing.TB, src string) (string, error) {
 	dst := filepath.Join(t.TempDir(), "out")
 	options := moeckpt.ConvertOptions{To: r.to, Grid: r.grid}
 	options.NoSync = true
-	options.From, options.Config, options.OpenOptions.Set = r.from, r.config, r.set
+	options.From, options.Config, options.Set = r.from, r.config, r.set
 	run := moeckpt.Convert
 	if r.to == "" {
 		run = moeckpt.Reshard
