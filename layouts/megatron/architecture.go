@@ -85,8 +85,9 @@ func (arch *architecture) check(k kind) error {
 	}
 	a, m := &arch.attention, &arch.moe
 	biased := a.OutBias || m.Bias || m.Router.LogitBias
+	allBiased := a.QKVBias && a.OutBias && m.Bias && m.Router.LogitBias
 	switch {
-	case biased && !(a.QKVBias && a.OutBias && m.Bias && m.Router.LogitBias), a.IsLatent() && a.QKVBias:
+	case biased && !allBiased, a.IsLatent() && a.QKVBias:
 		return errors.New("it has biases on some linear layers only, and those can be on all of them or on grouped-query QKV alone")
 	case (arch.dense > 0 || m.Shared > 0) && (biased || m.Activation.Kind != model.SwiGLU):
 		return errors.New("its dense or shared MLPs differ from its experts in activation or biases")

@@ -2,8 +2,10 @@ package megatron
 
 import (
 	"fmt"
+	"maps"
 	"math"
 	"regexp"
+	"slices"
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
 )
@@ -15,6 +17,9 @@ const (
 	maxExperts = 1 << 19 // in all layers together
 	maxSize    = 1 << 24
 	maxLength  = 1 << 40
+	maxArgs    = 1 << 12
+	// One arg, and all together, are copied only up to this many items. Blends of data sets are the largest.
+	maxArgItems, maxAllItems = 1 << 13, 1 << 16
 )
 
 // args are the settings that a checkpoint records. None and absence mean the same. The first value
@@ -28,6 +33,9 @@ type args struct {
 func newArgs(file string, namespace any) *args {
 	a := &args{file: file, values: map[string]any{}}
 	if dict, _ := pickle.AsDict(namespace); dict != nil {
+		if len(dict.Entries) > maxArgs {
+			a.failf("%d args; the limit is %d", len(dict.Entries), maxArgs)
+		}
 		for _, entry := range dict.Entries {
 			if key, ok := entry.Key.(string); ok {
 				a.values[key] = entry.Value
@@ -148,15 +156,29 @@ func show(value any) string {
 	return "a list or an object"
 }
 
-// isPlain reports whether a value is small and loads in any release without calling anything.
-// Enums do not: their classes come and go.
+// plain returns the args that are small and load without calling anything. Another release may not
+// know an enum's class, and a hostile object must not pass through us.
+func (a *args) plain() map[string]any {
+	kept, left := map[string]any{}, maxAllItems
+	for _, key := range slices.Sorted(maps.Keys(a.values)) {
+		allowed := min(left, maxArgItems)
+		if budget := allowed; isPlain(a.values[key], &budget) {
+			kept[key], left = a.values[key], left-(allowed-budget)
+		}
+	}
+	return kept
+}
+
 func isPlain(value any, budget *int) bool {
 	if *budget--; *budget < 0 {
 		return false
 	}
 	switch v := value.(type) {
-	case nil, bool, int, float64, string:
+	case nil, bool, int, float64:
 		return true
+	case string:
+		*budget -= len(v) / 64
+		return *budget >= 0
 	case pickle.Global:
 		return v.Module == "torch" && dtypeName.MatchString(v.Name)
 	case *pickle.Dict:

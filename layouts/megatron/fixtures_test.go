@@ -94,7 +94,7 @@ func TestArgsAloneGiveTheArchitectureOrSayWhatTheyLack(t *testing.T) {
 		if !slices.Equal(got.Unknown, unknown) {
 			t.Errorf("unknown: %v; want %v", got.Unknown, unknown)
 		}
-		_, _, err := tryConvert(t, f.path, options{To: "hf"})
+		_, err := tryConvert(t, f.path, options{To: "hf"})
 		if len(unknown) > 0 {
 			wantError(t, err, unknown[0], "--config")
 		} else if err != nil || !got.Spec.Equal(want.Spec) {

@@ -59,18 +59,18 @@ func variant(t *testing.T, family string, changes map[string]any) string {
 }
 
 // tryConvert reshards if no layout is named.
-func tryConvert(t *testing.T, src string, o options) (string, *moeckpt.Summary, error) {
+func tryConvert(t *testing.T, src string, o options) (string, error) {
 	dst, convert := filepath.Join(t.TempDir(), "out"), moeckpt.Convert
 	if o.NoSync = true; o.To == "" {
 		convert = moeckpt.Reshard
 	}
-	summary, err := convert(t.Context(), src, dst, o)
-	return dst, summary, err
+	_, err := convert(t.Context(), src, dst, o)
+	return dst, err
 }
 
 func convert(t *testing.T, src string, o options) string {
 	t.Helper()
-	dst, _, err := tryConvert(t, src, o)
+	dst, err := tryConvert(t, src, o)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -23,6 +23,7 @@ const (
 var (
 	rankDirName      = regexp.MustCompile(`^mp_rank_\d+(_\d+){0,2}$`)
 	iterationDirName = regexp.MustCompile(`^(iter_\d+|release)$`)
+	tokenizerName    = regexp.MustCompile(`^(tokeniz|special_tokens|added_tokens|vocab|merges|chat_template).*\.\w+$`)
 )
 
 // iteration returns what we write in the tracker file, and the directory that it selects. A release
@@ -91,4 +92,16 @@ func namesIn(dir layouts.Dir, pattern *regexp.Regexp) (names []string) {
 		}
 	}
 	return names
+}
+
+// tokenizerFiles returns the tokenizer that newer releases save beside the weights.
+func tokenizerFiles(dir layouts.Dir) (assets []layouts.Asset, err error) {
+	for _, name := range namesIn(dir, tokenizerName) {
+		file, err := dir.Open(name)
+		if err != nil {
+			return nil, err
+		}
+		assets = append(assets, layouts.Asset{Path: name, File: file})
+	}
+	return assets, nil
 }

@@ -64,10 +64,17 @@ func (l *layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints)
 	if err != nil {
 		return nil, err
 	}
+	var c *layouts.Checkpoint
 	if isDist(iteration) {
-		return l.openDist(iteration, hints)
+		c, err = l.openDist(iteration, hints)
+	} else {
+		c, err = l.openTorch(ctx, iteration, hints)
 	}
-	return l.openTorch(ctx, iteration, hints)
+	if err != nil {
+		return nil, err
+	}
+	c.Assets, err = tokenizerFiles(iteration.Sub("tokenizer"))
+	return c, err
 }
 
 func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, error) {

@@ -27,7 +27,7 @@ func (a *args) fromMindSpeedConverter() bool {
 func (a *args) converterSpec() (*model.Spec, error) {
 	// The converter drops nulls, of which only this one differs from the key's default.
 	values := map[string]any{"q_lora_rank": nil}
-	for key, value := range a.values {
+	for key, value := range a.plain() {
 		if plain, ok := toJSON(value, true); ok && !slices.Contains(overwrittenByConverter, key) {
 			values[key] = plain
 		}

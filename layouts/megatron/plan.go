@@ -3,8 +3,6 @@ package megatron
 import (
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
@@ -12,9 +10,6 @@ import (
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
 )
-
-// maxArgItems bounds the size of one inherited arg. Blends of data sets are the largest.
-const maxArgItems = 1 << 13
 
 // A plan is everything decided about a checkpoint before its files are laid out.
 type plan struct {
@@ -45,7 +40,7 @@ func newPlan(k kind, m *model.Model, target layouts.Target) (*plan, error) {
 
 	kept := &native{dialect: defaultDialect(k)}
 	if source != nil && (source.dialect.kind == kindMindSpeed) == (k == kindMindSpeed) {
-		p.inherit(source.args)
+		p.inherited = source.args.plain()
 		if target.Reshard && source.dialect.kind == k {
 			kept = source
 		}
@@ -96,16 +91,6 @@ func nativeOf(source *layouts.Checkpoint) *native {
 	}
 	found, _ := source.Native.(*native)
 	return found
-}
-
-// inherit keeps the source's args, but for objects: another release may not know their classes,
-// and a hostile one must not pass through us.
-func (p *plan) inherit(source *args) {
-	p.inherited = maps.Clone(source.values)
-	maps.DeleteFunc(p.inherited, func(_ string, value any) bool {
-		budget := maxArgItems
-		return !isPlain(value, &budget)
-	})
 }
 
 // caveats lists what stands between this dialect and a run.
@@ -223,33 +208,4 @@ func (p *plan) common() *pickle.Dict {
 	root.Add("checkpoint_version", checkpointVersion)
 	root.Add("iteration", pick(p.dialect.kind == kindMindSpeed, 1, 0))
 	return root
-}
-
-// flagsText returns the file of flags. Nothing in it comes from the source but numbers and quoted names.
-func (p *plan) flagsText() []byte {
-	d := p.dialect
-	comments := slices.Concat([]string{
-		"The flags with which " + d.kind.framework() + " loads this checkpoint. Split them as a shell would:",
-		"    grep -v '^#' " + flagsFile + " | xargs torchrun ... pretrain_gpt.py --load THIS_DIRECTORY ...",
-		"The weights are " + torchDType(p.dtype()) + ". Precision, tokenizer, data and optimizer flags are yours to add.",
-	}, applying(
-		caveat{d.kind == kindDist, "Any grid loads it."},
-		caveat{d.kind != kindDist, "Keep the grid, --transformer-impl and --moe-grouped-gemm: where names do not match, the loader keeps random weights."},
-		caveat{d.kind != kindDist, "The loader may list missing _extra_state keys, which hold no weights. Any other missing key is a fault."},
-		caveat{d.kind == kindMindSpeed, "Add --finetune, since there is no optimizer state, and the --spec of the model's own MindSpeed script."},
-		caveat{d.kind != kindMindSpeed, "For release 0.13 leave out --padded-vocab-size: it pads the tokenizer's size, which must then give the same number."},
-		caveat{d.kind != kindMindSpeed && p.arch.attention.IsLatent(), "That release has no --rope-type either, and takes YaRN's original length from --max-position-embeddings."},
-		caveat{p.grid.tp > 1, "To train, add --sequence-parallel."},
-		caveat{p.arch.VocabPadded, "The true vocabulary is not known: --vocab-size counts padding rows too."},
-		caveat{len(p.arch.MTP) > 0 && d.kind == kindTorch, "The MTP layer is named " + d.mtpModule + "; release 0.20 wants " + mtpModelLayer + " and 0.13 " + mtpTransformerLayer + "."},
-	))
-	for _, warning := range p.warnings {
-		comments = append(comments, "Note: "+warning+".")
-	}
-	var text strings.Builder
-	for _, comment := range comments {
-		fmt.Fprintln(&text, "#", strings.Map(func(r rune) rune { return pick(r < ' ', ' ', r) }, comment))
-	}
-	fmt.Fprintln(&text, strings.Join(p.settings.flags, "\n"))
-	return []byte(text.String())
 }

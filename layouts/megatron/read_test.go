@@ -146,6 +146,13 @@ func TestNoArgCausesAPanic(t *testing.T) {
 	}
 }
 
+func TestSavedTokenizerIsExported(t *testing.T) {
+	dir := fixtures.Copy(t, dist)
+	check(os.MkdirAll(filepath.Join(dir, iteration, "tokenizer"), 0o755))
+	write(dir, iteration+"/tokenizer/tokenizer.json", `{"model": 1}`)
+	wantText(t, string(must(os.ReadFile(filepath.Join(convert(t, dir, options{To: "hf"}), "tokenizer.json")))), `{"model": 1}`)
+}
+
 func TestBuffersAreDroppedByRule(t *testing.T) {
 	dir := fixtures.Copy(t, oneRank)
 	const name = "decoder.layers.0.self_attention.rotary_emb.inv_freq"
@@ -185,7 +192,7 @@ func TestTiedCopies(t *testing.T) {
 				head.Data[0] ^= 1
 			}
 		})
-		if _, _, err := tryConvert(t, out, options{To: "hf"}); pp > 1 {
+		if _, err := tryConvert(t, out, options{To: "hf"}); pp > 1 {
 			wantError(t, err, "replicas disagree", "output_layer.weight")
 		}
 	}

@@ -31,6 +31,7 @@ var inexpressible = []struct {
 		"heterogeneous_layers_config_encoded_json", "n_hash_layers", "mtp_use_repeated_layer",
 	}},
 	{"another activation function", []string{"squared_relu", "geglu"}},
+	{"groups of experts that follow the grid", []string{"moe_router_topk_limited_devices"}},
 	{"experts that work in a latent space", []string{"moe_latent_size"}},
 	{"scaled embeddings or logits", []string{"use_mup", "scale_emb", "scale_depth", "dim_model_base", "output_multiplier_scale", "output_logit_softcapping"}},
 	{"another order of layers in the pipeline", []string{"noop_layers", "schedules_method", "encoder_pipeline_model_parallel_size"}},
@@ -146,6 +147,9 @@ func (a *args) attention(hidden int, stored stateDicts) model.Attention {
 // window counts the token itself, which Megatron's (left, right) does not.
 func (a *args) window() int {
 	if !a.on("window_size") {
+		if a.on("sliding_window") && !a.knows("qkv_type") { // MindSpeed's flag, not a config's key
+			a.reject("sliding_window", "None; moeckpt reads a window from window_size only")
+		}
 		return 0
 	}
 	sides, _ := pickle.AsInts(a.values["window_size"])
@@ -206,13 +210,13 @@ func (a *args) router(experts int) model.Router {
 	default:
 		a.reject("moe_router_score_function", "softmax or sigmoid")
 	}
-	// Most kinds of load balancing only add a loss, and a list of them can hold no others.
+	// Some kinds of load balancing change the routing. A list of kinds can hold only losses.
 	balancing, _ := a.values["moe_router_load_balancing_type"].(string)
 	if balancing == softmaxTopK {
 		r.Sigmoid, r.Renormalise = false, a.on("norm_topk_prob")
 		return r
 	}
-	if slices.Contains([]string{"sinkhorn", "group_limited_greedy", "pai_megatron_aux_loss", "sparsemixer_topk"}, balancing) {
+	if !slices.Contains([]string{"", "none", "aux_loss", "seq_aux_loss", "global_aux_loss"}, balancing) {
 		a.reject("moe_router_load_balancing_type", "one that leaves the choice of experts alone, such as aux_loss")
 	}
 	groups := a.size("moe_router_num_groups", 0, experts)

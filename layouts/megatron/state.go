@@ -94,9 +94,8 @@ func checkWeight(where string, info tensor.Info) error {
 	return nil
 }
 
-// tensorBytes adds up the tensors anywhere inside a value.
-func tensorBytes(value any) (total int64) {
-	seen := map[any]bool{}
+// tensorBytes adds up the tensors inside a value, but for those in containers already seen.
+func tensorBytes(value any, seen map[any]bool) (total int64) {
 	for queue := []any{value}; len(queue) > 0; queue = queue[1:] {
 		identity, inside := queue[0], []any(nil)
 		switch v := queue[0].(type) {
@@ -109,7 +108,8 @@ func tensorBytes(value any) (total int64) {
 		case *pickle.List:
 			inside = v.Items
 		case *pickle.Dict, *pickle.Object:
-			if dict, _ := pickle.AsDict(v); dict != nil && !seen[v] {
+			if dict, _ := pickle.AsDict(v); dict != nil && !seen[dict] {
+				identity = dict
 				for _, entry := range dict.Entries {
 					inside = append(inside, entry.Value)
 				}

@@ -1,38 +1,21 @@
 package megatron
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"path"
 	"slices"
-	"strconv"
 	"strings"
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/shard"
-	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // parallelOpens is above the core count, since on network file systems opening is mostly waiting.
 const parallelOpens = 16
-
-// A savedRank is one mp_rank_* directory.
-type savedRank struct {
-	rank
-	stage     int
-	directory string
-
-	file      string
-	iteration int
-	chunks    stateDicts // one for each virtual stage
-	tensors   []tensor.View
-	omitted   []layouts.Omission
-}
 
 func (l *layout) openTorch(ctx context.Context, dir layouts.Dir, hints layouts.Hints) (*layouts.Checkpoint, error) {
 	directories := namesIn(dir, rankDirName)
@@ -137,94 +120,6 @@ func readRanks(ctx context.Context, dir layouts.Dir, saved []*savedRank) error {
 		}
 	}
 	return nil
-}
-
-func (r *savedRank) read(dir layouts.Dir) error {
-	file, root, err := readTorchFile(dir, path.Join(r.directory, rankFile))
-	if err != nil {
-		return err
-	}
-	r.file = file
-	r.iteration, _ = pickle.Get[int](root, "iteration")
-	top, _ := pickle.AsDict(root)
-	rest := top.Clone()
-	if state, ok := top.Get("model"); ok {
-		rest.Delete("model")
-		err = r.addChunk(state)
-	} else {
-		for v := 0; err == nil && v < maxLayers; v++ {
-			key := "model" + strconv.Itoa(v)
-			if state, ok = top.Get(key); !ok {
-				break
-			}
-			rest.Delete(key)
-			err = r.addChunk(state)
-		}
-	}
-	if err != nil {
-		return err
-	}
-	if len(r.chunks) == 0 {
-		return fmt.Errorf("%s: it has neither \"model\" nor \"model0\", so it holds no weights", file)
-	}
-	r.omitState(rest)
-	return r.omitFiles(dir)
-}
-
-func (r *savedRank) addChunk(value any) error {
-	dict, _ := pickle.AsDict(value)
-	if dict == nil {
-		return fmt.Errorf("%s: the model is %s; want a state dict", r.file, show(value))
-	}
-	state := stateDict{}
-	for _, entry := range dict.Entries {
-		name, _ := entry.Key.(string)
-		view, isTensor := entry.Value.(tensor.View)
-		switch rule := omissionRule(name); {
-		case rule != "" && isTensor && view.Size() > 0:
-			r.omit(rule, name, view.Size())
-		case rule != "" || entry.Value == nil:
-		case isTensor && view.Shape.Elements() == 0: // TE's stand-in for a bias that is switched off
-		case !isTensor:
-			return fmt.Errorf("%s: %q is not a tensor; moeckpt reads the checkpoints of Megatron Core's GPTModel", r.file, name)
-		case state[name] != nil:
-			return fmt.Errorf("%s: %s is stored twice", r.file, name)
-		default:
-			view.Name = name
-			if err := checkWeight(r.file, view.Info); err != nil {
-				return err
-			}
-			state[name], r.tensors = shard.StoredView(view), append(r.tensors, view)
-		}
-	}
-	r.chunks = append(r.chunks, state)
-	return nil
-}
-
-func (r *savedRank) omit(rule, name string, bytes int64) {
-	r.omitted = append(r.omitted, omission(rule, r.directory+"/"+name, bytes))
-}
-
-// omitState accounts for what the file holds beside the weights.
-func (r *savedRank) omitState(rest *pickle.Dict) {
-	for _, entry := range rest.Entries {
-		key, _ := entry.Key.(string)
-		if rule, bytes := omissionRule(key), tensorBytes(entry.Value); entry.Value != nil && (rule != "" || bytes > 0) {
-			r.omit(cmp.Or(rule, ruleTraining), rankFile+": "+key, bytes)
-		}
-	}
-}
-
-// omitFiles accounts for the rank's other files, such as the distributed optimizer's.
-func (r *savedRank) omitFiles(dir layouts.Dir) error {
-	entries, err := dir.List(r.directory)
-	for _, entry := range entries {
-		if info, err := dir.Stat(path.Join(r.directory, entry.Name())); err == nil && entry.Name() != rankFile && info.Mode().IsRegular() {
-			rule := pick(strings.Contains(entry.Name(), "optim"), ruleOptimizer, ruleTraining)
-			r.omit(rule, entry.Name(), info.Size())
-		}
-	}
-	return err
 }
 
 // countLayers returns how many layers a state dict numbers. They restart at 0 in each.

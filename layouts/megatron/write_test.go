@@ -214,7 +214,7 @@ func TestRefusals(t *testing.T) {
 			if c.changes != nil {
 				source = variant(t, c.family, c.changes)
 			}
-			_, _, err := tryConvert(t, source, c.options)
+			_, err := tryConvert(t, source, c.options)
 			wantError(t, err, c.says)
 		})
 	}
