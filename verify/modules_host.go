@@ -71,11 +71,8 @@ func wholeWeight(values shard.Values, name string) Weight {
 }
 
 func hostFloats(w Weight) ([]float32, error) {
-	block, err := shard.Load(w, tensor.F32)
-	if err != nil {
-		return nil, err
-	}
-	return kernels.Floats(block), nil
+	values := make([]float32, w.Shape().Elements())
+	return values, w.Read(tensor.Whole(w.Shape()), kernels.FloatBlock(values, w.Shape()))
 }
 
 // addFloats adds values to the start of dst.

@@ -48,11 +48,12 @@ type member struct {
 	isOffset     bool // only of a stored tensor: part then counts the rule's splits
 }
 
-// byLogicalName and byStoredName return a member of a group of its own, if the rule takes the name.
+// byLogicalName returns a member of a new group, if the rule takes the name.
 func (r *rule) byLogicalName(name string) (member, bool) {
 	return r.search(name, func(f *form) []pattern { return f.logical })
 }
 
+// byStoredName is byLogicalName for a name in a rank's file.
 func (r *rule) byStoredName(name string) (member, bool) {
 	for i, s := range r.splits {
 		if s.offset == nil {
