@@ -45,7 +45,7 @@ func Diff(ctx context.Context, a, b string, o OpenOptions) (*verify.Report, erro
 func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, error) {
 	options := verify.Options{
 		Checks: o.Checks, Tokens: o.Tokens, Seed: o.Seed, Tolerance: o.Tolerance, Expect: o.Expect, Dump: o.Dump,
-		Jobs: o.Jobs, MaxMemory: o.MaxMemory / 2, Progress: o.Progress.ofChecks(),
+		Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: o.Progress.ofChecks(),
 	}
 	if len(o.Checks) > 0 && !slices.ContainsFunc(o.Checks, func(c verify.Check) bool { return c != verify.CheckTensors }) {
 		return verifyPaths(ctx, a, b, o.OpenOptions, options)
@@ -222,6 +222,6 @@ func (c *conversion) verify(ctx context.Context, dir, dst string, device kernels
 	return verify.Run(ctx, a, b, verify.Options{
 		Device: func() (kernels.Device, error) { return device, nil },
 		Cast:   c.model.roundedTo, AllowRerouting: len(c.model.lossy) > 0 || o.AllowLossy,
-		Jobs: o.Jobs, MaxMemory: o.MaxMemory / 2, Progress: o.Progress.ofChecks(),
+		Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: o.Progress.ofChecks(),
 	})
 }

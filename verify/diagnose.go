@@ -204,8 +204,19 @@ func (p *pass) permutation(a, b MoE, failed []int) map[int]int {
 	return moved
 }
 
+// describePermutation writes runs of neighbours as ranges, since whole ranks tend to move.
 func describePermutation(moved map[int]int) string {
-	pairs := each(slices.Sorted(maps.Keys(moved)), func(_ int, e int) string { return fmt.Sprintf("%d<-%d", e, moved[e]) })
-	list := fmt.Sprint(pairs)
-	return fmt.Sprintf("%s (B's <- A's): %s", causePermuted, list[1:len(list)-1])
+	text := causePermuted + " (B's <- A's):"
+	for experts := slices.Sorted(maps.Keys(moved)); len(experts) > 0; {
+		first, n := experts[0], 1
+		for n < len(experts) && experts[n] == first+n && moved[first+n] == moved[first]+n {
+			n++
+		}
+		if experts = experts[n:]; n == 1 {
+			text += fmt.Sprintf(" %d<-%d", first, moved[first])
+		} else {
+			text += fmt.Sprintf(" %d..%d<-%d..%d", first, first+n-1, moved[first], moved[first]+n-1)
+		}
+	}
+	return text
 }

@@ -14,11 +14,8 @@ import (
 const headRows = 16384
 
 // chooseInput takes the tokens from the recording if it has any, and else from the seed.
-func (p *pass) chooseInput() (err error) {
-	if p.Expect != "" {
-		if p.expect, err = readRecording(p.Expect); err != nil {
-			return err
-		}
+func (p *pass) chooseInput() error {
+	if p.expect != nil {
 		if err := p.checkRecording(); err != nil {
 			return fmt.Errorf("%s: %w", p.Expect, err)
 		}

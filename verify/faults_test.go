@@ -60,7 +60,7 @@ var expertFaults = []fault{
 				*e, *other = *other, *e
 			}
 		}},
-	{name: "expert ranks swapped", place: "layer 1 moe expert 0, first GEMM", cause: "experts permuted (B's <- A's): 0<-4 1<-5 2<-6 3<-7 4<-0",
+	{name: "expert ranks swapped", place: "layer 1 moe expert 0, first GEMM", cause: "experts permuted (B's <- A's): 0..3<-4..7 4..7<-0..3",
 		plant: func(l *verify.Layer) {
 			for i := range l.MoE.Ranks {
 				l.MoE.Ranks[i].First = 4 - l.MoE.Ranks[i].First

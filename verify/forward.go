@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 
 	"github.com/moeckpt/moeckpt/model"
 )
@@ -42,9 +41,9 @@ type pass struct {
 	noise  []float32
 	random *rand.Rand
 	// stream is the residual stream.
-	stream       matrix
-	expect, dump *recording
-	forward      *Forward
+	stream  matrix
+	dump    *recording
+	forward *Forward
 	// diagnoses counts those made, and broken says that A's activations are no longer finite.
 	diagnoses int
 	broken    bool
@@ -66,15 +65,16 @@ func (r *run) checkForward(ctx context.Context) error {
 		return err
 	}
 	p := &pass{run: r, whole: r.runs(CheckLogits), random: rand.New(rand.NewPCG(r.Seed, 0))}
-	p.machine = &machine{Device: device, loader: newLoader(ctx, device, r.MaxMemory, r.Jobs)}
-	defer p.loader.close()
-	defer p.scope()()
+	p.machine = &machine{Device: device}
 	for _, s := range r.subjects() {
 		p.sides = append(p.sides, &side{machine: p.machine, Subject: s, spec: s.Model.Spec})
 	}
 	if err := p.chooseInput(); err != nil {
 		return err
 	}
+	p.loader = newLoader(ctx, device, p.weightBudget(), r.Jobs)
+	defer p.loader.close()
+	defer p.scope()()
 	p.forward = &Forward{Device: device.Name(), Tokens: p.tokens, Seed: r.Seed, Tolerance: r.limits.block, Layers: []LayerResult{}}
 	r.report.Forward = p.forward
 	if err := p.runSteps(); err != nil {
@@ -136,26 +136,7 @@ func (p *pass) runSteps() error {
 	return p.Sync()
 }
 
-// layerBytes returns roughly the bytes of A's weights up to the end of each layer, and then of all.
-func (p *pass) layerBytes() []int64 {
-	spec := p.spec()
-	sizes := make([]int64, len(spec.Layers)+1)
-	for param := range spec.Params() {
-		layer := param.Layer
-		if param.Role == model.Head {
-			layer = len(spec.Layers)
-		}
-		if param.Role != model.Embedding && param.Layer < len(spec.Layers) && (p.whole || param.Role.OfExpert()) {
-			sizes[layer] += 2 * int64(spec.Shape(param).Elements())
-		}
-	}
-	for i := range spec.Layers {
-		sizes[i+1] += sizes[i]
-	}
-	return sizes
-}
-
-// normal returns the first rows of one seeded table of normal numbers.
+// normal returns some rows of one seeded table of normal numbers.
 func (p *pass) normal(first, rows int) table {
 	hidden := p.spec().Hidden
 	for len(p.noise) < (first+rows)*hidden {
@@ -304,62 +285,6 @@ func (p *pass) fail(place Finding, d distance, suspects []suspect) {
 		place.Message = differsBy(d.error(), p.limits.block)
 	}
 	p.report.add(p.diagnose(place, suspects))
-}
-
-// summarise writes the checks' summaries, and lists what did not run.
-func (p *pass) summarise() {
-	if p.runs(CheckMoE) {
-		p.report.result(CheckMoE).Summary = p.moeSummary()
-	}
-	if p.whole {
-		summary := count(p.tokens, "token") + " through " + count(len(p.forward.Layers), "layer")
-		for _, b := range p.forward.Outer {
-			if b.Name == blockLogits || b.Name == blockRecordedLogits {
-				summary += fmt.Sprintf(", %s error %v", b.Name, b.Error)
-			}
-		}
-		p.report.result(CheckLogits).Summary = summary
-	} else {
-		p.forward.Unexercised = append(p.forward.Unexercised, "everything outside the MoE blocks")
-	}
-	if p.broken {
-		p.forward.Unexercised = append(p.forward.Unexercised, "everything after the first NaN or infinity")
-	}
-	for _, s := range p.sides {
-		for i := range s.spec.MTP {
-			p.forward.Unexercised = append(p.forward.Unexercised, fmt.Sprintf("layer %d (multi-token prediction)", len(s.spec.Layers)+i))
-		}
-		p.forward.Unexercised = append(p.forward.Unexercised, s.Model.Carried...)
-	}
-	slices.Sort(p.forward.Unexercised)
-	p.forward.Unexercised = slices.Compact(p.forward.Unexercised)
-}
-
-func (p *pass) moeSummary() string {
-	blocks, experts, worst := 0, 0, Measure(0)
-	for _, layer := range p.forward.Layers {
-		if n := p.spec().Layers[layer.Layer].MoE.Experts; n > 0 {
-			blocks, experts = blocks+1, experts+n
-		}
-		for _, err := range layer.Experts {
-			worst = max(worst, err)
-		}
-		for _, b := range layer.Blocks {
-			if b.Name == blockMoE || b.Name == blockRecordedMoE {
-				worst = max(worst, b.Error)
-			}
-		}
-	}
-	summary := count(experts, "expert") + " in " + count(blocks, "block")
-	if p.b != nil || p.expect != nil && len(p.expect.moe) > 0 {
-		summary += fmt.Sprint(", worst error ", worst)
-	} else {
-		summary += ", checked only for NaN and infinity"
-	}
-	if p.forward.Routing.Tokens > 0 {
-		summary += "; " + p.forward.Routing.String()
-	}
-	return summary
 }
 
 // each returns the results of f for the elements of a list.

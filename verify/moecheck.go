@@ -110,7 +110,8 @@ func (m *moePair) judge() {
 	before := len(m.report.Findings)
 	m.judgeRouter(a, b)
 	m.judgeExperts(a, b)
-	if len(a.view.Shared)+len(b.view.Shared) > 0 && !(m.AllowRerouting && len(b.view.Shared) == 0) {
+	// A framework that skips the shared experts beside zero experts is part of what AllowRerouting excuses.
+	if len(b.view.Shared) > 0 || len(a.view.Shared) > 0 && !m.AllowRerouting {
 		place := m.place
 		place.Block = blockShared
 		m.pass.judge(place, &m.result.Blocks, m.distance(a.sharedOutput, b.sharedOutput), m.suspects(sharedSuspect))
@@ -209,7 +210,7 @@ func (m *moePair) judgeRecording() {
 	distances := each(m.runs, func(_ int, r *moeRun) distance { return m.distance(want, r.output.RowRange(m.forced, rows)) })
 	place := m.place
 	place.Block = blockRecordedMoE
-	m.judgeRecorded(place, &m.result.Blocks, distances, m.limits.block)
+	m.judgeRecorded(place, &m.result.Blocks, distances, m.limits.recorded)
 
 	a := m.runs[0]
 	cold := a.Experts
@@ -242,7 +243,7 @@ func (m *moePair) warnOfTwins() {
 			}
 		}
 		if len(twins) > 0 {
-			m.report.warnf("%s: layer %d has byte-identical experts: %s", r.Subject.Name, m.result.Layer, abridged(twins))
+			m.report.warnf("%s: layer %d has byte-identical experts: %s", r.Name, m.result.Layer, abridged(twins))
 		}
 	}
 }

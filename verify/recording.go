@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
@@ -43,6 +44,17 @@ func (t table) block() tensor.Block {
 }
 
 var moeRecordName = regexp.MustCompile(`^layers\.(\d{1,6})\.moe\.(input|output|topk_ids)$`)
+
+// openRecordings comes before any check, so that a slip in a path does not cost a long run.
+func (r *run) openRecordings() (err error) {
+	if _, err := os.Stat(filepath.Dir(r.Dump) + "/"); r.Dump != "" && err != nil {
+		return fmt.Errorf("--dump %s: %w", r.Dump, err)
+	}
+	if r.Expect != "" && r.runsForward() {
+		r.expect, err = readRecording(r.Expect)
+	}
+	return err
+}
 
 func readRecording(path string) (*recording, error) {
 	tensors, err := readTensors(path)

@@ -15,6 +15,7 @@ import (
 )
 
 // compareBytes is the most that one goroutine compares at a go, so that a large tensor is shared out.
+// Its buffers take less than that.
 const compareBytes = 32 << 20
 
 // comparison is one box of two values that should be equal.
@@ -97,7 +98,7 @@ func (r *run) pairTensors() []*comparison {
 		switch {
 		case !ok:
 			r.report.add(place.at(shard.Views(got)).saying("shape %v, want %v", got.Shape(), want.Shape()))
-		case want.DType() != got.DType() && !(want.DType().IsFloat() && got.DType().IsFloat()):
+		case want.DType() != got.DType() && (!want.DType().IsFloat() || !got.DType().IsFloat()):
 			r.report.add(place.at(shard.Views(got)).saying("dtype %v, want %v", got.DType(), want.DType()))
 		default:
 			pairs = append(pairs, &comparison{finding: place, want: want, got: got, box: tensor.Whole(shape)})
@@ -147,6 +148,9 @@ func (r *run) compareAll(ctx context.Context, all []*comparison) (total int64, e
 	var done int64
 	workers, working := errgroup.WithContext(ctx)
 	workers.SetLimit(r.Jobs)
+	if r.MaxMemory > 0 {
+		workers.SetLimit(min(r.Jobs, max(1, int(r.MaxMemory/compareBytes))))
+	}
 	for _, c := range all {
 		for _, box := range c.parts() {
 			if working.Err() != nil {

@@ -61,8 +61,9 @@ type Options struct {
 	// Tokens is the length of the random input, 256 by default. Seed chooses it.
 	Tokens int
 	Seed   uint64
-	// Tolerance is the greatest relative L2 error that passes. If it is 0, a block is allowed 2e-5,
-	// and the logits that much for each layer, but 1e-4 at least.
+	// Tolerance is the greatest relative L2 error that passes. If it is 0, a block is allowed 2e-5
+	// against the other subject and 1e-4 against a recording, and the logits 2e-5 for each layer, but
+	// 1e-4 at least.
 	Tolerance float64
 	// Cast says that the second subject was rounded to this type, and widens the default tolerance
 	// to suit. Leave it unset if the cast lost nothing.
@@ -75,7 +76,8 @@ type Options struct {
 	Expect, Dump string
 	// Jobs is the number of goroutines that read; by default, one for each core.
 	Jobs int
-	// MaxMemory bounds the bytes of weights that the forward pass holds at once; 256 MiB by default.
+	// MaxMemory is the forward pass's budget in bytes. Weights get what the activations leave of it,
+	// and an eighth at least. By default they get 256 MiB.
 	MaxMemory int64
 	// Progress is told of the bytes that a check has gone through, from one goroutine at a time.
 	// The two forward checks share one pass, which goes by the name of the later.
@@ -83,9 +85,8 @@ type Options struct {
 }
 
 const (
-	defaultTokens    = 256
-	maxTokens        = 1 << 15
-	defaultMaxMemory = 256 << 20
+	defaultTokens = 256
+	maxTokens     = 1 << 15
 )
 
 // Run compares b with a. If b is nil, it checks a's replicas, that its forward pass is finite, and
@@ -96,6 +97,9 @@ func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
 		return nil, err
 	}
 	if err := r.chooseChecks(); err != nil {
+		return nil, err
+	}
+	if err := r.openRecordings(); err != nil {
 		return nil, err
 	}
 	if err := r.alignModels(); err != nil {
@@ -125,6 +129,7 @@ type run struct {
 	a, b *Subject
 	// want and got are the two models as they should be equal: dequantised, and with edits applied.
 	want, got *model.Model
+	expect    *recording
 	limits    limits
 	report    *Report
 }
@@ -138,7 +143,6 @@ func newRun(a, b *Subject, o Options) (*run, error) {
 	}
 	o.Tokens = cmp.Or(o.Tokens, defaultTokens)
 	o.Jobs = cmp.Or(max(o.Jobs, 0), runtime.GOMAXPROCS(0))
-	o.MaxMemory = cmp.Or(max(o.MaxMemory, 0), defaultMaxMemory)
 	if o.Device == nil {
 		o.Device = func() (kernels.Device, error) { return cpu.New(o.Jobs), nil }
 	}
@@ -245,29 +249,4 @@ func (r *run) checkModules(ctx context.Context, o Options) (err error) {
 	}
 	r.report.result(checkModules).Summary = fmt.Sprintf("%s, worst error %v", count(len(r.report.Modules), "module"), worst)
 	return nil
-}
-
-// limits are the greatest errors that pass.
-type limits struct {
-	block, logits float64 // relative L2
-	score         float64 // absolute, in a router's biased scores; also the margin of a near-tie
-}
-
-// castTolerance is several times the error that rounding every weight to a type causes in one block.
-var castTolerance = map[tensor.DType]float64{tensor.F16: 3e-3, tensor.BF16: 2e-2, tensor.F8E4M3: 0.2}
-
-func limitsFor(o Options, spec *model.Spec) limits {
-	const exact, score = 2e-5, 1e-5
-	if o.Tolerance > 0 {
-		return limits{o.Tolerance, o.Tolerance, max(score, o.Tolerance/2)}
-	}
-	depth := 5.0
-	if spec != nil {
-		depth = max(depth, float64(len(spec.Layers)))
-	}
-	if block, ok := castTolerance[o.Cast]; ok {
-		// Rounding errors are independent, so they add as squares. Unrelated logits are 1.4 apart.
-		return limits{block, min(block*math.Sqrt(depth), 1), block / 2}
-	}
-	return limits{exact, exact * depth, score}
 }

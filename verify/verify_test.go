@@ -174,6 +174,7 @@ func TestChecksThatCannotRun(t *testing.T) {
 		{bloom, verify.Options{Expect: recordingOf(t, "hf/bloom")}, "need a forward pass"},
 		{twin, verify.Options{Checks: diff.Checks, Dump: "unused"}, "need a forward pass"},
 		{twin, verify.Options{Checks: []verify.Check{"cosine"}}, "valid: tensors moe logits"},
+		{twin, verify.Options{Dump: "absent/baseline"}, "--dump absent/baseline"},
 		{twin, verify.Options{Tokens: -1}, "--tokens -1"},
 		{twin, verify.Options{Tolerance: math.NaN()}, "--tolerance NaN"},
 	} {
@@ -307,19 +308,21 @@ func (d *metered) wantEmpty(t *testing.T) {
 	}
 }
 
-// The least budget is below the size of one expert's matrix.
+// An eighth of the least budget is below the size of one expert's matrix.
 func TestBudgetBoundsWeightsAndChangesNothing(t *testing.T) {
 	for _, name := range []string{"megatron/gpt_oss-torch_dist-tp2-ep2-etp1-grouped", "mindspeed/longcat_flash-tp2-pp2-ep2-grouped"} {
 		twin := twinOf(name)
 		a, b := fixture(t, twin), open(t, fixtures.Path(t, name), fixtures.Path(t, twin))
 		want := run(t, a, b, verify.Options{})
 		wantOK(t, want)
-		for jobs, budget := range []int{1 << 10, 32 << 10} {
+		for jobs, budget := range []int{8 << 10, 128 << 10} {
 			device := &metered{Device: cpu.New(0)}
 			got := run(t, a, b, verify.Options{Device: on(device), MaxMemory: int64(budget), Jobs: 1 + 7*jobs})
-			if device.wantEmpty(t); device.peak > budget {
+			if device.wantEmpty(t); device.peak > budget/8 {
 				t.Errorf("held %d bytes under a budget of %d", device.peak, budget)
 			}
+			wantText(t, got, true, "more than --max-memory")
+			got.Warnings = nil
 			if difference := cmp.Diff(want, got); difference != "" {
 				t.Errorf("budget %d: %s", budget, difference)
 			}

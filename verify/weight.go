@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/shard"
@@ -240,13 +241,18 @@ type stepped struct {
 	axis, start, step int
 }
 
+var stepBuffers = sync.Pool{New: func() any { return new([]byte) }}
+
 func (s stepped) source(box tensor.Box) tensor.Box {
 	return box.With(s.axis, s.start+box.Start[s.axis]*s.step, max((box.Size[s.axis]-1)*s.step+1, 0))
 }
 
 func (s stepped) read(box tensor.Box, dst tensor.Block) error {
 	source := s.source(box)
-	all := tensor.NewBlock(dst.DType, source.Size)
+	buffer, size := stepBuffers.Get().(*[]byte), source.Size.Elements()*dst.DType.Size()
+	defer stepBuffers.Put(buffer)
+	*buffer = slices.Grow((*buffer)[:0], size)
+	all := tensor.BlockOf(*buffer, dst.DType, source.Size)
 	if err := s.inner.read(source, all); err != nil {
 		return err
 	}
