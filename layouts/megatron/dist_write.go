@@ -37,6 +37,7 @@ type distChunk struct {
 
 func (l *layout) distFiles(p *plan) ([]shard.File, error) {
 	s := p.site()
+	s.te = true // latent attention has TE's names alone, since no other spec builds it
 	// The flags decide whether Megatron looks for a layer axis: it does if all layers are alike.
 	s.chunk, s.layerAxis = p.arch.wholeModel(), allEqual(p.arch.sparse())
 	globals, err := p.model.Values.Tensors(l.place(s))
@@ -129,9 +130,13 @@ func appendChunks(chunks []distChunk, global shard.Tensor, outer tensor.Shape) [
 // appendExtraStates adds the empty objects without which a module will not load: those that either
 // layer spec asks for, since surplus ones are ignored.
 func appendExtraStates(objects []dcp.Value, weight string, outer tensor.Shape) []dcp.Value {
-	module := strings.TrimSuffix(strings.TrimSuffix(weight, ".weight"), ".softmax_offset")
-	if module == weight || weight == embeddingName || weight == headName || strings.HasSuffix(module, ".router") {
+	module, ok := strings.CutSuffix(weight, ".weight")
+	if !ok || weight == embeddingName || weight == headName || strings.HasSuffix(module, ".router") {
 		return objects
+	}
+	if attention, ok := strings.CutSuffix(module, ".linear_proj"); ok {
+		// Release 0.13 asks for this one under TE, though the module has no weight.
+		objects = appendExtraStates(objects, attention+".core_attention.weight", outer)
 	}
 	if len(outer) == 0 {
 		outer = tensor.Shape{1}

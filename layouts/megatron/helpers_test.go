@@ -47,7 +47,7 @@ func twin(t testing.TB, family string) string {
 }
 
 // variant returns a random model with a twin's config, changed as given.
-func variant(t *testing.T, family string, changes map[string]any) string {
+func variant(t testing.TB, family string, changes map[string]any) string {
 	t.Helper()
 	var config map[string]any
 	check(json.Unmarshal(must(os.ReadFile(filepath.Join(twin(t, family), "config.json"))), &config))
@@ -59,7 +59,7 @@ func variant(t *testing.T, family string, changes map[string]any) string {
 }
 
 // tryConvert reshards if no layout is named.
-func tryConvert(t *testing.T, src string, o options) (string, error) {
+func tryConvert(t testing.TB, src string, o options) (string, error) {
 	dst, convert := filepath.Join(t.TempDir(), "out"), moeckpt.Convert
 	if o.NoSync = true; o.To == "" {
 		convert = moeckpt.Reshard
@@ -68,7 +68,7 @@ func tryConvert(t *testing.T, src string, o options) (string, error) {
 	return dst, err
 }
 
-func convert(t *testing.T, src string, o options) string {
+func convert(t testing.TB, src string, o options) string {
 	t.Helper()
 	dst, err := tryConvert(t, src, o)
 	if err != nil {

@@ -239,7 +239,7 @@ func (p *placer) latentAttention(a *model.Attention, module string) {
 	p.add(module+"linear_kv_up_proj.weight", p.dense.rows(p.param(model.KVUp)))
 }
 
-// downProjection is whole on every rank under TE, and split in the local spec and in old releases.
+// downProjection is whole on every rank under TE, and split in the local spec and in release 0.13.
 func (p *placer) downProjection(name string, role model.Role) {
 	if !p.has(role) {
 		return

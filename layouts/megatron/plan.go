@@ -98,8 +98,9 @@ func (p *plan) caveats() []string {
 	d, a := p.dialect, &p.arch.attention
 	return applying(
 		caveat{d.kind == kindTorch && d.form == legacyGrouped, "Megatron dropped " + legacyGrouped + " experts by release 0.17; newer ones need --experts " + teGrouped},
-		caveat{d.kind != kindMindSpeed && !d.te && a.IsLatent(), "Megatron 0.20 cannot build latent attention in the local spec; it needs --impl te"},
-		caveat{a.IsLatent() && a.Latent.QRank == 0, "with no query rank Megatron 0.20 adds a norm, linear_q_proj.layer_norm_weight, that the model lacks; use a release that does not, such as 0.13"},
+		caveat{d.kind != kindMindSpeed && !d.te && a.IsLatent(), "Megatron cannot build latent attention in the local spec; it needs --impl te"},
+		caveat{a.IsLatent() && a.Latent.QRank == 0, "with no query rank Megatron 0.20 adds a norm, linear_q_proj.layer_norm_weight, " +
+			"that the model lacks; use a release that does not, such as 0.13"},
 		caveat{p.vocabRows%p.grid.tp != 0, fmt.Sprintf("--tp %d does not divide %d tokens, so the last rank is short, as MindSpeed's converter leaves it; "+
 			"to train, pad them with --vocab-multiple 1", p.grid.tp, p.vocabRows)},
 		caveat{len(p.model.Unknown) > 0, fmt.Sprintf("the source does not record %s, so %s leaves that out; --config supplies it",

@@ -148,6 +148,11 @@ func TestEveryRankThatLoadsHasAFile(t *testing.T) {
 	wantSame(t, open(t, source, ""), open(t, out, ""), verify.Options{})
 }
 
+func TestDistHasTheObjectThatOnlyOldReleasesAskFor(t *testing.T) {
+	_, objects := distWeights(convert(t, twin(t, "mixtral"), options{To: "megatron-dist"}))
+	wantText(t, fmt.Sprint(objects), "decoder.layers.self_attention.core_attention._extra_state/shard_3_4")
+}
+
 func TestFusedSourceGivesTheSameBytes(t *testing.T) {
 	for _, form := range []string{"sequential", "te-grouped", "legacy-grouped"} {
 		o := options{To: "megatron", Grid: grid{TP: 2}, Dialect: dialect{Experts: form}}
