@@ -115,7 +115,8 @@ func (r Replica) ChecksumsAgree() bool {
 		a.Offset-a.Storage.Offset == b.Offset-b.Storage.Offset && a.DType == b.DType && slices.Equal(a.Strides, b.Strides)
 }
 
-// Views lists the stored views from which v is read, without replicas.
+// Views lists the stored views from which v is read, without replicas. It looks through a Value
+// from another package if that has a method Operands() []Value.
 func Views(v Value) []tensor.View {
 	var views []tensor.View
 	eachStored(v, func(s *Stored) {
@@ -139,6 +140,8 @@ func eachStored(v Value, yield func(*Stored)) {
 		operands = []Value{v.codes, v.scales}
 	case *encodedFP8:
 		operands = []Value{v.of}
+	case interface{ Operands() []Value }:
+		operands = v.Operands()
 	case *composed:
 		for _, name := range slices.Sorted(maps.Keys(v.operands)) {
 			operands = append(operands, v.operands[name])

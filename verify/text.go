@@ -116,6 +116,8 @@ func (r *Report) verdict() string {
 		return "OK: the tensors are equal"
 	case r.Forward != nil && r.Forward.Routing.Rerouted > 0:
 		return "OK: equivalent but for the rerouted tokens, which were allowed" + on
+	case r.Forward != nil && r.Forward.Tolerance > blockTolerance:
+		return fmt.Sprintf("OK: equivalent within a tolerance of %g%s", r.Forward.Tolerance, on)
 	}
 	return "OK: equivalent" + on
 }

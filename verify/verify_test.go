@@ -243,9 +243,9 @@ func TestLossyCasts(t *testing.T) {
 	var err error
 	a.Edited, err = a.Model.Cast(o.DType)
 	must(t, err)
-	wantOK(t, run(t, a, b, verify.Options{Cast: o.DType}))
+	wantText(t, run(t, a, b, verify.Options{Cast: o.DType}), true, "within a tolerance of 0.2")
 	faulty := withLayer(b, 1, func(l *verify.Layer) { e := shares(l, 3)[0]; e.Gate, e.Up = e.Up, e.Gate })
-	wantText(t, run(t, a, faulty, verify.Options{Cast: o.DType}), false, "layer 1 moe expert 3, first GEMM")
+	wantText(t, run(t, a, faulty, verify.Options{Cast: o.DType}), false, "layer 1 moe expert 3, first GEMM", "experts.3.up_proj.weight")
 }
 
 // Two experts with one router row always tie; a bias then decides between them.

@@ -85,6 +85,11 @@ func (w Weight) String() string {
 	return "a tensor in memory"
 }
 
+// Operands returns the stored tensors beneath w, so that a value decoded from it can name them.
+func (w Weight) Operands() []shard.Value {
+	return each(w.views(), func(_ int, view tensor.View) shard.Value { return shard.StoredView(view) })
+}
+
 func (w Weight) views() []tensor.View {
 	if w.window == nil {
 		return nil
