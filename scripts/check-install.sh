@@ -36,7 +36,7 @@ try installed/moeckpt
 (cd clone && goreleaser release --snapshot --clean)
 for platform in linux_amd64 linux_arm64 darwin_arm64; do
 	mkdir "$platform"
-	tar -xzf clone/dist/moeckpt_*_"$platform".tar.gz -C "$platform" moeckpt LICENSE
+	tar -xzf clone/dist/moeckpt_*_"$platform".tar.gz -C "$platform" moeckpt LICENSE docs/clusters.md
 	if [ "$platform" = "$(go env GOHOSTOS)_$(go env GOHOSTARCH)" ]; then
 		try "$platform/moeckpt"
 	elif [ "$platform" = linux_arm64 ] && command -v qemu-aarch64 >/dev/null && [ -d /usr/aarch64-linux-gnu/lib ]; then
