@@ -35,6 +35,9 @@ type Problem struct {
 // Check reads every file of an output and compares it with the size and checksum in moeckpt.json.
 // progress may be nil.
 func Check(ctx context.Context, dir string, progress func(done, total int64)) (*Checked, error) {
+	if _, err := os.Stat(dir); err != nil {
+		return nil, err
+	}
 	m, err := manifest.Read(dir)
 	if err != nil {
 		return nil, err

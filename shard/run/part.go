@@ -10,6 +10,9 @@ import (
 	"github.com/moeckpt/moeckpt/shard"
 )
 
+// maxParts bounds the journals that each part looks for, so that a slip of the finger is no hang.
+const maxParts = 1 << 16
+
 // Part is one process's share of a run. The zero value is all of it.
 type Part struct {
 	// Index counts from 0.
@@ -31,8 +34,8 @@ func ParsePart(text string, getenv func(string) string) (Part, error) {
 	index, count, _ := strings.Cut(text, "/")
 	i, errIndex := strconv.Atoi(index)
 	n, errCount := strconv.Atoi(count)
-	if errIndex != nil || errCount != nil || i < 0 || i >= n {
-		return Part{}, fmt.Errorf("--part %s: want I/N with 0 <= I < N, or auto", text)
+	if errIndex != nil || errCount != nil || i < 0 || i >= n || n > maxParts {
+		return Part{}, fmt.Errorf("--part %s: want I/N with 0 <= I < N <= %d, or auto", text, maxParts)
 	}
 	return Part{Index: i, Count: n}, nil
 }
@@ -75,7 +78,7 @@ func partFromEnvironment(getenv func(string) string) (Part, error) {
 	default:
 		return Part{}, fmt.Errorf("--part auto: not under srun, a Slurm job array, a Kubernetes indexed Job or torchrun; give --part I/N")
 	}
-	if err == nil && (part.Index < 0 || part.Index >= part.Count) {
+	if err == nil && (part.Index < 0 || part.Index >= part.Count || part.Count > maxParts) {
 		err = fmt.Errorf("--part auto: the environment says part %d of %d", part.Index, part.Count)
 	}
 	return part, err

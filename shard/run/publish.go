@@ -1,6 +1,7 @@
 package run
 
 import (
+	"cmp"
 	"fmt"
 	"io/fs"
 	"os"
@@ -80,7 +81,7 @@ func unlistedFiles(dir string, m *manifest.Manifest) ([]string, error) {
 
 // publish gives the finished output its name, and removes the staging.
 func (s staging) publish(marker string, overwrite bool) error {
-	if !s.inside {
+	if !exists(s.dst) {
 		return inOrder(
 			func() error { return s.disk.rename(s.path(dataName), s.dst) },
 			func() error { return s.disk.sync(filepath.Dir(s.dst)) },
@@ -103,23 +104,32 @@ func (s staging) publish(marker string, overwrite bool) error {
 // a mixture for a checkpoint.
 func (s staging) moveIn(marker string) error {
 	if !exists(s.path(clearedName)) {
-		var oldMarker string
-		if old, _ := manifest.Read(s.dst); old != nil {
-			oldMarker = old.Marker
-		}
-		names := markerLast(slices.DeleteFunc(entryNames(s.dst), bystander), oldMarker)
-		slices.Reverse(names)
-		err := inOrder(
-			func() error { return s.moveEntries(s.dst, s.path(oldName), names, 0) },
-			func() error { return s.disk.mkdirAll(s.path(clearedName)) },
-			func() error { return s.disk.sync(s.dir) },
-		)
-		if err != nil {
+		if err := s.moveOut(); err != nil {
 			return err
 		}
 	}
 	names := markerLast(entryNames(s.path(dataName)), marker)
 	return inOrder(func() error { return s.moveEntries(s.path(dataName), s.dst, names, len(names)-2) }, s.remove)
+}
+
+// moveOut empties DST into the staging, where its entries are removed with the rest.
+func (s staging) moveOut() error {
+	old, _ := manifest.Read(s.dst)
+	if old == nil {
+		old, _ = manifest.Read(s.path(oldName))
+	}
+	old = cmp.Or(old, &manifest.Manifest{})
+	// Days may lie between a crash and the run that goes on from it.
+	if err := checkReplaceable(s.dst, old); err != nil {
+		return err
+	}
+	names := markerLast(slices.DeleteFunc(entryNames(s.dst), bystander), old.Marker)
+	slices.Reverse(names)
+	return inOrder(
+		func() error { return s.moveEntries(s.dst, s.path(oldName), names, 0) },
+		func() error { return s.disk.mkdirAll(s.path(clearedName)) },
+		func() error { return s.disk.sync(s.dir) },
+	)
 }
 
 // moveEntries syncs DST after the entry with the index barrier, and at the end.

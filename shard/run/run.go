@@ -189,7 +189,7 @@ func (r *runner) run(ctx context.Context, c *claim) (*Result, error) {
 		return nil, err
 	}
 	result.Published = true
-	return result, r.publish(checksums)
+	return result, r.publish(checksums, c.Parts)
 }
 
 func (r *runner) writePart(ctx context.Context, c *claim) (int64, error) {
@@ -222,10 +222,16 @@ func (r *runner) writePart(ctx context.Context, c *claim) (int64, error) {
 	return left, w.finish(ctx)
 }
 
-func (r *runner) publish(checksums map[int]uint32) error {
+func (r *runner) publish(checksums map[int]uint32, parts int) error {
 	s, m := r.staging, r.options.Manifest
 	if s.publishing() {
 		return s.moveIn(m.Marker)
+	}
+	// A journal says what its part wrote, not that a purge of scratch space has spared it since.
+	for i, owner := range owners(r.plan.Files, parts) {
+		if file := r.plan.Files[i]; !hasSize(filepath.Join(s.path(dataName), file.Path), file.Image.Size) {
+			return fmt.Errorf("%s has gone or changed since part %d wrote it; run that part again", file.Path, owner)
+		}
 	}
 	data, err := encodeManifest(m, r.plan, checksums)
 	if err != nil {
@@ -256,44 +262,6 @@ func encodeManifest(m manifest.Manifest, plan *shard.Plan, checksums map[int]uin
 		m.Files = append(m.Files, manifest.File{Path: file.Path, Size: file.Image.Size, CRC32: manifest.Checksum(checksums[i])})
 	}
 	return m.Encode()
-}
-
-// confirm serves a run that is repeated after it has published. It works out what it would write,
-// without writing, and succeeds if dst records just that.
-func (r *runner) confirm(ctx context.Context, old *manifest.Manifest) (*Result, error) {
-	s, o := r.staging, r.options
-	same := len(old.Files) == len(r.plan.Files)
-	for i := 0; same && i < len(old.Files); i++ {
-		same = old.Files[i].Path == r.plan.Files[i].Path && old.Files[i].Size == r.plan.Files[i].Image.Size
-	}
-	if !same {
-		return nil, errExists(s.dst)
-	}
-	w := newWriter(r.plan, o, noDisk{}, s.dst, o.Part, r.want.BandBytes)
-	w.save = func(*journal) error { return nil }
-	if err := inOrder(func() error { return w.begin(ctx) }, func() error { return w.finish(ctx) }); err != nil {
-		return nil, err
-	}
-	for file, crc := range w.journal.Checksums {
-		if uint32(old.Files[file].CRC32) != crc {
-			return nil, errExists(s.dst)
-		}
-	}
-	if o.Verify != nil && o.Part.Index == 0 {
-		if err := o.Verify(s.dst); err != nil {
-			return nil, err
-		}
-	}
-	// A run that was killed just after it published has left an empty staging.
-	for _, dir := range []string{s.dir, s.dst + besideSuffix} {
-		left := staging{disk: s.disk, dir: dir}
-		if exists(dir) && left.checkOurs() == nil && len(entryNames(left.path(dataName))) == 0 && !left.busy() {
-			if err := left.remove(); err != nil {
-				return nil, err
-			}
-		}
-	}
-	return &Result{Part: o.Part, Published: true}, nil
 }
 
 // digest identifies a plan by its settings and by the name, type, shape and place of all that it writes.

@@ -229,7 +229,7 @@ func TestParsePart(t *testing.T) {
 			t.Errorf("%q: got %+v, %v, want %v", env, part, err, want)
 		}
 	}
-	for _, bad := range []string{"2/2", "-1/2", "1", "a/b"} {
+	for _, bad := range []string{"2/2", "-1/2", "1", "a/b", "0/2000000000"} {
 		if _, err := ParsePart(bad, nil); err == nil {
 			t.Errorf("%s was accepted", bad)
 		}

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/internal/units"
 )
@@ -34,14 +36,22 @@ const (
 type staging struct {
 	disk     disk
 	dst, dir string
-	inside   bool
 }
 
 func stagingFor(d disk, dst string) staging {
-	if exists(dst) {
-		return staging{d, dst, filepath.Join(dst, insideName), true}
+	beside := staging{d, dst, dst + besideSuffix}
+	// A script's mkdir -p between two parts, or before a resumption, must not begin a second staging.
+	begun := beside.publishing() || isStaging(beside.dir) && len(entryNames(dst)) == 0
+	if !exists(dst) || begun && sameFileSystem(dst, beside.dir) {
+		return beside
 	}
-	return staging{d, dst, dst + besideSuffix, false}
+	return staging{d, dst, filepath.Join(dst, insideName)}
+}
+
+// Territory lists the directories whose contents a run for dst may replace.
+func Territory(dst string) []string {
+	dst = filepath.Clean(dst)
+	return []string{dst, dst + besideSuffix}
 }
 
 func (s staging) path(name string) string { return filepath.Join(s.dir, name) }
@@ -54,9 +64,15 @@ func (s staging) partPath(index int, extension string) string {
 func Unfinished(path string) bool {
 	path = filepath.Clean(path)
 	s := stagingFor(nil, path)
-	return exists(filepath.Join(path, identityName)) && exists(filepath.Join(path, setupLockName)) ||
-		filepath.Base(path) == dataName && exists(filepath.Join(path, "..", identityName)) && !exists(filepath.Join(path, manifest.Name)) ||
-		s.publishing() || exists(s.path(identityName)) && !exists(filepath.Join(path, manifest.Name))
+	if isStaging(path) || s.publishing() {
+		return true
+	}
+	awaited := isStaging(s.dir) || filepath.Base(path) == dataName && isStaging(filepath.Dir(path))
+	return awaited && !exists(filepath.Join(path, manifest.Name))
+}
+
+func isStaging(dir string) bool {
+	return exists(filepath.Join(dir, identityName)) && exists(filepath.Join(dir, setupLockName))
 }
 
 // publishing reports whether a finished output is on its way into an existing DST.
@@ -207,12 +223,14 @@ func exists(path string) bool {
 	return err == nil
 }
 
-func fileSize(path string) (int64, bool) {
+func sameFileSystem(a, b string) bool {
+	var statA, statB unix.Stat_t
+	return unix.Stat(a, &statA) == nil && unix.Stat(b, &statB) == nil && statA.Dev == statB.Dev
+}
+
+func hasSize(path string, size int64) bool {
 	info, err := os.Stat(path)
-	if err != nil || !info.Mode().IsRegular() {
-		return 0, false
-	}
-	return info.Size(), true
+	return err == nil && info.Mode().IsRegular() && info.Size() == size
 }
 
 // entryNames lists a directory; one that cannot be read has no entries.

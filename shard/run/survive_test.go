@@ -52,6 +52,61 @@ func survive(t *testing.T, plan *shard.Plan, want map[string]string, to destinat
 	return d.failed()
 }
 
+// sharing runs one of two parts.
+func sharing(t *testing.T, plan *shard.Plan, dst string, index int) error {
+	o := options(newFaultyDisk(never))
+	o.Part = Part{Index: index, Count: 2}
+	_, err := Run(t.Context(), plan, dst, o)
+	return err
+}
+
+func TestDestinationMadeBetweenParts(t *testing.T) {
+	plan, dst := newPlan(t, 1), filepath.Join(t.TempDir(), "out")
+	ok(t, errors.Join(sharing(t, plan, dst, 0), os.Mkdir(dst, 0o777)))
+	if !Unfinished(dst) {
+		t.Error("the output does not count as unfinished")
+	}
+	ok(t, sharing(t, plan, dst, 1))
+	checkFinished(t, dst, undisturbed(t, plan))
+}
+
+func TestLostFilesAreNoticed(t *testing.T) {
+	plan, dst := newPlan(t, 1), filepath.Join(t.TempDir(), "out")
+	ok(t, errors.Join(sharing(t, plan, dst, 0), os.RemoveAll(filepath.Join(dst+besideSuffix, dataName, "release"))))
+	if wantError(t, sharing(t, plan, dst, 1), "since part 0 wrote it"); exists(dst) {
+		t.Fatal("the output was published")
+	}
+	ok(t, sharing(t, plan, dst, 0))
+	checkFinished(t, dst, undisturbed(t, plan))
+
+	ok(t, os.WriteFile(filepath.Join(dst, marker), []byte("100"), 0o666)) // as training does
+	ok(t, sharing(t, plan, dst, 0))
+	ok(t, os.Remove(filepath.Join(dst, "release/rank1/weights")))
+	wantError(t, sharing(t, plan, dst, 0), "rank1/weights has gone")
+}
+
+func TestFilesAddedAfterACrashAreNeverRemoved(t *testing.T) {
+	plan := newPlan(t, 1)
+	for call, reached := 1, true; reached; call++ {
+		dst, d := filepath.Join(t.TempDir(), "out"), newFaultyDisk(never)
+		must(Run(t.Context(), newPlan(t, 2), dst, options(d)))
+		o := options(d)
+		o.Overwrite, o.Verify = true, func(string) error {
+			d.failAt, d.die = d.calls+call, true
+			return nil
+		}
+		_, _ = Run(t.Context(), plan, dst, o)
+		reached = d.failed()
+
+		trained := filepath.Join(dst, "trained")
+		ok(t, os.WriteFile(trained, nil, 0o666))
+		o.disk, o.Verify = newFaultyDisk(never), nil
+		if _, err := Run(t.Context(), plan, dst, resuming(o)); !exists(trained) {
+			t.Fatalf("after a crash at call %d of publishing, a file was removed (%v)", call, err)
+		}
+	}
+}
+
 func TestErrorAtEachCall(t *testing.T) {
 	plan := newPlan(t, 1)
 	want := undisturbed(t, plan)

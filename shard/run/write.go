@@ -90,7 +90,7 @@ func (w *writer) resume(j *journal) bool {
 	}
 	for file, path := range w.paths {
 		planned := w.plan.Files[file]
-		if size, isFile := fileSize(path); !isFile || size != planned.Image.Size || len(j.Terms[file]) != len(planned.Tensors) {
+		if !hasSize(path, planned.Image.Size) || len(j.Terms[file]) != len(planned.Tensors) {
 			return false
 		}
 	}
