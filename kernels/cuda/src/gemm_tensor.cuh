@@ -26,12 +26,9 @@ KERNEL split(u16* dst, const float* x, i64 xStride, const float* offsets, i64, i
   }
 }
 
-#ifndef PF
-#define PF ".L2::256B"
-#endif
 // copyAsync starts a copy of 16 bytes to shared memory, or of zeros if the source is not valid.
 INLINE void copyAsync(u32 to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global" PF " [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0)
                : "memory");
 }
 
