@@ -24,6 +24,8 @@ var forwardChecks = []verify.Check{verify.CheckMoE, verify.CheckLogits}
 
 var sharedGPU = sync.OnceValues(func() (*cuda.Device, error) { return cuda.Open(0) })
 
+var gpuInUse sync.Mutex
+
 // gpu skips the test where there is none, unless MOECKPT_NEED_GPU is set.
 func gpu(t *testing.T) kernels.Device {
 	t.Helper()
@@ -32,10 +34,13 @@ func gpu(t *testing.T) kernels.Device {
 		t.Skipf("needs a GPU: %v", err)
 	}
 	must(t, err)
+	gpuInUse.Lock()
+	t.Cleanup(gpuInUse.Unlock)
 	return device
 }
 
 func onEachDevice(t *testing.T, test func(*testing.T, kernels.Device)) {
+	t.Parallel()
 	t.Run("cpu", func(t *testing.T) { test(t, cpu.New(0)) })
 	t.Run("cuda", func(t *testing.T) { test(t, gpu(t)) })
 }
