@@ -9,7 +9,9 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/moeckpt/moeckpt/formats"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
@@ -30,18 +32,34 @@ const (
 
 // companions are what travels with a model but not in a training framework's own files.
 type companions struct {
-	manifest *manifest.Manifest
-	config   *model.Config
-	assets   []layouts.Asset
-	carried  shard.Values
-	warnings []string
+	manifest   *manifest.Manifest
+	config     *model.Config
+	configPath string
+	assets     []layouts.Asset
+	carried    shard.Values
+	warnings   []string
+}
+
+// iteration matches the directories into which Megatron and nanotron save.
+var iteration = regexp.MustCompile(`^(release|iter_\d+|\d+)$`)
+
+// rootOf returns the directory in which moeckpt.json is to be found. That is the one above an
+// iteration, which may itself be a link or be reached through one.
+func rootOf(dir layouts.Dir) layouts.Dir {
+	if dir.Has(manifest.Name) {
+		return dir
+	}
+	for _, path := range []string{dir.Path("."), realPath(dir.Path("."))} {
+		if root := dir.At(filepath.Dir(path)); iteration.MatchString(filepath.Base(path)) && root.Has(manifest.Name) {
+			return root
+		}
+	}
+	return dir
 }
 
 // ownCompanions reads what moeckpt left beside the checkpoint, if it wrote it.
 func ownCompanions(dir layouts.Dir) (companions, error) {
-	if absolute, err := filepath.Abs(dir.Path(".")); err == nil && !dir.Has(manifest.Name) && iteration.MatchString(filepath.Base(absolute)) {
-		dir = dir.Sub("..")
-	}
+	dir = rootOf(dir)
 	m, err := manifest.Read(dir.Path("."))
 	if err != nil || m == nil {
 		return companions{}, err
@@ -55,10 +73,10 @@ func ownCompanions(dir layouts.Dir) (companions, error) {
 	return c, nil
 }
 
-func (c *companions) readSideFiles(dir layouts.Dir) (err error) {
+func (c *companions) readSideFiles(dir layouts.Dir) error {
 	m := c.manifest
 	if m.Config != "" {
-		if c.config, err = readConfig(dir, m.Config); err != nil {
+		if err := c.readConfig(dir, m.Config); err != nil {
 			return err
 		}
 	}
@@ -100,7 +118,7 @@ func givenCompanions(ctx context.Context, source layouts.Dir, configPath string,
 		return c, err
 	}
 	if !info.IsDir() {
-		c.config, err = readConfig(dir, ".")
+		err = c.readConfig(dir, ".")
 		return c, err
 	}
 	if c, err = ownCompanions(dir); err != nil || c.config != nil {
@@ -109,22 +127,31 @@ func givenCompanions(ctx context.Context, source layouts.Dir, configPath string,
 	if !dir.Has("config.json") {
 		return c, fmt.Errorf("%s has no config.json; want a Hugging Face config or model, or an output of moeckpt that was made from one", configPath)
 	}
-	if c.config, err = readConfig(dir, "config.json"); err != nil {
+	if err := c.readConfig(dir, "config.json"); err != nil {
 		return c, err
 	}
 	if c.assets, err = hf.Assets(dir); err != nil || !wantTensors {
 		return c, err
 	}
 	// The config and tokenizer are often there without the weights.
-	if reference, err := hf.Published.Open(ctx, dir, layouts.Hints{}); err == nil {
+	reference, err := hf.Published.Open(ctx, dir, layouts.Hints{})
+	_, multimodal := c.config.Get("vision_config")
+	switch {
+	case err != nil && multimodal:
+		c.warnings = append(c.warnings, fmt.Sprintf("--config gives no vision tower back: %v", err))
+	case err == nil && reference.Model.Spec != nil: // With no Spec all is carried, and would stand in for lost weights.
 		c.carried = shard.Values{}
 		for _, name := range reference.Model.Carried {
 			c.carried[name] = reference.Model.Values[name]
 		}
-	} else if _, multimodal := c.config.Get("vision_config"); multimodal {
-		c.warnings = append(c.warnings, fmt.Sprintf("--config gives no vision tower back: %v", err))
 	}
 	return c, ctx.Err()
+}
+
+func (c *companions) readConfig(dir layouts.Dir, name string) (err error) {
+	c.configPath = dir.Path(name)
+	c.config, err = readConfig(dir, name)
+	return err
 }
 
 func readConfig(dir layouts.Dir, name string) (*model.Config, error) {
@@ -139,21 +166,66 @@ func readConfig(dir layouts.Dir, name string) (*model.Config, error) {
 	return config, nil
 }
 
-// adopt joins companions to the checkpoint. Its own win over those that were given.
+// adopt joins companions to the checkpoint. Of files, those that were given win over its own;
+// of tensors, its own do.
 func (c *Checkpoint) adopt(own, given companions) error {
-	for _, asset := range slices.Concat(own.assets, given.assets) {
-		if !slices.ContainsFunc(c.Assets, func(a layouts.Asset) bool { return a.Path == asset.Path }) {
-			c.Assets = append(c.Assets, asset)
-		}
+	if err := c.checkConfig(given); err != nil {
+		return fmt.Errorf("--config: %w", err)
+	}
+	if _, err := configOf(c.Model, given.config); err != nil && len(given.carried) > 0 {
+		c.warnf("no tensors are taken from --config, because %v", err)
+		given.carried = nil
+	}
+	if err := c.checkConfig(own); err != nil && given.config != nil {
+		c.warnf("%v, so nothing that was kept with it is used", err)
+		own = companions{}
+	} else if err != nil {
+		c.warnf("%v; give this model's own with --config", err)
+	}
+	fromGiven := c.addAssets(given.assets)
+	if fromOwn := c.addAssets(own.assets); len(fromGiven) > 0 && len(fromOwn) > 0 {
+		c.warnf("the files of --config are joined by those that only %s has: %s", c.Path, strings.Join(fromOwn, ", "))
 	}
 	if added := c.carry(own.carried); added < len(own.carried) {
 		return fmt.Errorf("%s: a tensor is stored both there and in the checkpoint", c.dir.Path(own.manifest.Carried))
 	}
 	if added := c.carry(given.carried); added > 0 {
-		c.Warnings = append(c.Warnings, fmt.Sprintf("%d tensors that %s does not hold are taken from --config", added, c.Path))
+		c.warnf("%d tensors that %s does not hold are taken from --config", added, c.Path)
 	}
 	c.Warnings = append(c.Warnings, given.warnings...)
 	return nil
+}
+
+// checkConfig fails if the companions' config is plainly of another model than the one that a
+// training layout has found. One that merely lags behind, in depth or zero experts, passes.
+func (c *Checkpoint) checkConfig(of companions) error {
+	spec := c.Model.Spec
+	if of.config == nil || spec == nil || c.layout.Traits().Published {
+		return nil
+	}
+	if other, err := of.config.Spec(); err == nil && other.Hidden != spec.Hidden {
+		return fmt.Errorf("%s is of another model: its hidden_size is %d, not %d", of.configPath, other.Hidden, spec.Hidden)
+	}
+	if _, err := model.ConfigFor(spec, of.config); err != nil {
+		if found, err := model.ConfigFor(spec, nil); err == nil && found.Family() != of.config.Family() {
+			return fmt.Errorf("%s is of another model: its family is %s, not %s", of.configPath, of.config.Family(), found.Family())
+		}
+	}
+	return nil
+}
+
+func (c *Checkpoint) warnf(format string, values ...any) {
+	c.Warnings = append(c.Warnings, fmt.Sprintf(format, values...))
+}
+
+// addAssets adds the files that the checkpoint does not have yet, and names them.
+func (c *Checkpoint) addAssets(assets []layouts.Asset) (added []string) {
+	for _, asset := range assets {
+		if !slices.ContainsFunc(c.Assets, func(a layouts.Asset) bool { return a.Path == asset.Path }) {
+			c.Assets, added = append(c.Assets, asset), append(added, asset.Path)
+		}
+	}
+	return added
 }
 
 // carry adds the tensors that the model does not have yet, and counts them.

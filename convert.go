@@ -97,6 +97,10 @@ func (c *conversion) run(ctx context.Context, dst string) (*Summary, error) {
 	if err != nil {
 		return nil, err
 	}
+	device, err := parseDevice(o.Device)
+	if err != nil {
+		return nil, err
+	}
 	if err := checkApart(c.source, dst); err != nil {
 		return nil, err
 	}
@@ -113,13 +117,13 @@ func (c *conversion) run(ctx context.Context, dst string) (*Summary, error) {
 		}
 	}
 	if o.Verify && !o.DryRun {
-		device, err := openDevice(o.Device, o.Jobs)
+		opened, err := device.open(o.Jobs)
 		if err != nil {
 			return nil, err
 		}
-		defer device.Close()
+		defer opened.Close()
 		writing.Verify = func(dir string) (err error) {
-			if summary.Verification, err = c.verify(ctx, dir, dst, device); err == nil && !summary.Verification.OK() {
+			if summary.Verification, err = c.verify(ctx, dir, dst, opened); err == nil && !summary.Verification.OK() {
 				err = ErrDifferent
 			}
 			return err
@@ -143,6 +147,9 @@ func (c *conversion) place() (err error) {
 	}
 	if err := o.Edits.check(c.target); err != nil {
 		return err
+	}
+	if c.source.noSpec != nil {
+		return fmt.Errorf("%s is not the model that %s describes: %w", c.source.Path, c.source.configPath, c.source.noSpec)
 	}
 	if c.source.Model.Spec == nil && !traits.Plain && !traits.Published {
 		return c.source.errNoFamily()
@@ -173,9 +180,6 @@ func checkGrid(g layouts.Grid) error {
 }
 
 func (c *Checkpoint) errNoFamily() error {
-	if c.noSpec != nil {
-		return c.noSpec
-	}
 	var names []string
 	for _, family := range model.Families() {
 		names = append(names, family.Name)
@@ -191,6 +195,9 @@ func (c *Checkpoint) errNoFamily() error {
 func (c *conversion) makePlan() (err error) {
 	if c.manifest, err = newManifest(c.target, c.output); err != nil {
 		return err
+	}
+	if spec := c.model.Spec; spec != nil && spec.VocabPadded && c.target.Traits().Published {
+		c.manifest.PaddedVocab = spec.Vocab
 	}
 	side, err := sideFiles(&c.manifest, c.model.Values, c.output.Aside, c.configToKeep(), c.source.Assets, c.target.Traits().Published)
 	if err != nil {

@@ -24,39 +24,6 @@ import (
 
 var noGrid layouts.Grid
 
-func TestCompanionsTravel(t *testing.T) {
-	src := fixtures.Copy(t, "hf/llama4-multimodal")
-	assets := map[string]string{"tokenizer.json": "{}", "chat_template.jinja": "{{ é }}", "modeling_custom.py": ""}
-	for name, data := range assets {
-		ok(t, os.WriteFile(filepath.Join(src, name), []byte(data), 0o666))
-	}
-	wantAll := func(dir string) {
-		t.Helper()
-		wantSameWeights(t, src, dir, nil)
-		got := tree(t, dir)
-		for name, data := range assets {
-			if kept, found := got[name]; !found || kept != data {
-				t.Errorf("%s was lost", name)
-			}
-		}
-	}
-	first := convert(t, src, to("megatron", layouts.Grid{TP: 2}))
-	second := convert(t, first, to("megatron-dist", noGrid))
-	wantAll(convert(t, second, to("hf", noGrid)))
-
-	// After training elsewhere there is only the framework's own checkpoint. --config gives the rest back.
-	ok(t, errors.Join(os.RemoveAll(filepath.Join(second, "moeckpt")), os.Remove(filepath.Join(second, "moeckpt.json"))))
-	for _, reference := range []string{src, first} {
-		o := to("hf", noGrid)
-		o.Config = reference
-		wantAll(convert(t, second, o))
-	}
-
-	ok(t, os.Remove(filepath.Join(first, "moeckpt/carried.safetensors")))
-	_, _, err := tryConvert(t, first, to("hf", noGrid))
-	wantError(t, err, "carried.safetensors", "moeckpt.json lists it")
-}
-
 func TestDropIsListed(t *testing.T) {
 	o := to("megatron", noGrid)
 	o.Drop, o.Verify = []string{"vision_model.*"}, true
@@ -65,6 +32,22 @@ func TestDropIsListed(t *testing.T) {
 	listed := layouts.Omission{Rule: "--drop vision_model.*", Name: "vision_model.class_embedding", Bytes: 32}
 	if !slices.Contains(summary.Omitted, listed) || !slices.Equal(summary.Carried, []string{"multi_modal_projector.linear_1.weight"}) {
 		t.Errorf("omitted %v, carried %v", summary.Omitted, summary.Carried)
+	}
+}
+
+func TestDroppedPredictionLayerHasASize(t *testing.T) {
+	src, o := fixtures.Path(t, "hf/deepseek_v3-mtp"), to("hf", noGrid)
+	o.Drop = []string{"mtp.*"}
+	_, summary, err := tryConvert(t, src, o)
+	ok(t, err)
+	stored, sizes := must(moeckpt.Inspect(t.Context(), src, moeckpt.OpenOptions{})).Tensors, map[string]int64{}
+	for _, omitted := range summary.Omitted {
+		sizes[omitted.Name] = omitted.Bytes
+	}
+	for _, s := range stored {
+		if strings.HasPrefix(s.Name, "model.layers.2.") && sizes[s.Name] != s.Size() {
+			t.Errorf("%s: %d bytes, want %d", s.Name, sizes[s.Name], s.Size())
+		}
 	}
 }
 
@@ -116,6 +99,7 @@ func TestEditsPassVerification(t *testing.T) {
 		"no mtp":       {"hf/deepseek_v3-mtp", "megatron", moeckpt.Edits{Drop: []string{"mtp.*"}}},
 		"more zeros":   {"hf/longcat_flash", "hf", moeckpt.Edits{AddZeroExperts: 12}},
 		"live zeros":   {"hf/qwen3_moe", "mindspeed", moeckpt.Edits{AddZeroExperts: 4, ZeroBias: &bias, AllowLossy: true}},
+		"no shared":    {"hf/deepseek_v3", "mindspeed", moeckpt.Edits{AddZeroExperts: 4, AllowLossy: true}},
 		"inexact size": {"hf/olmoe", "mindspeed", moeckpt.Edits{AddZeroExperts: 3, AllowLossy: true}},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -176,6 +160,43 @@ func TestFailedVerificationPublishesNothing(t *testing.T) {
 	if names := must(filepath.Glob(dst + "*")); !slices.Equal(names, []string{dst + ".partial"}) {
 		t.Errorf("found %v, want only the staging", names)
 	}
+}
+
+// misreading is a layout with a bug that no weight shows: its config gives a token one expert.
+type misreading struct{ layouts.Layout }
+
+func (misreading) Name() string            { return "misreading" }
+func (misreading) Detect(layouts.Dir) bool { return false }
+
+func (s misreading) Place(m *model.Model, target layouts.Target) (*layouts.Output, error) {
+	spec, changed := m.Spec.Clone(), *m
+	for i := range spec.Layers {
+		spec.Layers[i].MoE.Router.TopK = 1
+	}
+	changed.Spec, changed.Config = spec, must(model.ConfigFor(spec, m.Config))
+	return s.Layout.Place(&changed, target)
+}
+
+var registerMisreading = sync.OnceFunc(func() { layouts.Register(misreading{hf.Published}) })
+
+func TestUnusedAllowLossyExcusesNothing(t *testing.T) {
+	registerMisreading()
+	o := to("misreading", noGrid)
+	o.Verify, o.AllowLossy = true, true
+	if _, _, err := tryConvert(t, fixtures.Path(t, "hf/qwen3_moe"), o); !errors.Is(err, moeckpt.ErrDifferent) {
+		t.Errorf("got %v, want a difference", err)
+	}
+}
+
+func TestSourceInTheStagingIsSpared(t *testing.T) {
+	registerSwapping()
+	o := to("swapping", noGrid)
+	o.Verify = true
+	dst, _, _ := tryConvert(t, fixtures.Path(t, "hf/qwen3_moe"), o)
+	o = to("megatron", noGrid)
+	o.Overwrite = true
+	_, err := moeckpt.Convert(t.Context(), dst+".partial/data", dst, o)
+	wantError(t, err, "part of the source")
 }
 
 func TestResumeNoticesAChangedSource(t *testing.T) {

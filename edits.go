@@ -8,6 +8,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -89,7 +90,9 @@ func (e Edits) apply(source *Checkpoint, target layouts.Layout) (*edited, error)
 	}
 	described := *m.Model
 	var err error
-	if described.Config, err = configOf(m.Model, m.base); err != nil {
+	if described.Config, err = configOf(m.Model, m.base); err != nil && source.configPath != "" {
+		return nil, fmt.Errorf("%s: %w; give this model's own config with --config", source.configPath, err)
+	} else if err != nil {
 		return nil, err
 	}
 	if m.Model = &described; traits.Plain {
@@ -106,19 +109,43 @@ func (m *edited) become(next *model.Model, err error) error {
 }
 
 func (m *edited) drop(glob string) error {
-	before := m.Values
 	next, names, err := m.Drop(glob)
 	if err != nil {
 		return err
 	}
+	sizes := m.publishedSizes()
 	for _, name := range names {
-		omission := layouts.Omission{Rule: "--drop " + glob, Name: name}
-		if value := before[name]; value != nil {
-			omission.Bytes = tensor.Info{DType: value.DType(), Shape: value.Shape()}.Size()
-		}
-		m.dropped = append(m.dropped, omission)
+		m.dropped = append(m.dropped, layouts.Omission{Rule: "--drop " + glob, Name: name, Bytes: sizes[name]})
 	}
 	return m.become(next, nil)
+}
+
+// publishedSizes gives the bytes of each tensor, scales included, under its Hugging Face name.
+func (m *edited) publishedSizes() map[string]int64 {
+	sizes := map[string]int64{}
+	for _, name := range m.Carried {
+		sizes[name] = sizeOf(m.Values[name])
+	}
+	if m.Spec == nil {
+		return sizes
+	}
+	var names model.Names
+	if m.Config != nil {
+		names, _ = m.Config.Names() // A config that gave a Spec has a family.
+	}
+	for t := range names.Tensors(m.Spec) {
+		for _, t.Param.State = range []model.State{"", model.Codes, model.Scales} {
+			sizes[t.Name] += sizeOf(m.Values[t.Param.String()])
+		}
+	}
+	return sizes
+}
+
+func sizeOf(value shard.Value) int64 {
+	if value == nil {
+		return 0
+	}
+	return tensor.Info{DType: value.DType(), Shape: value.Shape()}.Size()
 }
 
 func (m *edited) cast(dtype tensor.DType) error {

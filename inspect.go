@@ -147,7 +147,7 @@ func architectureOf(m *model.Model, grid layouts.Grid) *Architecture {
 			ranks *= max(grid.TP, 1)
 		}
 		if value := m.Values[p.String()]; value != nil {
-			a.BytesPerRank += int64(shape.Elements() * value.DType().Size() / ranks)
+			a.BytesPerRank += sizeOf(value) / int64(ranks)
 		}
 		if p.Layer < len(spec.Layers) && (!p.Role.OfExpert() || p.Expert < spec.Layers[p.Layer].MoE.Router.TopK) {
 			a.ActiveParameters += int64(shape.Elements())

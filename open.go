@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 
 	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/layouts"
@@ -40,6 +39,8 @@ type Checkpoint struct {
 	layout layouts.Layout
 	// baseConfig is the config as last written by or for Hugging Face, whatever has changed since.
 	baseConfig *model.Config
+	// configPath is the file of the config that was handed to the layout, if any.
+	configPath string
 	// noSpec says why a state dict with a known family's config could not be read as that family.
 	noSpec error
 }
@@ -91,6 +92,7 @@ func (c *Checkpoint) load(ctx context.Context, o OpenOptions, plain bool) error 
 		return fmt.Errorf("--config: %w", err)
 	}
 	hints := layouts.Hints{Config: cmp.Or(given.config, own.config), Set: o.Set, Plain: plain}
+	c.configPath = cmp.Or(given.configPath, own.configPath)
 	if own.manifest != nil && (own.manifest.Layout == c.layout.Name() || own.manifest.Rules != "" && c.layout.Traits().Plain) {
 		hints.Note = own.manifest.Note
 	}
@@ -98,7 +100,7 @@ func (c *Checkpoint) load(ctx context.Context, o OpenOptions, plain bool) error 
 		// Only a layout that must rebuild the architecture depends on a config that it can understand.
 		traits := c.layout.Traits()
 		if hints.Spec, err = hints.Config.Spec(); err != nil && !traits.Plain && !traits.Published {
-			return fmt.Errorf("%s: %w", cmp.Or(o.Config, c.dir.Path(manifest.Name)), err)
+			return fmt.Errorf("%s: %w", c.configPath, err)
 		}
 	}
 	if c.Checkpoint, err = c.layout.Open(ctx, c.dir, hints); err != nil {
@@ -108,6 +110,9 @@ func (c *Checkpoint) load(ctx context.Context, o OpenOptions, plain bool) error 
 		if c.layout, err = layouts.Lookup(c.Layout); err != nil {
 			return err
 		}
+	}
+	if spec := c.Model.Spec; spec != nil && own.manifest != nil && own.manifest.PaddedVocab == spec.Vocab && c.layout.Traits().Published {
+		spec.VocabPadded = true
 	}
 	c.baseConfig = cmp.Or(c.Model.Config, hints.Config)
 	if err := c.adopt(own, given); err != nil {
@@ -150,9 +155,6 @@ func chooseLayout(dir layouts.Dir, from string, m *manifest.Manifest) (layouts.L
 	return nil, fmt.Errorf("%s is no checkpoint that moeckpt knows: it has no weights of Hugging Face, Megatron or nanotron; "+
 		"for your own layout, give its rule file with --from", dir.Path("."))
 }
-
-// iteration matches the directories into which Megatron and nanotron save, below the root that holds moeckpt.json.
-var iteration = regexp.MustCompile(`^(release|iter_\d+|\d+)$`)
 
 // recognise gives a Spec to the state dict of a rule file, if its config is of a known family.
 func (c *Checkpoint) recognise() {

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"maps"
+	"os"
 	"path/filepath"
 	"runtime"
 	"slices"
@@ -46,13 +47,18 @@ func sourceDigest(c *Checkpoint) string {
 
 // checkApart refuses a destination whose writing or replacing would change the source.
 func checkApart(source *Checkpoint, dst string) error {
-	realDst, realSource := realPath(dst), realPath(source.Path)
-	if contains(realSource, realDst) {
+	if contains(realPath(source.Path), realPath(dst)) {
 		return fmt.Errorf("%s is, or lies inside, the source %s, which is never changed; choose another destination", dst, source.Path)
 	}
-	for _, file := range source.files() {
-		if contains(realDst, realPath(file.Name())) {
-			return fmt.Errorf("%s holds %s, which is part of the source; choose another destination", dst, file.Name())
+	for _, dir := range run.Territory(dst) {
+		resolved := realPath(dir)
+		if _, err := os.Stat(resolved); err != nil {
+			continue
+		}
+		for _, file := range source.files() {
+			if contains(resolved, realPath(file.Name())) {
+				return fmt.Errorf("%s holds %s, which is part of the source; choose another destination", dir, file.Name())
+			}
 		}
 	}
 	return nil

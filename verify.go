@@ -1,18 +1,13 @@
 package moeckpt
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 
 	"github.com/moeckpt/moeckpt/kernels"
-	"github.com/moeckpt/moeckpt/kernels/cpu"
-	"github.com/moeckpt/moeckpt/kernels/cuda"
-	"github.com/moeckpt/moeckpt/layouts"
-	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
@@ -43,6 +38,10 @@ func Diff(ctx context.Context, a, b string, o OpenOptions) (*verify.Report, erro
 // Verify compares two checkpoints, each run as its own framework would run it. If b is empty, a is
 // checked alone or against o.Expect. A difference is no error: see the report's OK.
 func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, error) {
+	choice, err := parseDevice(o.Device)
+	if err = cmp.Or(err, checkLimits(o.Jobs, o.MaxMemory)); err != nil {
+		return nil, err
+	}
 	options := verify.Options{
 		Checks: o.Checks, Tokens: o.Tokens, Seed: o.Seed, Tolerance: o.Tolerance, Expect: o.Expect, Dump: o.Dump,
 		Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: o.Progress.ofChecks(),
@@ -53,7 +52,7 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 	// A GPU starts while the tensors are compared. If it cannot, that is stopped.
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	options.Device = sync.OnceValues(func() (kernels.Device, error) { return openDevice(o.Device, o.Jobs) })
+	options.Device = sync.OnceValues(func() (kernels.Device, error) { return choice.open(o.Jobs) })
 	go func() {
 		if _, err := options.Device(); err != nil {
 			stop()
@@ -84,107 +83,6 @@ func (p Progress) ofChecks() func(verify.Check, int64, int64) {
 	return func(check verify.Check, done, total int64) { p("verifying "+string(check), done, total) }
 }
 
-func openDevice(name string, jobs int) (kernels.Device, error) {
-	kind, number, numbered := strings.Cut(strings.ToLower(name), ":")
-	index, err := strconv.Atoi(number)
-	switch {
-	case numbered && (kind != "cuda" || err != nil || index < 0), !slices.Contains([]string{"", "auto", "cpu", "cuda"}, kind):
-		return nil, fmt.Errorf("--device %s: valid: auto cpu cuda cuda:N", name)
-	case kind == "cpu":
-		return cpu.New(jobs), nil
-	}
-	gpu, err := cuda.Open(index)
-	switch {
-	case err == nil:
-		return gpu, nil
-	case kind == "cuda":
-		return nil, fmt.Errorf("--device %s: %w; --device cpu needs no GPU", name, err)
-	}
-	return cpu.New(jobs), nil
-}
-
-// A pair holds one or two checkpoints whose tensors go by the same names.
-type pair []*Checkpoint
-
-func (p pair) close() {
-	for _, c := range p {
-		c.Close()
-	}
-}
-
-func openPair(ctx context.Context, a, b string, o OpenOptions) (pair, error) {
-	paths := []string{a}
-	if b != "" {
-		paths = append(paths, b)
-	}
-	options, err := optionsForEach(paths, o)
-	if err != nil {
-		return nil, err
-	}
-	var p pair
-	for i, path := range paths {
-		c, err := open(ctx, path, options[i], false)
-		if err != nil {
-			return p, err
-		}
-		if p = append(p, c); len(c.Modules) == 0 {
-			c.recognise()
-		}
-	}
-	// A state dict that came from a rule file is compared under the other side's stored names.
-	if slices.ContainsFunc(p, func(c *Checkpoint) bool { return c.layout.Traits().Plain }) &&
-		slices.ContainsFunc(p, func(c *Checkpoint) bool { return c.Model.Spec == nil }) {
-		for i, path := range paths {
-			plain, err := openFlat(ctx, path, options[i])
-			if err != nil {
-				return p, err
-			}
-			p[i].Close()
-			p[i] = plain
-		}
-	}
-	return p, nil
-}
-
-// optionsForEach keeps --from for the paths that look like that layout, or for all if none does.
-func optionsForEach(paths []string, o OpenOptions) ([]OpenOptions, error) {
-	options := slices.Repeat([]OpenOptions{o}, len(paths))
-	if o.From == "" {
-		return options, nil
-	}
-	layout, err := lookupLayout(o.From)
-	if err != nil {
-		return nil, err
-	}
-	matched := false
-	for i, path := range paths {
-		dir := layouts.OpenDir(hf.Resolve(path))
-		if layout.Detect(dir) {
-			matched = true
-		} else {
-			options[i].From = ""
-		}
-		dir.Close()
-	}
-	if !matched {
-		options[len(paths)-1].From = o.From
-	}
-	return options, nil
-}
-
-// openFlat opens any checkpoint as a state dict with Hugging Face's names.
-func openFlat(ctx context.Context, path string, o OpenOptions) (*Checkpoint, error) {
-	c, err := open(ctx, path, o, true)
-	if err != nil || c.Model.Spec == nil {
-		return c, err
-	}
-	if c.Model, err = c.Model.Flatten(); err != nil {
-		c.Close()
-		return nil, fmt.Errorf("%s: %w", path, err)
-	}
-	return c, nil
-}
-
 func (p pair) verify(ctx context.Context, o verify.Options) (*verify.Report, error) {
 	var subjects [2]*verify.Subject
 	var warnings []string
@@ -211,7 +109,7 @@ func (c *conversion) verify(ctx context.Context, dir, dst string, device kernels
 	o := c.options
 	output, err := open(ctx, dir, OpenOptions{}, c.target.Traits().Plain)
 	if err != nil {
-		return nil, fmt.Errorf("%w: it cannot be read back: %w", ErrDifferent, err)
+		return nil, fmt.Errorf("the output cannot be read back: %w", err)
 	}
 	defer output.Close()
 	a, b := c.source.subject(), output.subject()
@@ -221,7 +119,7 @@ func (c *conversion) verify(ctx context.Context, dir, dst string, device kernels
 	}
 	return verify.Run(ctx, a, b, verify.Options{
 		Device: func() (kernels.Device, error) { return device, nil },
-		Cast:   c.model.roundedTo, AllowRerouting: len(c.model.lossy) > 0 || o.AllowLossy,
+		Cast:   c.model.roundedTo, AllowRerouting: len(c.model.lossy) > 0 || c.output.Lossy,
 		Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: o.Progress.ofChecks(),
 	})
 }

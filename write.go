@@ -5,15 +5,12 @@ import (
 	"fmt"
 	"os"
 	"runtime"
-	"slices"
 	"time"
 
 	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/internal/units"
-	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/shard/run"
-	"github.com/moeckpt/moeckpt/verify"
 )
 
 // RunOptions say how an output is written. None of them changes its bytes.
@@ -39,13 +36,22 @@ func (o RunOptions) resolve() (run.Options, error) {
 	resolved := run.Options{
 		Overwrite: o.Overwrite, Resume: o.Resume, Workers: o.Jobs, Memory: o.MaxMemory, NoSync: o.NoSync, Progress: o.Progress.of("writing"),
 	}
-	var err error
-	if o.Jobs < 0 || o.MaxMemory < 0 {
-		err = fmt.Errorf("--jobs and --max-memory cannot be negative")
-	} else if o.Part != "" {
+	err := checkLimits(o.Jobs, o.MaxMemory)
+	if err == nil && o.Part != "" {
 		resolved.Part, err = run.ParsePart(o.Part, os.Getenv)
 	}
 	return resolved, err
+}
+
+func checkLimits(jobs int, memory int64) error {
+	const maxJobs = 4096
+	switch {
+	case jobs < 0 || jobs > maxJobs:
+		return fmt.Errorf("--jobs %d: want 1 to %d", jobs, maxJobs)
+	case memory < 0:
+		return fmt.Errorf("--max-memory %d: want a positive size", memory)
+	}
+	return nil
 }
 
 // bufferBudget returns how much of a limit on the whole process is left for buffers.
@@ -63,76 +69,6 @@ func bufferBudget(limit int64) (int64, error) {
 		return 0, fmt.Errorf("--max-memory %s is too little for this checkpoint; it needs %s", units.Bytes(limit), units.Bytes(needed+2*minBuffers))
 	}
 	return (limit - needed) / 2, nil
-}
-
-// Summary says what was written or, in a dry run, what would be.
-type Summary struct {
-	// Source is nil for Synth.
-	Source      *Description `json:"source,omitempty"`
-	Destination Description  `json:"destination"`
-	// Files and Bytes cover the whole output, whichever part this process wrote.
-	Files []FileSize `json:"files"`
-	Bytes int64      `json:"bytes"`
-	// Carried names the tensors that lie outside the architecture and were kept as they are.
-	Carried []string `json:"carried"`
-	// Omitted lists all that the source stores and the output does not.
-	Omitted []layouts.Omission `json:"omitted"`
-	// Rules says which rule of a rule file took each tensor.
-	Rules    map[string]string `json:"rules,omitempty"`
-	Edits    []string          `json:"edits,omitempty"`
-	Warnings []string          `json:"warnings"`
-
-	DryRun bool `json:"dry_run"`
-	// Written counts the bytes of tensors that this process wrote, in Seconds.
-	Written int64   `json:"written"`
-	Seconds float64 `json:"seconds"`
-	// Part is "I/N" if the run is shared. Waiting lists the parts that have not finished.
-	Part    string `json:"part,omitempty"`
-	Waiting []int  `json:"waiting,omitempty"`
-	// Published says that the destination is complete.
-	Published    bool           `json:"published"`
-	Verification *verify.Report `json:"verification,omitempty"`
-}
-
-// Description says where a checkpoint is and what form it has.
-type Description struct {
-	Path   string `json:"path"`
-	Layout string `json:"layout"`
-	// Family is the model_type, if it is known.
-	Family  string          `json:"family,omitempty"`
-	Grid    layouts.Grid    `json:"grid"`
-	Dialect layouts.Dialect `json:"dialect"`
-}
-
-// FileSize is one file of an output.
-type FileSize struct {
-	Path string `json:"path"`
-	Size int64  `json:"size"`
-}
-
-func (c *Checkpoint) describe() Description {
-	d := Description{Path: c.Path, Layout: c.Layout, Grid: c.Grid, Dialect: c.Dialect}
-	if c.Model.Config != nil {
-		d.Family = c.Model.Config.Family()
-	}
-	return d
-}
-
-func (c *conversion) summarise(dst string) *Summary {
-	source := c.source.describe()
-	s := &Summary{
-		Source:      &source,
-		Destination: Description{dst, c.target.Name(), source.Family, c.output.Grid, c.output.Dialect},
-		Carried:     c.output.Aside,
-		Omitted:     slices.Concat(c.source.Omitted, c.model.dropped),
-		Rules:       c.output.Rules,
-		Edits:       c.model.notes,
-		Warnings:    distinct(slices.Concat(c.source.Warnings, c.model.lossy, c.output.Warnings)),
-	}
-	if c.model.Spec != nil {
-		s.Carried = c.model.Carried
-	}
-	return s
 }
 
 // write runs a plan, or only checks that it could be run, and records the outcome.
@@ -175,34 +111,4 @@ func (s *Summary) write(ctx context.Context, plan *shard.Plan, o run.Options, dr
 		s.Part = fmt.Sprintf("%d/%d", result.Part.Index, result.Part.Count)
 	}
 	return nil
-}
-
-// distinct keeps the first of each text.
-func distinct(texts []string) (kept []string) {
-	for _, text := range texts {
-		if !slices.Contains(kept, text) {
-			kept = append(kept, text)
-		}
-	}
-	return kept
-}
-
-func orEmpty[T any](list []T) []T {
-	if list == nil {
-		return []T{}
-	}
-	return list
-}
-
-// Check compares an output of moeckpt with the sizes and checksums that its moeckpt.json records.
-// It finds a flipped bit or a missing file after a copy. progress may be nil.
-func Check(ctx context.Context, dir string, progress Progress) (*run.Checked, error) {
-	if run.Unfinished(dir) {
-		return nil, errUnfinished(dir)
-	}
-	return run.Check(ctx, dir, progress.of("checking"))
-}
-
-func errUnfinished(path string) error {
-	return fmt.Errorf("%s is an unfinished output of moeckpt; repeat its conversion with --resume", path)
 }

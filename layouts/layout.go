@@ -119,6 +119,8 @@ type Output struct {
 	// Rules says which rule of a rule file took each logical tensor, as "file:line pattern".
 	Rules map[string]string
 	// Note is stored in moeckpt.json and returns in Hints.
-	Note     json.RawMessage
+	Note json.RawMessage
+	// Lossy says that only Target.AllowLossy let this be written.
+	Lossy    bool
 	Warnings []string
 }

@@ -16,7 +16,7 @@ const lineEvery = 10 * time.Second
 type progress struct {
 	stage string
 	bar   *progressbar.ProgressBar // nil off a terminal
-	// A resumed run does not start from zero, so the rate counts from the first report.
+	// A resumed run does not start from zero, so the rate and the bar count from the first report.
 	began, logged time.Time
 	first         int64
 }
@@ -32,13 +32,16 @@ func (t *terminal) report(stage string, done, total int64) {
 	if t.progress == nil || t.progress.stage != stage {
 		t.clearBar()
 		t.progress = &progress{stage: stage, began: now, logged: now, first: done}
+		if stage != "writing" {
+			t.progress.first = 0
+		}
 		if t.interactive {
-			t.progress.bar = t.newBar(stage, done, total)
+			t.progress.bar = t.newBar(stage, max(total-t.progress.first, 1))
 		}
 	}
 	switch p := t.progress; {
 	case p.bar != nil:
-		_ = p.bar.Set64(min(done, total)) // A bar that cannot be drawn is no reason to stop.
+		_ = p.bar.Set64(min(done, total) - p.first) // A bar that cannot be drawn is no reason to stop.
 	case now.Sub(p.logged) >= lineEvery && done > p.first:
 		p.logged = now
 		rate := float64(done-p.first) / now.Sub(p.began).Seconds()
@@ -47,8 +50,8 @@ func (t *terminal) report(stage string, done, total int64) {
 	}
 }
 
-func (t *terminal) newBar(stage string, done, total int64) *progressbar.ProgressBar {
-	bar := progressbar.NewOptions64(total,
+func (t *terminal) newBar(stage string, total int64) *progressbar.ProgressBar {
+	return progressbar.NewOptions64(total,
 		progressbar.OptionSetWriter(t.err),
 		progressbar.OptionSetDescription(stage),
 		progressbar.OptionShowBytes(true),
@@ -58,8 +61,6 @@ func (t *terminal) newBar(stage string, done, total int64) *progressbar.Progress
 		progressbar.OptionThrottle(100*time.Millisecond),
 		progressbar.OptionClearOnFinish(),
 	)
-	_ = bar.Set64(done)
-	return bar
 }
 
 func (t *terminal) endProgress() {

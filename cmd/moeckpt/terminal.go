@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -54,7 +55,8 @@ func (t *terminal) warn(warning string) {
 
 func (t *terminal) fail(message string) {
 	fmt.Fprintln(t.err, t.label("moeckpt:", red), printable(message))
-	if t.json {
+	// A mistake in the command line may have stopped its reading short of the flag.
+	if t.json || slices.Contains(os.Args, "--json") {
 		_ = t.writeJSON(map[string]string{"error": message}) // The message has been given.
 	}
 }

@@ -73,7 +73,7 @@ func comparisonCommand(t *terminal, cmd *cobra.Command, o *moeckpt.VerifyOptions
 	flags.limits(&o.Jobs, &o.MaxMemory)
 	flags.output(t)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if o.Tolerance < 0 {
+		if cmd.Flags().Changed("tolerance") && o.Tolerance <= 0 {
 			return fmt.Errorf("--tolerance %g: want a positive number", o.Tolerance)
 		}
 		o.Progress = t.report

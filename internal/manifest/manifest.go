@@ -39,6 +39,8 @@ type Manifest struct {
 	Config  string `json:"config,omitempty"`
 	Carried string `json:"carried,omitempty"`
 	Assets  string `json:"assets,omitempty"`
+	// PaddedVocab is the vocab_size of a Hugging Face output if that counts padding rows too.
+	PaddedVocab int `json:"padded_vocab,omitempty"`
 	// Marker is the file by which the framework recognises the checkpoint.
 	Marker string `json:"marker,omitempty"`
 	Files  []File `json:"files"`

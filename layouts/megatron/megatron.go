@@ -98,6 +98,7 @@ func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 		Marker:   trackerFile,
 		Aside:    m.Carried,
 		Note:     noteFor(m.Spec),
+		Lossy:    p.lossy,
 		Warnings: p.warnings,
 	}, nil
 }

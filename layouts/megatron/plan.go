@@ -22,6 +22,7 @@ type plan struct {
 	// inherited are the source's args, where they apply.
 	inherited map[string]any
 	warnings  []string
+	lossy     bool // allowed only by --allow-lossy
 }
 
 func newPlan(k kind, m *model.Model, target layouts.Target) (*plan, error) {
@@ -34,7 +35,7 @@ func newPlan(k kind, m *model.Model, target layouts.Target) (*plan, error) {
 	}
 	source := nativeOf(target.Source)
 	skippedBefore := source != nil && summarise(target.Source.Model.Spec).skipsShared()
-	if p.arch.skipsShared() && !skippedBefore && !target.AllowLossy {
+	if p.lossy = p.arch.skipsShared() && !skippedBefore; p.lossy && !target.AllowLossy {
 		return nil, errors.New(skipsSharedText + ", so the function would change; only a model without shared experts is exact, and --allow-lossy goes on")
 	}
 

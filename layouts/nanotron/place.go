@@ -23,7 +23,7 @@ func (l layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, e
 	if err = cmp.Or(err, m.Require()); err != nil {
 		return nil, err
 	}
-	out := &layouts.Output{Marker: modelConfigFile, Aside: m.Carried, Warnings: warnings}
+	out := &layouts.Output{Marker: modelConfigFile, Aside: m.Carried, Lossy: len(warnings) > 0, Warnings: warnings}
 	s, err := chooseSettings(c, m, target, out)
 	if err != nil {
 		return nil, err
