@@ -114,6 +114,14 @@ func TestAnotherModelSavedIntoAnOutput(t *testing.T) {
 	}
 }
 
+func TestTrainingSavedIntoAnExportWins(t *testing.T) {
+	dir := convert(t, fixtures.Path(t, "hf/qwen3_moe"), to("hf", noGrid))
+	ok(t, os.CopyFS(dir, os.DirFS(fixtures.Path(t, "megatron/qwen3_moe-torch-tp1"))))
+	if found := must(moeckpt.Inspect(t.Context(), dir, moeckpt.OpenOptions{})); found.Layout != "megatron" {
+		t.Errorf("found %s, want megatron", found.Layout)
+	}
+}
+
 func TestUnknownVocabularyStaysUnknown(t *testing.T) {
 	src, o := fixtures.Path(t, "hf/qwen2_moe"), to("nanotron", noGrid)
 	o.Dialect.VocabMultiple = 128

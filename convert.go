@@ -93,7 +93,7 @@ type conversion struct {
 
 func (c *conversion) run(ctx context.Context, dst string) (*Summary, error) {
 	o := c.options
-	writing, err := o.RunOptions.resolve()
+	writing, err := o.resolve()
 	if err != nil {
 		return nil, err
 	}
@@ -145,7 +145,7 @@ func (c *conversion) place() (err error) {
 	if err := checkGrid(o.Grid); err != nil {
 		return err
 	}
-	if err := o.Edits.check(c.target); err != nil {
+	if err := o.check(c.target); err != nil {
 		return err
 	}
 	if c.source.noSpec != nil {
@@ -154,7 +154,7 @@ func (c *conversion) place() (err error) {
 	if c.source.Model.Spec == nil && !traits.Plain && !traits.Published {
 		return c.source.errNoFamily()
 	}
-	if c.model, err = o.Edits.apply(c.source, c.target); err != nil {
+	if c.model, err = o.apply(c.source, c.target); err != nil {
 		return err
 	}
 	target := layouts.Target{Grid: o.Grid, Dialect: o.Dialect, Source: c.source.Checkpoint, Reshard: c.reshard, AllowLossy: o.AllowLossy}

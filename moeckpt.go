@@ -48,9 +48,3 @@ func lookupLayout(name string) (layouts.Layout, error) {
 	}
 	return layouts.Lookup(name, rules.Builtins()...)
 }
-
-// detectionOrder puts Hugging Face last, because other layouts may keep safetensors files too.
-func detectionOrder() []layouts.Layout {
-	all := layouts.All()
-	return append(slices.DeleteFunc(all, func(l layouts.Layout) bool { return l.Traits().Published }), hf.Published)
-}

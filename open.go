@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/layouts"
@@ -141,19 +142,28 @@ func chooseLayout(dir layouts.Dir, from string, m *manifest.Manifest) (layouts.L
 		}
 		return layout, nil
 	}
-	candidates := detectionOrder()
-	if m != nil {
-		if written, err := layouts.Lookup(m.Layout); err == nil {
-			candidates = append([]layouts.Layout{written}, candidates...)
-		}
-	}
-	for _, layout := range candidates {
+	for _, layout := range detectionOrder(m) {
 		if layout.Detect(dir) {
 			return layout, nil
 		}
 	}
 	return nil, fmt.Errorf("%s is no checkpoint that moeckpt knows: it has no weights of Hugging Face, Megatron or nanotron; "+
 		"for your own layout, give its rule file with --from", dir.Path("."))
+}
+
+// detectionOrder puts Hugging Face last, because other layouts may keep safetensors files too, and a
+// trainer may have saved into a model's directory. Within its kind, the layout that wrote m comes first.
+func detectionOrder(m *manifest.Manifest) []layouts.Layout {
+	training := slices.DeleteFunc(layouts.All(), func(l layouts.Layout) bool { return l.Traits().Published })
+	published := []layouts.Layout{hf.Published}
+	if m != nil {
+		if written, err := layouts.Lookup(m.Layout); err == nil && written.Traits().Published {
+			published = slices.Insert(published, 0, written)
+		} else if err == nil {
+			training = slices.Insert(training, 0, written)
+		}
+	}
+	return append(training, published...)
 }
 
 // recognise gives a Spec to the state dict of a rule file, if its config is of a known family.

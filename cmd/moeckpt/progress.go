@@ -32,11 +32,8 @@ func (t *terminal) report(stage string, done, total int64) {
 	if t.progress == nil || t.progress.stage != stage {
 		t.clearBar()
 		t.progress = &progress{stage: stage, began: now, logged: now, first: done}
-		if stage != "writing" {
-			t.progress.first = 0
-		}
 		if t.interactive {
-			t.progress.bar = t.newBar(stage, max(total-t.progress.first, 1))
+			t.progress.bar = t.newBar(stage, max(total-done, 1))
 		}
 	}
 	switch p := t.progress; {

@@ -66,6 +66,9 @@ func Check(ctx context.Context, dir string, progress func(done, total int64)) (*
 		}
 	}
 
+	if progress != nil {
+		progress(0, result.Bytes)
+	}
 	var mu sync.Mutex
 	var done int64
 	crcs := make([]uint32, len(m.Files))

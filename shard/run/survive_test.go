@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/moeckpt/moeckpt/shard"
 )
@@ -144,6 +145,7 @@ func TestResumeRedoesOnlyWhatWasNotDurable(t *testing.T) {
 	want, dst := undisturbed(t, plan), filepath.Join(t.TempDir(), "out")
 	ctx, cancel := context.WithCancel(t.Context())
 	o := options(newFaultyDisk(never))
+	o.checkpointEvery = time.Hour // A stop in the middle of a checkpoint abandons it.
 	o.Workers, o.Progress = 1, func(done, total int64) {
 		if 2*done >= total {
 			cancel()
