@@ -56,19 +56,15 @@ func checkLimits(jobs int, memory int64) error {
 
 // bufferBudget returns how much of a limit on the whole process is left for buffers.
 func bufferBudget(limit int64) (int64, error) {
-	const (
-		program    = 16 << 20 // code, stacks and the runtime's own
-		minBuffers = 8 << 20
-	)
+	const program = 24 << 20 // code, stacks and the runtime's own
 	runtime.GC()
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
-	// The jobs and the collector's slack are about half as much again as the headers and the plan.
-	needed := program + int64(stats.HeapAlloc)*3/2
-	if limit < needed+2*minBuffers {
-		return 0, fmt.Errorf("--max-memory %s is too little for this checkpoint; it needs %s", units.Bytes(limit), units.Bytes(needed+2*minBuffers))
+	// Buffers get a quarter. The jobs and the collector's slack add about half to the headers and the plan.
+	if needed := (program + int64(stats.HeapAlloc)*3/2) * 4 / 3; limit < needed {
+		return 0, fmt.Errorf("--max-memory %s is too little for this checkpoint; it needs %s", units.Bytes(limit), units.Bytes(needed))
 	}
-	return (limit - needed) / 2, nil
+	return limit / 4, nil
 }
 
 // write runs a plan, or only checks that it could be run, and records the outcome.

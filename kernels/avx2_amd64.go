@@ -86,3 +86,8 @@ func largestF32(dst *byte, dstPitch int, src *byte, srcPitch int, rows int, cols
 //
 //go:noescape
 func expandE2M1(dst *byte, dstPitch int, src *byte, srcPitch int, rows int, cols int, scales *byte, scalesPitch int, table *[256][2][16]byte) (largest uint32)
+
+// foldCRC folds a positive number of 128-byte blocks into state, keeping the CRC of the whole.
+//
+//go:noescape
+func foldCRC(state *[128]byte, src *byte, blocks int, factors *[2]uint64)

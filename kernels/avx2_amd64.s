@@ -1012,3 +1012,43 @@ DATA splat0f0f0f0f<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
 DATA splat0f0f0f0f<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
 DATA splat0f0f0f0f<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
 GLOBL splat0f0f0f0f<>(SB), RODATA|NOPTR, $32
+
+// func foldCRC(state *[128]byte, src *byte, blocks int, factors *[2]uint64)
+// Requires: AVX, AVX2, VPCLMULQDQ
+TEXT ·foldCRC(SB), NOSPLIT, $0-32
+	MOVQ           state+0(FP), AX
+	MOVQ           src+8(FP), CX
+	MOVQ           blocks+16(FP), DX
+	MOVQ           factors+24(FP), BX
+	VBROADCASTI128 (BX), Y0
+	VMOVDQU        (AX), Y1
+	VMOVDQU        32(AX), Y2
+	VMOVDQU        64(AX), Y3
+	VMOVDQU        96(AX), Y4
+
+block:
+	VPCLMULQDQ $0x11, Y0, Y1, Y5
+	VPCLMULQDQ $0x00, Y0, Y1, Y1
+	VPXOR      (CX), Y5, Y5
+	VPXOR      Y5, Y1, Y1
+	VPCLMULQDQ $0x11, Y0, Y2, Y5
+	VPCLMULQDQ $0x00, Y0, Y2, Y2
+	VPXOR      32(CX), Y5, Y5
+	VPXOR      Y5, Y2, Y2
+	VPCLMULQDQ $0x11, Y0, Y3, Y5
+	VPCLMULQDQ $0x00, Y0, Y3, Y3
+	VPXOR      64(CX), Y5, Y5
+	VPXOR      Y5, Y3, Y3
+	VPCLMULQDQ $0x11, Y0, Y4, Y5
+	VPCLMULQDQ $0x00, Y0, Y4, Y4
+	VPXOR      96(CX), Y5, Y5
+	VPXOR      Y5, Y4, Y4
+	ADDQ       $0x00000080, CX
+	DECQ       DX
+	JNZ        block
+	VMOVDQU    Y1, (AX)
+	VMOVDQU    Y2, 32(AX)
+	VMOVDQU    Y3, 64(AX)
+	VMOVDQU    Y4, 96(AX)
+	VZEROUPPER
+	RET

@@ -5,6 +5,7 @@ package kernels
 import (
 	"math"
 
+	"github.com/klauspost/cpuid/v2"
 	"golang.org/x/sys/cpu"
 
 	"github.com/moeckpt/moeckpt/tensor"
@@ -148,4 +149,14 @@ var mxfp4Bytes = func() (table [256][2][16]byte) {
 func expandMXFP4Vector(dst, codes, scales matrix) bool {
 	return useAVX2 && scales.dense() && expandE2M1(&dst.data[0], dst.pitch, &codes.data[0], codes.pitch,
 		dst.rows, scales.cols, &scales.data[0], scales.pitch, &mxfp4Bytes) <= maxSafeScale
+}
+
+// useWideCLMUL is left off with AVX-512, for which the standard library has a wider loop still.
+var useWideCLMUL = useAVX2 && cpuid.CPU.Supports(cpuid.VPCLMULQDQ) && !cpu.X86.HasAVX512VPCLMULQDQ
+
+// crcFactors are x^(1024+32) and x^(1024-32) modulo the CRC polynomial, bit-reflected.
+var crcFactors = [2]uint64{0x1e88ef372, 0x14a7fe880}
+
+func foldCRCVector(state *[crcBlock]byte, data []byte) {
+	foldCRC(state, &data[0], len(data)/crcBlock, &crcFactors)
 }

@@ -18,8 +18,11 @@ type Mover struct {
 	in, out arena
 }
 
-// NewMover returns a Mover that hands what it makes to sink.
-func (p *Plan) NewMover(sink Sink) *Mover { return &Mover{plan: p, sink: sink} }
+// NewMover returns a Mover that hands what it makes to sink. It reads into buffer, and allocates
+// only for a job whose Memory is more than that.
+func (p *Plan) NewMover(sink Sink, buffer []byte) *Mover {
+	return &Mover{plan: p, sink: sink, in: arena{memory: buffer}}
+}
 
 // A part is a box of a flow's value, in memory.
 type part struct {

@@ -222,7 +222,7 @@ func execute(t testing.TB, values shard.Values, placements []shard.Placement, ba
 		}
 		calls, bytesLeft = calls+1, bytesLeft-int64(copy(outputs[file][offset:], data))
 		return nil
-	})
+	}, nil)
 	for _, job := range plan.Jobs(func(int) bool { return true }, bandBytes) {
 		bytesLeft = job.Bytes
 		if err := mover.Run(context.Background(), job); err != nil || bytesLeft != 0 {

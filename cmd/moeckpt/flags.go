@@ -173,8 +173,9 @@ func (f flagSet) limits(jobs *int, memory *int64) {
 	f.positive(jobs, "jobs", "threads (default: one for each core)")
 	f.parsed("max-memory", "SIZE", "keep the process's memory under this, such as 512MiB", func(text string) (err error) {
 		if *memory, err = units.ParseBytes(text); err == nil {
-			const programText = 16 << 20 // resident, but outside the runtime's count
-			debug.SetMemoryLimit(max(*memory-programText, programText))
+			// The program's code and a conversion's buffers, which take a quarter, lie outside the runtime's count.
+			const programText = 16 << 20
+			debug.SetMemoryLimit(max(*memory/4*3-programText, programText))
 		}
 		return err
 	})

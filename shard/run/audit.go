@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"hash/crc32"
 	"slices"
 	"sort"
 	"sync"
@@ -12,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/moeckpt/moeckpt/internal/files"
+	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -155,7 +155,7 @@ func (s *audited) unused() []extent {
 }
 
 func checksumOf(ctx context.Context, file tensor.File, e extent) (crc uint32, err error) {
-	err = readExtent(ctx, file, e, func(_ int64, data []byte) { crc = crc32.Update(crc, crc32.IEEETable, data) })
+	err = readExtent(ctx, file, e, func(_ int64, data []byte) { crc = kernels.UpdateCRC32(crc, data) })
 	return crc, err
 }
 

@@ -1,13 +1,17 @@
 package run
 
-import "hash/crc32"
+import (
+	"hash/crc32"
+
+	"github.com/moeckpt/moeckpt/kernels"
+)
 
 // A CRC is linear, so that of a file is the XOR of a term for each run of its bytes, in any order.
 // Bytes that are never written are zero, and have a term of zero.
 
 // term returns what a run of data adds to the CRC of a whole in which some bytes follow it.
 func term(data []byte, following int64) uint32 {
-	return shift(^crc32.Update(^uint32(0), crc32.IEEETable, data), following)
+	return shift(^kernels.UpdateCRC32(^uint32(0), data), following)
 }
 
 // checksum turns the XOR of all terms of a whole into its CRC-32.

@@ -25,9 +25,10 @@ import (
 )
 
 const (
-	defaultMemory = 384 << 20
-	// maxBandBytes gives a band of a Llama 4 expert 2,048 columns, and 16 workers a band each.
-	maxBandBytes = 20 << 20
+	defaultMemory = 416 << 20
+	// maxBandBytes takes an expert of DeepSeek-V3 or gpt-oss whole, and one of Llama 4 in bands of
+	// over 2,048 columns.
+	maxBandBytes = 32 << 20
 	// maxWorkers keeps the files in use at once, with those that the pools hold, under 256.
 	maxWorkers = 64
 )
@@ -88,7 +89,7 @@ func Run(ctx context.Context, plan *shard.Plan, dst string, o Options) (*Result,
 	s := stagingFor(o.disk, filepath.Clean(dst))
 	r := &runner{plan: plan, options: &o, staging: s, want: identity{
 		Version: journalVersion, Source: o.Source, Plan: digest(plan, o.Settings),
-		Parts: o.Part.Count, FirstTask: o.Part.firstTask, BandBytes: int(min(maxBandBytes, max(o.Memory/4, 1<<20))),
+		Parts: o.Part.Count, FirstTask: o.Part.firstTask, BandBytes: int(min(maxBandBytes, max(o.Memory/3, 1<<20))),
 	}}
 	if old, err := s.checkDestination(&o); err != nil {
 		return nil, err

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/moeckpt/moeckpt/shard"
+	"golang.org/x/sys/unix"
 )
 
 // writeBehindJobs is how many of a worker's jobs may be on their way to storage. Bounding that keeps
@@ -18,24 +18,27 @@ var errWriteBack = errors.New("the disk did not take data")
 // A worker runs one job at a time.
 type worker struct {
 	*writer
-	mover *shard.Mover
 	// Of the job in hand:
 	terms   map[[2]int]uint32 // by file and tensor
 	written map[int]extent    // by file
 	behind  []map[int]extent
 }
 
-func newWorker(w *writer) *worker {
+// work runs jobs until none is left. Its buffer is mapped outside Go's heap, where it would let
+// as much garbage again pile up, and takes memory only as far as it is used.
+func (w *writer) work(ctx context.Context, queue *schedule, bufferSize int) error {
+	buffer, err := unix.Mmap(-1, 0, bufferSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err != nil {
+		return fmt.Errorf("allocating a buffer of %d bytes: %w", bufferSize, err)
+	}
+	defer unix.Munmap(buffer) //nolint:errcheck // it cannot fail for what Mmap returned
+	preferHugePages(buffer)
 	k := &worker{writer: w, terms: map[[2]int]uint32{}}
-	k.mover = w.plan.NewMover(k.write)
-	return k
-}
-
-func (k *worker) work(ctx context.Context, queue *schedule) error {
+	mover := w.plan.NewMover(k.write, buffer)
 	for job, lane := queue.next(nil); lane != nil; job, lane = queue.next(lane) {
 		clear(k.terms)
 		k.written = map[int]extent{}
-		if err := k.mover.Run(ctx, k.jobs[job]); err != nil {
+		if err := mover.Run(ctx, k.jobs[job]); err != nil {
 			return err
 		}
 		k.commit(job)

@@ -141,8 +141,9 @@ func (w *writer) move(ctx context.Context) error {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	workers, workCtx := errgroup.WithContext(ctx)
-	for range w.workers() {
-		workers.Go(func() error { return newWorker(w).work(workCtx, queue) })
+	count, bufferSize := w.workers()
+	for range count {
+		workers.Go(func() error { return w.work(workCtx, queue, bufferSize) })
 	}
 	ended := make(chan error, 1)
 	go func() { ended <- workers.Wait() }()
@@ -169,13 +170,13 @@ func (w *writer) move(ctx context.Context) error {
 	}
 }
 
-// workers returns how many jobs may run at once within the memory allowed.
-func (w *writer) workers() int {
-	largest := 1
+// workers returns how many jobs may run at once within the memory allowed, and the most that one needs.
+func (w *writer) workers() (count, largest int) {
+	largest = 1
 	for _, job := range w.jobs {
 		largest = max(largest, job.Memory())
 	}
-	return max(1, min(w.options.Workers, len(w.jobs), int(w.options.Memory)/largest))
+	return max(1, min(w.options.Workers, len(w.jobs), int(w.options.Memory)/largest)), largest
 }
 
 func (w *writer) report(bytes int64) {

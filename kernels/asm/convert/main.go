@@ -1,4 +1,4 @@
-// Command convert writes the AVX2 loops of package kernels: moves, transposes, casts and the
+// Command convert writes the AVX2 loops of package kernels: moves, transposes, casts, CRC-32 and the
 // quantised formats.
 package main
 
@@ -31,6 +31,7 @@ func main() {
 	quantiseE4M3()
 	largestF32()
 	expandE2M1()
+	foldCRC()
 	Generate()
 }
 

@@ -21,3 +21,6 @@ func writeBack(file *os.File, offset, size int64, wait bool) error {
 	}
 	return nil
 }
+
+// preferHugePages spares a transpose, which touches a page for each row, most of its TLB misses.
+func preferHugePages(buffer []byte) { _ = unix.Madvise(buffer, unix.MADV_HUGEPAGE) }
