@@ -114,12 +114,19 @@ func (r *Report) verdict() string {
 		return "OK: " + r.A + " matches " + r.Expect + on
 	case r.Forward == nil && len(r.Modules) == 0:
 		return "OK: the tensors are equal"
-	case r.Forward != nil && r.Forward.Routing.Rerouted > 0:
-		return "OK: equivalent but for the rerouted tokens, which were allowed" + on
+	case r.Forward != nil && r.Forward.excused():
+		return "OK: the function differs, as --allow-lossy allowed" + on
 	case r.Forward != nil && r.Forward.Tolerance > blockTolerance:
 		return fmt.Sprintf("OK: equivalent within a tolerance of %g%s", r.Forward.Tolerance, on)
 	}
 	return "OK: equivalent" + on
+}
+
+// excused reports whether a token was rerouted or a block lies above its tolerance.
+func (f *Forward) excused() bool {
+	above := func(b Block) bool { return !b.Error.within(b.Tolerance) }
+	return f.Routing.Rerouted > 0 || slices.ContainsFunc(f.Outer, above) ||
+		slices.ContainsFunc(f.Layers, func(l LayerResult) bool { return slices.ContainsFunc(l.Blocks, above) })
 }
 
 // cell is an entry of the table of layers.

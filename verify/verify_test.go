@@ -211,6 +211,8 @@ func TestLiveZeroExpertsReroute(t *testing.T) {
 	before.Edited = after.Model
 	allowed := verify.Options{AllowRerouting: true}
 	wantText(t, run(t, before, after, allowed), true, routing.String())
+	reweighted := fault{settings: func(s *model.Spec) { s.Layers[1].MoE.Router.Renormalise = false }}.in(before)
+	wantText(t, run(t, fixture(t, "hf/qwen3_moe"), reweighted, allowed), true, "; 0 of 96 tokens rerouted", "OK: the function differs")
 	faulty := withLayer(after, 1, func(l *verify.Layer) { e := shares(l, 3)[0]; e.Up = swapped(e.Up, 0, 0) })
 	wantText(t, run(t, before, faulty, allowed), false, "layer 1 moe expert 3")
 }

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/formats"
 	"github.com/moeckpt/moeckpt/formats/dcp"
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
@@ -191,8 +192,12 @@ func editTorch(path string, edit func(root *pickle.Dict)) {
 			}
 		}
 	}
-	image := must(torchzip.Image(root, infos))
-	data, crcs := make([]byte, image.Size), make([]uint32, len(blocks))
+	check(os.WriteFile(path, render(must(torchzip.Image(root, infos)), blocks), 0o644))
+}
+
+// render returns a file's bytes. Tensors past the last block are left as zeros.
+func render(image formats.Image, blocks []tensor.Block) []byte {
+	data, crcs := make([]byte, image.Size), make([]uint32, len(image.Offsets))
 	for i, block := range blocks {
 		copy(data[image.Offsets[i]:], block.Data)
 		crcs[i] = crc32.ChecksumIEEE(block.Data)
@@ -200,7 +205,7 @@ func editTorch(path string, edit func(root *pickle.Dict)) {
 	for _, patch := range image.Frame(crcs) {
 		copy(data[patch.Offset:], patch.Data)
 	}
-	check(os.WriteFile(path, data, 0o644))
+	return data
 }
 
 func setArgs(dir string, values map[string]any) {

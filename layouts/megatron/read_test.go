@@ -314,13 +314,3 @@ func TestBridgeCheckpoint(t *testing.T) {
 	_, err := moeckpt.Open(t.Context(), out, moeckpt.OpenOptions{})
 	wantError(t, err, "run_config.yaml", "activation_func")
 }
-
-// BenchmarkOpenDist opens a checkpoint of 125,000 chunks and as many objects, all the way to its parameters.
-func BenchmarkOpenDist(b *testing.B) {
-	source := variant(b, "mixtral", map[string]any{"num_hidden_layers": 61, "num_local_experts": 1024, "intermediate_size": 2})
-	out := convert(b, source, options{To: "megatron-dist"})
-	b.ReportAllocs()
-	for b.Loop() {
-		check(must(moeckpt.Open(b.Context(), out, moeckpt.OpenOptions{})).Close())
-	}
-}
