@@ -58,7 +58,12 @@ func (p *Plan) Jobs(wanted func(file int) bool, bandBytes int) []Job {
 
 // Memory returns about how many bytes of buffers the job needs.
 func (j Job) Memory() int {
-	return j.group.tileBytes() + j.group.window.Elements()*j.group.elementBytes() + 2*windowBytes
+	g := j.group
+	tile, window := g.tileBytes(), g.window.Elements()*g.elementBytes()
+	if !slices.ContainsFunc(g.flows, func(f *flow) bool { codes, _ := packedOperands(f.value); return codes == nil }) {
+		tile = tile/3 + window // Packed, it takes 17 bytes for 64, and more at ragged edges.
+	}
+	return tile + window + 2*windowBytes
 }
 
 func (p *Plan) measure(job *Job) {
@@ -126,8 +131,8 @@ func (p *Plan) groups(wanted func(file int) bool) []*group {
 				note(p.tensorOf(t), p.viewOf(t, t.piece))
 			}
 		}
-		if stored := uncast(f.value); stored != nil {
-			for _, c := range stored.chunks {
+		if codes, _ := packedOperands(f.value); codes != nil || uncast(f.value) != nil {
+			for _, c := range cmp.Or(codes, uncast(f.value)).chunks {
 				if c.View.Shape.Span(c.View.Strides) != c.View.Shape.Elements() {
 					note(c.View.File, c.View)
 				}

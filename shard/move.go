@@ -13,21 +13,16 @@ type Sink func(file, tensor int, offset int64, data []byte) error
 
 // Mover runs jobs, one at a time, and keeps its buffers between them.
 type Mover struct {
-	plan    *Plan
-	sink    Sink
-	in, out arena
+	plan *Plan
+	sink Sink
+	// in holds a tile, and the others a window.
+	in, decoded, out arena
 }
 
 // NewMover returns a Mover that hands what it makes to sink. It reads into buffer, and allocates
 // only for a job whose Memory is more than that.
 func (p *Plan) NewMover(sink Sink, buffer []byte) *Mover {
 	return &Mover{plan: p, sink: sink, in: arena{memory: buffer}}
-}
-
-// A part is a box of a flow's value, in memory.
-type part struct {
-	box   tensor.Box
-	block tensor.Block
 }
 
 // Run does one job.
@@ -38,83 +33,17 @@ func (m *Mover) Run(ctx context.Context, job Job) error {
 			return err
 		}
 		tile := tileAt(tensor.Whole(g.shape), g.tile, number)
-		parts, err := m.load(g, tile)
+		sources, err := m.load(g, tile)
 		if err != nil {
 			return err
 		}
 		for window := range tiles(tile, g.window) {
-			if err := m.store(g, window, parts); err != nil {
+			if err := m.store(g, window, sources); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
-}
-
-// load returns, for each flow, the parts of a tile that its targets need.
-func (m *Mover) load(g *group, tile tensor.Box) ([][]part, error) {
-	m.in.reset()
-	parts := make([][]part, len(g.flows))
-	var views []tensor.View
-	for i, f := range g.flows {
-		box, needed := f.needs(tile)
-		if !needed {
-			continue
-		}
-		if stored := m.direct(f); stored != nil {
-			for chunk := range stored.within(box) {
-				parts[i], views = append(parts[i], part{box: chunk.Box}), append(views, chunk.View)
-			}
-			continue
-		}
-		block := m.in.block(f.value.DType(), box.Size, storedOrder(f.value))
-		if err := f.value.Read(box, block); err != nil {
-			return nil, fmt.Errorf("%s: %w", f.name, err)
-		}
-		parts[i] = []part{{box, block}}
-	}
-	blocks, err := readViews(views, &m.in)
-	if err != nil {
-		return nil, err
-	}
-	for _, ofFlow := range parts {
-		for i := range ofFlow {
-			if ofFlow[i].block.DType == 0 {
-				ofFlow[i].block, blocks = blocks[0], blocks[1:]
-			}
-		}
-	}
-	return parts, nil
-}
-
-// direct returns the stored value whose bytes can be copied straight to the flow's targets, or nil.
-// The copy itself does a cast, unless a target is wider than the type that was cast to.
-func (m *Mover) direct(f *flow) *Stored {
-	if _, isCast := f.value.(*cast); isCast {
-		for i := range f.targets {
-			if m.plan.tensorOf(&f.targets[i]).DType != f.value.DType() {
-				return nil
-			}
-		}
-	}
-	return uncast(f.value)
-}
-
-// needs returns the least box that holds all that the flow's targets take from a tile.
-func (f *flow) needs(tile tensor.Box) (box tensor.Box, needed bool) {
-	for i := range f.targets {
-		common, ok := f.targets[i].box.Intersect(tile)
-		switch {
-		case ok && needed:
-			box = hull(box, common)
-		case ok:
-			box, needed = common, true
-		}
-		if needed && box.Equal(tile) {
-			break
-		}
-	}
-	return box, needed
 }
 
 // A write is the part of a target that lies in a window.
@@ -125,15 +54,20 @@ type write struct {
 	source []part
 }
 
-// store writes a window of the loaded parts to every target that takes some of it.
-func (m *Mover) store(g *group, window tensor.Box, parts [][]part) error {
+// store writes a window of what was loaded to every target that takes some of it.
+func (m *Mover) store(g *group, window tensor.Box, sources []loaded) error {
+	m.decoded.reset()
 	var writes []write
 	var views []tensor.View
 	for i, f := range g.flows {
+		parts, err := sources[i].window(f, window, &m.decoded)
+		if err != nil {
+			return err
+		}
 		for j := range f.targets {
 			t := &f.targets[j]
 			if box, ok := t.box.Intersect(window); ok {
-				writes, views = append(writes, write{t, f, box, parts[i]}), append(views, m.plan.viewOf(t, t.part(box)))
+				writes, views = append(writes, write{t, f, box, parts}), append(views, m.plan.viewOf(t, t.part(box)))
 			}
 		}
 	}

@@ -13,6 +13,9 @@ const (
 	mxfp4GroupBytes = 16
 )
 
+// mxfp4Values and mxfp4Bytes are a group as a block of a matrix, and of its codes.
+var mxfp4Values, mxfp4Bytes = [2]int{1, mxfp4Group}, [2]int{1, mxfp4GroupBytes}
+
 // DecodeFP8 returns the BF16 matrix that block-scaled FP8 stands for. Blocks at the edges may be short.
 func DecodeFP8(codes, scales Value, block [2]int) (Value, error) {
 	if len(codes.Shape()) != 2 || codes.DType() != tensor.F8E4M3 || block[0] < 1 || block[1] < 1 {
@@ -66,19 +69,18 @@ func (d *decodedMXFP4) Shape() tensor.Shape { return d.shape }
 func (d *decodedMXFP4) Read(box tensor.Box, dst tensor.Block) error {
 	memory := scratch.Get().(*arena)
 	defer scratch.Put(memory)
-	group := [2]int{1, mxfp4Group}
-	all := blocksOver(box, group)
+	all := blocksOver(box, mxfp4Values)
 	for groups := range tiles(all, bandShape(all.Size, rowMajor(2), windowBytes/mxfp4Group)) {
 		memory.reset()
 		scales, err := readBox(d.scales, tensor.U8, groups, memory)
 		if err != nil {
 			return err
 		}
-		codes, err := readBox(d.codes, tensor.U8, elementsUnder(groups, [2]int{1, mxfp4GroupBytes}, d.codes.Shape()), memory)
+		codes, err := readBox(d.codes, tensor.U8, elementsUnder(groups, mxfp4Bytes, d.codes.Shape()), memory)
 		if err != nil {
 			return err
 		}
-		err = produce(dst, box, elementsUnder(groups, group, d.shape), memory, func(out tensor.Block) error {
+		err = produce(dst, box, elementsUnder(groups, mxfp4Values, d.shape), memory, func(out tensor.Block) error {
 			return kernels.DecodeMXFP4(out, codes, scales)
 		})
 		if err != nil {
@@ -170,7 +172,11 @@ func elementsUnder(blocks tensor.Box, block [2]int, shape tensor.Shape) tensor.B
 	return blocks
 }
 
+// readBox returns a block that is only to be read: it may be part of one that is already in memory.
 func readBox(v Value, dtype tensor.DType, box tensor.Box, memory *arena) (tensor.Block, error) {
+	if h, ok := v.(held); ok && len(h.parts) == 1 && h.DType() == dtype {
+		return h.parts[0].block.Slice(box.Within(h.parts[0].box)), nil
+	}
 	block := memory.block(dtype, box.Size, rowMajor(len(box.Size)))
 	return block, v.Read(box, block)
 }

@@ -1,6 +1,8 @@
 package shard_test
 
 import (
+	"bytes"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -101,5 +103,51 @@ func TestCompareAcrossTypes(t *testing.T) {
 	}
 	if d := must(shard.Compare(rounded, exact, tensor.Whole(shape))); d.Count != 15 || d.MaxAbs <= 0 || d.MaxAbs > 0.02 {
 		t.Errorf("rounding gave %+v", d)
+	}
+}
+
+// gpt-oss stores the gate and up rows of an expert in turn.
+func TestInterleavedMXFP4PassesOnce(t *testing.T) {
+	r := rand.New(rand.NewPCG(7, 8))
+	const rows, groups = 300, 45
+	shape := tensor.Shape{rows, 32 * groups}
+	codes, scales := randomBytes(r, tensor.Shape{2 * rows, 16 * groups}, 0, 255), randomBytes(r, tensor.Shape{2 * rows, groups}, 120, 130)
+	whole := tensor.NewBlock(tensor.BF16, tensor.Shape{2 * rows, shape[1]})
+	if err := kernels.DecodeMXFP4(whole, codes, scales); err != nil {
+		t.Fatal(err)
+	}
+	// alternate returns every other row of a block, stored as two chunks.
+	alternate := func(view tensor.View, first int) shard.Value {
+		view.Offset, view.Shape, view.Strides = int64(first*view.Shape[1]), tensor.Shape{rows, view.Shape[1]}, []int{2 * view.Shape[1], 1}
+		top, bottom := tensor.Whole(view.Shape).With(0, 0, 7), tensor.Whole(view.Shape).With(0, 7, rows-7)
+		return must(shard.NewStored(view.Shape, []shard.Chunk{{Box: top, View: view.Slice(top)}, {Box: bottom, View: view.Slice(bottom)}}))
+	}
+	gate, up := shard.Param("gate", shape), shard.Param("up", shape)
+	for name, exprs := range map[string][]shard.Expr{
+		"transposed": {shard.Transpose(shard.Interleave(0, gate, up))},
+		"columns":    {shard.Split(gate, 1, 0, 2), shard.Split(gate, 1, 1, 2), shard.Transpose(up)},
+		"stacked":    {shard.Concat(0, gate, up)},
+	} {
+		for _, bandBytes := range []int{100_000, 16 << 20} {
+			codesView, scalesView := viewOf("codes", tensor.U8, codes.Shape, codes.Data), viewOf("scales", tensor.U8, scales.Shape, scales.Data)
+			values, plain := shard.Values{}, shard.Values{}
+			for i, name := range []string{"gate", "up"} {
+				values[name] = must(shard.DecodeMXFP4(alternate(codesView, i), alternate(scalesView, i)))
+				plain[name] = shard.Constant(tensor.Block{Data: whole.Data[2*i*shape[1]:], DType: tensor.BF16, Shape: shape, Strides: []int{2 * shape[1], 1}})
+			}
+			var placements []shard.Placement
+			for i, e := range exprs {
+				placements = append(placements, shard.Placement{Name: fmt.Sprint(i), Expr: e})
+			}
+			outputs, _ := execute(t, values, placements, bandBytes)
+			for i, e := range exprs {
+				if !bytes.Equal(outputs[i], must(shard.Load(must(shard.Compose(e, plain)), tensor.BF16)).Data) {
+					t.Errorf("%s in bands of %d: tensor %d is wrong", name, bandBytes, i)
+				}
+			}
+			if file := codesView.File.(*memoryFile); bandBytes > len(whole.Data) && (file.read != len(codes.Data) || file.calls > 8) {
+				t.Errorf("%s: %d bytes of %d in %d reads", name, file.read, len(codes.Data), file.calls)
+			}
+		}
 	}
 }
