@@ -1,7 +1,11 @@
 package megatron
 
 import (
+	"cmp"
 	"path"
+	"runtime"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/moeckpt/moeckpt/formats"
 	"github.com/moeckpt/moeckpt/formats/pickle"
@@ -12,31 +16,35 @@ import (
 
 // torchFiles lays out a file for every rank that loads one, which can be more than Megatron saves.
 func (l *layout) torchFiles(p *plan) ([]shard.File, error) {
-	_, iteration := l.kind.iteration()
-	g, common := p.grid, p.common()
-	var files []shard.File
-	for stage := range g.pp {
-		for _, r := range g.ranks() {
-			root := common.Clone()
-			var placed []shard.Placement
-			for v := range g.vpp {
-				s := p.site().on(g, r)
-				s.chunk = g.chunk(stage, v)
-				s.mtp = s.head && len(p.arch.MTP) > 0
-				state := &pickle.Dict{}
-				for _, placement := range l.place(s) {
-					state.Add(placement.Name, torchzip.Tensor(len(placed)))
-					placed = append(placed, placement)
-				}
-				root.Add(g.stateKey(v), pickle.OrderedDict(state))
-			}
-			file, err := p.model.Values.File(path.Join(iteration, g.directory(stage, r), rankFile), placed,
-				func(infos []tensor.Info) (formats.Image, error) { return torchzip.Image(root, infos) })
-			if err != nil {
-				return nil, err
-			}
-			files = append(files, file)
-		}
+	ranks, common := p.grid.ranks(), p.common()
+	files, errs := make([]shard.File, p.grid.pp*len(ranks)), make([]error, p.grid.pp*len(ranks))
+	var group errgroup.Group
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	for i := range files {
+		group.Go(func() error {
+			files[i], errs[i] = l.torchFile(p, i/len(ranks), ranks[i%len(ranks)], common.Clone())
+			return nil
+		})
 	}
-	return files, nil
+	return files, cmp.Or(group.Wait(), cmp.Or(errs...))
+}
+
+// torchFile lays out one rank's file, adding its weights to root.
+func (l *layout) torchFile(p *plan, stage int, r rank, root *pickle.Dict) (shard.File, error) {
+	_, iteration := l.kind.iteration()
+	g := p.grid
+	var placed []shard.Placement
+	for v := range g.vpp {
+		s := p.site().on(g, r)
+		s.chunk = g.chunk(stage, v)
+		s.mtp = s.head && len(p.arch.MTP) > 0
+		state := &pickle.Dict{}
+		for _, placement := range l.place(s) {
+			state.Add(placement.Name, torchzip.Tensor(len(placed)))
+			placed = append(placed, placement)
+		}
+		root.Add(g.stateKey(v), pickle.OrderedDict(state))
+	}
+	return p.model.Values.File(path.Join(iteration, g.directory(stage, r), rankFile), placed,
+		func(infos []tensor.Info) (formats.Image, error) { return torchzip.Image(root, infos) })
 }
