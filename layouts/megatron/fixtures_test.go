@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"maps"
 	"path"
+	"os"
 	"path/filepath"
 	"reflect"
 	"regexp"
@@ -12,6 +13,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify"
@@ -150,6 +152,26 @@ func TestMindSpeedArgsAreThoseOfItsConverter(t *testing.T) {
 				t.Errorf("%s: %s is %v; want %v", name, key, value, want.Value)
 			}
 		}
+	}
+}
+
+// The converter's way back asks whether some args are there at all.
+func TestMindSpeedArgsThatCountByTheirPresence(t *testing.T) {
+	argsOf := func(source string) *pickle.Dict {
+		return argsIn(readTorch(rankFiles(convert(t, source, options{To: "mindspeed"}))[0]))
+	}
+	for family, want := range map[string]bool{"qwen3_moe": false, "glm4_moe": true, "longcat_flash": true} {
+		if _, got := argsOf(twin(t, family)).Get("router_bias"); got != want {
+			t.Errorf("%s: router_bias is there: %v; want %v, as the model has a selection bias or not", family, got, want)
+		}
+	}
+
+	// This config relies on the family's default of 4. The converter would assume 8 and cut QKV wrongly.
+	source := fixtures.Copy(t, "hf/qwen3_moe")
+	config := string(must(os.ReadFile(filepath.Join(source, "config.json"))))
+	write(source, "config.json", strings.Replace(config, "num_key_value_heads", "unused", 1))
+	if got, _ := argsOf(source).Get("num_key_value_heads"); got != 4 {
+		t.Errorf("num_key_value_heads is %v; want 4", got)
 	}
 }
 

@@ -119,6 +119,7 @@ func (p *plan) describeMindSpeed() {
 	s.record("first_k_dense_replace", slices.Index(arch.sparse(), 1))
 	s.record("n_shared_experts", ifSet(m.Shared > 0, max(m.Shared/m.Width, 1)))
 	s.record("moe_intermediate_size", m.Width)
+	s.record("num_key_value_heads", a.KVHeads) // without it the converter takes one for each head
 	s.record("etp_valid_ckpts_list", ifSet(p.grid.etp == 1, validPairs(p.grid)))
 	if slices.Contains(p.model.Unknown, keyScaling) {
 		delete(s.values, mindSpeedScalingKey) // None would say that there is no scaling
