@@ -144,7 +144,7 @@ func (g grid) checkExperts(m *model.MoE, d dialect) error {
 	case m.Bias && g.etp != 1:
 		return fmt.Errorf("ETP %d: Megatron cannot split experts that have biases; use --etp 1", g.etp)
 	case d.kind == kindMindSpeed && g.etp != 1 && g.etp != g.tp:
-		return fmt.Errorf("--etp %d: MindSpeed splits an expert over all tensor ranks or none; valid: 1 %d", g.etp, g.tp)
+		return fmt.Errorf("--etp %d: MindSpeed splits an expert over all tensor ranks or none; valid: %s", g.etp, spaced(slices.Compact([]int{1, g.tp})))
 	case d.kind == kindMindSpeed && g.etp == 1 && g.tp%g.ep != 0 && g.ep%g.tp != 0:
 		return fmt.Errorf("with --etp 1 MindSpeed needs one of --tp %d and --ep %d to divide the other", g.tp, g.ep)
 	case d.kind != kindDist && (g.etp < 1 || g.tp%g.etp != 0):

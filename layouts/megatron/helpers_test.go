@@ -124,7 +124,7 @@ func wantError(t *testing.T, err error, parts ...string) {
 	if err == nil {
 		t.Fatalf("no error; want one with %q", parts)
 	}
-	wantText(t, err.Error(), parts...)
+	wantText(t, err.Error()+"\n", parts...)
 }
 
 func wantText(t *testing.T, text string, parts ...string) {

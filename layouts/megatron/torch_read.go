@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/shard"
 )
@@ -100,6 +101,7 @@ func readRanks(ctx context.Context, dir layouts.Dir, saved []*savedRank) error {
 	group.SetLimit(parallelOpens)
 	for i, r := range saved {
 		group.Go(func() error {
+			defer crash.Catch()
 			if ctx.Err() == nil {
 				faults[i] = r.read(dir)
 			}

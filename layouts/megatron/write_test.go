@@ -211,6 +211,7 @@ func TestRefusals(t *testing.T) {
 		{"longcat_flash", nil, options{To: "mindspeed", Grid: grid{EP: 8}}, "--ep 8 does not divide 4 zero experts; valid: 1 2 4"},
 		{"qwen3_moe", nil, options{To: "mindspeed", Grid: grid{TP: 8}}, "4 key-value heads; valid: 1 2 4"},
 		{"qwen3_moe", nil, options{To: "mindspeed", Grid: grid{TP: 4, ETP: 2}}, "valid: 1 4"},
+		{"qwen3_moe", nil, options{To: "mindspeed", Grid: grid{ETP: 2}}, "or none; valid: 1\n"},
 		{"qwen3_moe", nil, options{To: "mindspeed", Grid: grid{TP: 2}, Dialect: dialect{TPExtendEP: new(true), Experts: "sequential"}}, "needs --experts legacy-grouped"},
 		{"glm4_moe", nil, options{To: "mindspeed", Edits: moeckpt.Edits{AddZeroExperts: 2}}, "shared experts"},
 	} {
