@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/internal/files"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/shard/run"
@@ -96,7 +97,10 @@ func replicaCheck(ctx context.Context, values shard.Values, jobs int) func(run.P
 					continue
 				}
 				if unsettled++; unsettled%part.Count == part.Index && groupCtx.Err() == nil {
-					group.Go(func() error { return compareReplica(replica) })
+					group.Go(func() error {
+						defer crash.Catch()
+						return compareReplica(replica)
+					})
 				}
 			}
 		}

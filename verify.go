@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/verify"
 )
@@ -54,6 +55,7 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 	defer stop()
 	options.Device = sync.OnceValues(func() (kernels.Device, error) { return choice.open(o.Jobs) })
 	go func() {
+		defer crash.Catch()
 		if _, err := options.Device(); err != nil {
 			stop()
 		}

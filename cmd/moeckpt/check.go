@@ -41,7 +41,7 @@ func checkCommand(t *terminal) *cobra.Command {
 			return err
 		},
 	}
-	flagSet{cmd}.source(&moeckpt.OpenOptions{}) // Every command takes these, though checksums need none.
+	flagSet{cmd}.noSource()
 	flagSet{cmd}.output(t)
 	return cmd
 }

@@ -2,14 +2,10 @@ package main
 
 import (
 	"context"
-	"errors"
-	"io"
-	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/moeckpt/moeckpt"
-	"github.com/moeckpt/moeckpt/model"
 )
 
 func convertCommand(t *terminal) *cobra.Command {
@@ -67,44 +63,4 @@ func conversionCommand(t *terminal, cmd *cobra.Command, o *moeckpt.ConvertOption
 		return t.summary(summary, err)
 	}
 	return cmd
-}
-
-func synthCommand(t *terminal) *cobra.Command {
-	var o moeckpt.SynthOptions
-	cmd := &cobra.Command{
-		Use:   "synth DST --like MODEL|CONFIG.json",
-		Short: "Write a random Hugging Face checkpoint with a real model's shapes",
-		Long:  "Write a random Hugging Face checkpoint with a real model's shapes.\n\nModels: " + strings.Join(model.PresetNames(), " "),
-		Example: `  moeckpt synth tiny --like tiny
-  moeckpt synth kimi --like kimi-k2 --layers 2 --sparse`,
-		Args: operands(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			o.Progress = t.report
-			t.writing.Store(!o.DryRun)
-			return t.summary(moeckpt.Synth(cmd.Context(), args[0], o))
-		},
-	}
-	flags := flagSet{cmd}
-	cmd.Flags().StringVar(&o.Like, "like", "", "a `MODEL` from the list above, or a config.json")
-	flags.complete("like", model.PresetNames(), cobra.ShellCompDirectiveDefault)
-	flags.positive(&o.Layers, "layers", "keep only the first N layers")
-	cmd.Flags().Uint64Var(&o.Seed, "seed", 0, "the seed of the weights")
-	cmd.Flags().BoolVar(&o.Sparse, "sparse", false, "write headers over holes, for planning at full size on a small disk")
-	flags.maxShardSize(&o.MaxShardSize)
-	flags.run(&o.RunOptions)
-	flags.output(t)
-	return cmd
-}
-
-// summary shows the outcome of a command that writes. One that failed its verification has both.
-func (t *terminal) summary(s *moeckpt.Summary, err error) error {
-	if s == nil {
-		return err
-	}
-	return errors.Join(err, t.result(s, func(w io.Writer) error {
-		if t.quiet && err == nil && !s.DryRun {
-			return nil
-		}
-		return writeSummary(w, s)
-	}))
 }

@@ -117,6 +117,14 @@ func (f flagSet) source(o *moeckpt.OpenOptions) {
 	})
 }
 
+// noSource accepts the flags that scripts may give to any command, where there is no source to apply them to.
+func (f flagSet) noSource() {
+	for _, name := range []string{"from", "config"} {
+		f.cmd.Flags().String(name, "", "")
+		f.cmd.Flags().Lookup(name).Hidden = true
+	}
+}
+
 func (f flagSet) grid(g *layouts.Grid) {
 	f.positive(&g.TP, "tp", "tensor-parallel size")
 	f.positive(&g.PP, "pp", "pipeline stages")

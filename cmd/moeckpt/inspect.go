@@ -6,7 +6,6 @@ import (
 	"io"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -101,5 +100,3 @@ func describeArchitecture(a *moeckpt.Architecture) string {
 	}
 	return fmt.Sprintf("%s, hidden %d, %s, top-%d, vocabulary %d", layers, a.Hidden, experts, a.TopK, a.Vocab)
 }
-
-func numbers(list []int) string { return strings.Trim(fmt.Sprint(list), "[]") }

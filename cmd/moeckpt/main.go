@@ -4,41 +4,37 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"os/signal"
 	"runtime/debug"
+	"strings"
 	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
 
-	"github.com/moeckpt/moeckpt"
-	"github.com/moeckpt/moeckpt/shard/run"
+	"github.com/moeckpt/moeckpt/internal/crash"
 )
 
 // version is set by the release build.
 var version string
 
-const (
-	exitDifferent   = 1
-	exitFailed      = 2
-	exitInterrupted = 130
-)
-
 // stopTime is how long a command has to stop by itself. Any moment is a safe one to die at.
 const stopTime = 800 * time.Millisecond
-
-// errDifferent ends a command that has already reported a difference.
-var errDifferent = errors.New("a difference was found")
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	term := newTerminal(os.Stdout, os.Stderr)
 	ended := make(chan error, 1)
-	go func() { ended <- newRoot(term).ExecuteContext(ctx) }()
+	if os.Getenv("GOTRACEBACK") == "" {
+		crash.Exit = term.crash
+	}
+	go func() {
+		defer crash.Catch()
+		ended <- execute(ctx, newRoot(term))
+	}()
 
 	var err error
 	select {
@@ -53,33 +49,19 @@ func main() {
 	os.Exit(term.exit(err))
 }
 
-// exit reports how a command ended, and returns the exit code for it.
-func (t *terminal) exit(err error) int {
-	t.endProgress()
-	var stopped *run.Stopped
-	switch {
-	case err == nil:
-		return 0
-	case errors.Is(err, errDifferent):
-		return exitDifferent
-	case errors.Is(err, moeckpt.ErrDifferent) && errors.As(err, &stopped):
-		t.fail(fmt.Sprintf("%v; nothing was published, and the output is kept in %s", err, stopped.Staging))
-		return exitDifferent
-	case errors.Is(err, moeckpt.ErrDifferent):
-		t.fail(err.Error())
-		return exitDifferent
-	case errors.Is(err, context.Canceled) && t.writing.Load():
-		t.fail("interrupted; to go on, run the same command with --resume")
-		return exitInterrupted
-	case errors.Is(err, context.Canceled):
-		t.fail("interrupted")
-		return exitInterrupted
-	case errors.As(err, &stopped):
-		t.fail(fmt.Sprintf("%v; what was written is kept in %s, and --resume goes on from there", err, stopped.Staging))
-	default:
-		t.fail(err.Error())
+// execute runs the command line, and adds the valid commands to the error of an unknown one.
+func execute(ctx context.Context, root *cobra.Command) error {
+	cmd, err := root.ExecuteContextC(ctx)
+	if err != nil && cmd.HasSubCommands() && strings.HasPrefix(err.Error(), "unknown command") {
+		var names []string
+		for _, sub := range cmd.Commands() {
+			if sub.IsAvailableCommand() {
+				names = append(names, sub.Name())
+			}
+		}
+		return fmt.Errorf("%w; valid: %s", err, strings.Join(names, " "))
 	}
-	return exitFailed
+	return err
 }
 
 func newRoot(t *terminal) *cobra.Command {
@@ -96,6 +78,8 @@ Exit codes: 0 done or equal, 1 a difference was found, 2 anything else, 130 inte
 		Version:       buildVersion(),
 		SilenceErrors: true,
 		SilenceUsage:  true,
+		// Cobra's suggestions take several lines, and a message is one.
+		DisableSuggestions: true,
 	}
 	root.SetOut(t.out)
 	root.SetErr(t.err)
@@ -108,6 +92,11 @@ Exit codes: 0 done or equal, 1 a difference was found, 2 anything else, 130 inte
 	for _, cmd := range root.Commands() {
 		cmd.Flags().SortFlags = false
 	}
+	root.InitDefaultCompletionCmd()
+	completion := root.Commands()[len(root.Commands())-1]
+	completion.Example = "  moeckpt completion bash > moeckpt.bash"
+	// Only a command that runs checks its arguments. A script should not take the help for completions.
+	completion.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
 	return root
 }
 

@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -16,7 +17,9 @@ import (
 	"github.com/moeckpt/moeckpt/internal/fixtures"
 )
 
-func TestMain(m *testing.M) { testscript.Main(m, map[string]func(){"moeckpt": main}) }
+func TestMain(m *testing.M) {
+	testscript.Main(m, map[string]func(){"moeckpt": main, "buggy": buggyMain})
+}
 
 func TestScripts(t *testing.T) {
 	root := fixtures.Path(t, ".")
@@ -139,5 +142,17 @@ func TestExamplesInTheHelp(t *testing.T) {
 func TestPrintable(t *testing.T) {
 	if got, want := printable("é \x1b[2J\n\t\u202e\xff"), `é \x1b[2J\n\t\u202e`+"\uFFFD"; got != want {
 		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
+func TestJSONIsPrintable(t *testing.T) {
+	const name = "é\u009b\u202e\U000e0041\n"
+	var out strings.Builder
+	var back []string
+	if err := errors.Join((&terminal{out: &out}).writeJSON([]string{name}), json.Unmarshal([]byte(out.String()), &back)); err != nil {
+		t.Fatal(err)
+	}
+	if !strings.Contains(out.String(), `"é\u009b\u202e\udb40\udc41\n"`) || back[0] != name {
+		t.Errorf("got %q", out.String())
 	}
 }

@@ -10,7 +10,7 @@ import (
 )
 
 func rulesCommand(t *terminal) *cobra.Command {
-	return &cobra.Command{
+	cmd := &cobra.Command{
 		Use:   "rules [NAME]",
 		Short: "List the built-in rule files, or print one as a starting point",
 		Example: `  moeckpt rules
@@ -30,4 +30,6 @@ func rulesCommand(t *terminal) *cobra.Command {
 			return err
 		},
 	}
+	flagSet{cmd}.noSource()
+	return cmd
 }

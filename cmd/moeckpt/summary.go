@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -11,6 +12,19 @@ import (
 	"github.com/moeckpt/moeckpt/internal/units"
 	"github.com/moeckpt/moeckpt/layouts"
 )
+
+// summary shows the outcome of a command that writes. One that failed its verification has both.
+func (t *terminal) summary(s *moeckpt.Summary, err error) error {
+	if s == nil {
+		return err
+	}
+	return errors.Join(err, t.result(s, func(w io.Writer) error {
+		if t.quiet && err == nil && !s.DryRun {
+			return nil
+		}
+		return writeSummary(w, s)
+	}))
+}
 
 func writeSummary(w io.Writer, s *moeckpt.Summary) error {
 	if s.DryRun {
@@ -58,7 +72,7 @@ func partState(s *moeckpt.Summary) string {
 	case len(s.Waiting) == 0:
 		return "another part is publishing the output"
 	}
-	return "waiting for parts " + some(strings.Fields(strings.Trim(fmt.Sprint(s.Waiting), "[]")))
+	return "waiting for parts " + some(strings.Fields(numbers(s.Waiting)))
 }
 
 // writeListings shows in full what a dry run is asked for.
@@ -116,9 +130,4 @@ func describeDialect(d layouts.Dialect) string {
 		words = append(words, name+"="+d.Set[name])
 	}
 	return joinSet(words...)
-}
-
-// joinSet joins the words that are not empty.
-func joinSet(words ...string) string {
-	return strings.Join(slices.DeleteFunc(words, func(word string) bool { return word == "" }), ", ")
 }

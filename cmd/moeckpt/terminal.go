@@ -6,13 +6,8 @@ import (
 	"io"
 	"os"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
-	"text/tabwriter"
-	"unicode"
-	"unicode/utf8"
 
 	"golang.org/x/term"
 )
@@ -25,6 +20,7 @@ type terminal struct {
 	json, quiet bool
 	// writing is set once the command may leave something to resume.
 	writing atomic.Bool
+	crashed sync.Once
 
 	mu       sync.Mutex
 	progress *progress
@@ -76,51 +72,11 @@ func (t *terminal) writeJSON(value any) error {
 	if t.answered {
 		return nil
 	}
+	document, err := json.MarshalIndent(value, "", "  ")
+	if err != nil {
+		return err
+	}
 	t.answered = true
-	encoder := json.NewEncoder(t.out)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(value)
-}
-
-// A table writes aligned rows. Names come from files, so every cell is made printable.
-type table struct{ *tabwriter.Writer }
-
-func newTable(w io.Writer) table { return table{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)} }
-
-func (t table) row(cells ...any) {
-	texts := make([]string, len(cells))
-	for i, cell := range cells {
-		texts[i] = printable(fmt.Sprint(cell))
-	}
-	fmt.Fprintln(t, strings.Join(texts, "\t"))
-}
-
-// printable escapes whatever could move the cursor, recolour the screen or forge a line.
-func printable(text string) string {
-	var safe strings.Builder
-	for _, r := range strings.ToValidUTF8(text, string(utf8.RuneError)) {
-		if unicode.IsGraphic(r) {
-			safe.WriteRune(r)
-		} else {
-			safe.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
-		}
-	}
-	return safe.String()
-}
-
-// count writes "1 file" or "3 files".
-func count(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return strconv.Itoa(n) + " " + noun
-}
-
-// some lists the first few names, and says how many more there are.
-func some(names []string) string {
-	const shown = 3
-	if len(names) <= shown {
-		return strings.Join(names, ", ")
-	}
-	return fmt.Sprintf("%s and %d more", strings.Join(names[:shown], ", "), len(names)-shown)
+	_, err = t.out.Write(append(printableJSON(document), '\n'))
+	return err
 }

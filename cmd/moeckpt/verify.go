@@ -55,6 +55,7 @@ Checks:
 		}
 		return nil
 	})
+	flags.complete("checks", []string{"tensors", "moe", "logits"}, cobra.ShellCompDirectiveNoFileComp)
 	flags.device(&o.Device)
 	flags.positive(&o.Tokens, "tokens", "length of the random input")
 	plain.Uint64Var(&o.Seed, "seed", 0, "the seed of the random input")

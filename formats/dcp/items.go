@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -55,6 +56,7 @@ func Views(tensors []*Tensor, open Opener) ([][]tensor.View, error) {
 	group.SetLimit(readers)
 	for i, b := range batches {
 		group.Go(func() error {
+			defer crash.Catch()
 			errs[i] = b.read(tensors, views)
 			return errs[i]
 		})

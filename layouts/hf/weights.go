@@ -19,6 +19,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -109,6 +110,7 @@ func readShards(ctx context.Context, dir layouts.Dir, files []string) (*weights,
 	group.SetLimit(max(runtime.GOMAXPROCS(0), 4))
 	for i, name := range files {
 		group.Go(func() error {
+			defer crash.Catch()
 			if errs[i] = ctx.Err(); errs[i] == nil {
 				shards[i], errs[i] = readShard(dir, name)
 			}
