@@ -20,12 +20,10 @@ func (p *pass) chooseInput() error {
 			return fmt.Errorf("%s: %w", p.Expect, err)
 		}
 	}
-	p.tokens, p.length = p.Tokens, p.Tokens
-	if p.whole {
+	if p.ids, p.length = p.recordedIDs(), p.tokens; len(p.ids) > 0 {
+		p.length = p.expect.length
+	} else if p.whole {
 		p.ids = p.randomIDs()
-		if p.expect != nil && len(p.expect.ids) > 0 {
-			p.ids, p.tokens, p.length = p.expect.ids, len(p.expect.ids), p.expect.length
-		}
 	}
 	if p.Dump != "" {
 		p.dump = &recording{ids: p.ids, length: p.length, moe: map[int]*moeRecord{}}

@@ -35,8 +35,8 @@ type pass struct {
 	// whole says that attention and the rest run too. Otherwise each MoE block gets random input.
 	whole bool
 	// ids holds sequences of one length.
-	ids            []int
-	tokens, length int
+	ids    []int
+	length int
 	// noise is normal numbers, drawn as they are needed.
 	noise  []float32
 	random *rand.Rand
@@ -72,7 +72,7 @@ func (r *run) checkForward(ctx context.Context) error {
 	if err := p.chooseInput(); err != nil {
 		return err
 	}
-	p.loader = newLoader(ctx, device, p.weightBudget(), r.Jobs)
+	p.loader = newLoader(ctx, device, r.weightBytes, r.Jobs)
 	defer p.loader.close()
 	defer p.scope()()
 	p.forward = &Forward{Device: device.Name(), Tokens: p.tokens, Seed: r.Seed, Tolerance: r.limits.block, Layers: []LayerResult{}}
@@ -134,6 +134,25 @@ func (p *pass) runSteps() error {
 		return err
 	}
 	return p.Sync()
+}
+
+// layerBytes returns roughly the bytes of A's weights up to the end of each layer, and then of all.
+func (p *pass) layerBytes() []int64 {
+	spec := p.spec()
+	sizes := make([]int64, len(spec.Layers)+1)
+	for param := range spec.Params() {
+		layer := param.Layer
+		if param.Role == model.Head {
+			layer = len(spec.Layers)
+		}
+		if param.Role != model.Embedding && param.Layer < len(spec.Layers) && (p.whole || param.Role.OfExpert()) {
+			sizes[layer] += 2 * int64(spec.Shape(param).Elements())
+		}
+	}
+	for i := range spec.Layers {
+		sizes[i+1] += sizes[i]
+	}
+	return sizes
 }
 
 // normal returns some rows of one seeded table of normal numbers.

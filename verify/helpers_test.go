@@ -2,6 +2,8 @@ package verify_test
 
 import (
 	"bytes"
+	"encoding/json"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -80,11 +82,48 @@ func tryConvert(t *testing.T, src string, o moeckpt.ConvertOptions) (string, err
 	return dst, err
 }
 
+func convert(t *testing.T, src string, o moeckpt.ConvertOptions) string {
+	t.Helper()
+	dst, err := tryConvert(t, src, o)
+	must(t, err)
+	return dst
+}
+
 func converted(t *testing.T, name string, o moeckpt.ConvertOptions) *verify.Subject {
 	t.Helper()
-	dst, err := tryConvert(t, fixtures.Path(t, name), o)
+	return open(t, convert(t, fixtures.Path(t, name), o), "")
+}
+
+type keys = map[string]any
+
+func configIn(t *testing.T, dir string) (config keys) {
+	t.Helper()
+	data, err := os.ReadFile(filepath.Join(dir, "config.json"))
 	must(t, err)
-	return open(t, dst, "")
+	must(t, json.Unmarshal(data, &config))
+	return config
+}
+
+// editedConfig returns the path of a fixture's config with some keys replaced.
+func editedConfig(t *testing.T, name string, changes keys) string {
+	t.Helper()
+	config := configIn(t, fixtures.Path(t, name))
+	maps.Copy(config, changes)
+	data, err := json.Marshal(config)
+	must(t, err)
+	path := filepath.Join(t.TempDir(), "config.json")
+	must(t, os.WriteFile(path, data, 0o644))
+	return path
+}
+
+func synth(t *testing.T, like string, layers int, seed uint64) string {
+	t.Helper()
+	o := moeckpt.SynthOptions{Like: like, Layers: layers, Seed: seed}
+	o.NoSync = true
+	dst := filepath.Join(t.TempDir(), "random")
+	_, err := moeckpt.Synth(t.Context(), dst, o)
+	must(t, err)
+	return dst
 }
 
 func to(layout string, grid layouts.Grid) moeckpt.ConvertOptions {

@@ -8,7 +8,6 @@ import (
 	"maps"
 	"math"
 	"math/rand/v2"
-	"runtime"
 	"slices"
 	"strings"
 
@@ -30,6 +29,21 @@ type ModuleResult struct {
 	OK        bool    `json:"ok"`
 	// Problem says why the tensors could not be run at all.
 	Problem string `json:"problem,omitempty"`
+}
+
+func (r *run) checkModules(ctx context.Context) (err error) {
+	if r.report.Modules, err = runModules(ctx, r.a, r.b, r.Options); err != nil {
+		return err
+	}
+	var worst Measure
+	for _, m := range r.report.Modules {
+		worst = max(worst, m.Error)
+		if !m.OK {
+			r.report.add(Finding{Check: checkModules, Block: m.Name, Message: cmp.Or(m.Problem, differsBy(m.Error, m.Tolerance))})
+		}
+	}
+	r.report.result(checkModules).Summary = fmt.Sprintf("%s, worst error %v", count(len(r.report.Modules), "module"), worst)
+	return nil
 }
 
 // runModules holds each subject's modules against the other's unsharded weights, or against its own
@@ -67,7 +81,7 @@ func runModules(ctx context.Context, a, b *Subject, o Options) ([]ModuleResult, 
 func againstUnsharded(ctx context.Context, modules []Module, reference *model.Model, o Options) ([]ModuleResult, error) {
 	results := make([]ModuleResult, len(modules))
 	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(cmp.Or(max(o.Jobs, 0), runtime.GOMAXPROCS(0)))
+	group.SetLimit(o.Jobs)
 	for i, m := range modules {
 		group.Go(func() error {
 			worst, err := moduleError(ctx, m, reference.Values, o)

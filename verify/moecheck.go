@@ -32,11 +32,9 @@ func (p *pass) moe(result *LayerResult, views []Layer) block {
 	m := &moePair{pass: p, result: result, place: Finding{Check: CheckLogits, Layer: &result.Layer, Block: blockMoE}}
 	m.experts = min(blocks[0].routed(), blocks[len(blocks)-1].routed())
 	if k := blocks[0].Router.TopK; p.runs(CheckMoE) {
-		m.place.Check, m.forced = CheckMoE, (forcedTokens*m.experts+k-1)/k
+		m.place.Check, m.forced = CheckMoE, (p.perExpert*m.experts+k-1)/k
 	}
-	if p.expect != nil && p.expect.moe[result.Layer] != nil {
-		m.record = *p.expect.moe[result.Layer]
-	}
+	m.record = p.recordedMoE(result.Layer)
 	m.streamStart = m.forced + m.record.input.rows()
 	m.shared = m.streamStart + p.tokens
 	return func(dst, x matrix) {

@@ -56,6 +56,22 @@ func (r *run) openRecordings() (err error) {
 	return err
 }
 
+// recordedIDs returns the input of the whole model, if that runs and the recording has one.
+func (r *run) recordedIDs() []int {
+	if r.expect == nil || !r.runs(CheckLogits) {
+		return nil
+	}
+	return r.expect.ids
+}
+
+// recordedMoE has no rows if nothing is recorded for the layer.
+func (r *run) recordedMoE(layer int) moeRecord {
+	if r.expect == nil || r.expect.moe[layer] == nil {
+		return moeRecord{}
+	}
+	return *r.expect.moe[layer]
+}
+
 func readRecording(path string) (*recording, error) {
 	tensors, err := readTensors(path)
 	if err != nil {

@@ -5,10 +5,6 @@ import (
 	"slices"
 )
 
-// forcedTokens is how many tokens each expert is sure to get. With fewer, one wrong weight can
-// hide in the rounding noise.
-const forcedTokens = 16
-
 // force deals the choices of the first tokens round the first experts.
 func (r *moeRun) force(tokens, experts int) {
 	for i := range tokens * r.Router.TopK {

@@ -149,7 +149,7 @@ func (r *run) compareAll(ctx context.Context, all []*comparison) (total int64, e
 	workers, working := errgroup.WithContext(ctx)
 	workers.SetLimit(r.Jobs)
 	if r.MaxMemory > 0 {
-		workers.SetLimit(min(r.Jobs, max(1, int(r.MaxMemory/compareBytes))))
+		workers.SetLimit(min(r.Jobs, max(1, int((r.MaxMemory-programBytes)/compareBytes))))
 	}
 	for _, c := range all {
 		for _, box := range c.parts() {

@@ -76,18 +76,16 @@ type Options struct {
 	Expect, Dump string
 	// Jobs is the number of goroutines that read; by default, one for each core.
 	Jobs int
-	// MaxMemory is the forward pass's budget in bytes. Weights get what the activations leave of it,
-	// and an eighth at least. By default they get 256 MiB.
+	// MaxMemory bounds the memory of the process, in bytes. The forward pass then takes fewer tokens
+	// if it must, and a bound that cannot be kept is an error.
 	MaxMemory int64
 	// Progress is told of the bytes that a check has gone through, from one goroutine at a time.
 	// The two forward checks share one pass, which goes by the name of the later.
 	Progress func(check Check, done, total int64)
-}
 
-const (
-	defaultTokens = 256
-	maxTokens     = 1 << 15
-)
+	// weightLimit lets tests stream tiny weights in pieces.
+	weightLimit int64
+}
 
 // Run compares b with a. If b is nil, it checks a's replicas, that its forward pass is finite, and
 // that it matches Options.Expect. A difference is no error: it is a Finding in the Report.
@@ -102,6 +100,9 @@ func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
 	if err := r.openRecordings(); err != nil {
 		return nil, err
 	}
+	if err := r.chooseWorkload(); err != nil {
+		return nil, err
+	}
 	if err := r.alignModels(); err != nil {
 		return nil, err
 	}
@@ -114,7 +115,7 @@ func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
 		return nil, err
 	}
 	if r.runs(checkModules) {
-		if err := r.checkModules(ctx, o); err != nil {
+		if err := r.checkModules(ctx); err != nil {
 			return nil, err
 		}
 	}
@@ -126,6 +127,7 @@ func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
 // run is the state of one call of Run.
 type run struct {
 	Options
+	workload
 	a, b *Subject
 	// want and got are the two models as they should be equal: dequantised, and with edits applied.
 	want, got *model.Model
@@ -141,7 +143,6 @@ func newRun(a, b *Subject, o Options) (*run, error) {
 	case !(o.Tolerance >= 0) || math.IsInf(o.Tolerance, 0):
 		return nil, fmt.Errorf("--tolerance %v; want a positive number, such as 2e-5", o.Tolerance)
 	}
-	o.Tokens = cmp.Or(o.Tokens, defaultTokens)
 	o.Jobs = cmp.Or(max(o.Jobs, 0), runtime.GOMAXPROCS(0))
 	if o.Device == nil {
 		o.Device = func() (kernels.Device, error) { return cpu.New(o.Jobs), nil }
@@ -235,18 +236,3 @@ func (r *run) runs(check Check) bool {
 }
 
 func (r *run) runsForward() bool { return r.runs(CheckMoE) || r.runs(CheckLogits) }
-
-func (r *run) checkModules(ctx context.Context, o Options) (err error) {
-	if r.report.Modules, err = runModules(ctx, r.a, r.b, o); err != nil {
-		return err
-	}
-	var worst Measure
-	for _, m := range r.report.Modules {
-		worst = max(worst, m.Error)
-		if !m.OK {
-			r.report.add(Finding{Check: checkModules, Block: m.Name, Message: cmp.Or(m.Problem, differsBy(m.Error, m.Tolerance))})
-		}
-	}
-	r.report.result(checkModules).Summary = fmt.Sprintf("%s, worst error %v", count(len(r.report.Modules), "module"), worst)
-	return nil
-}

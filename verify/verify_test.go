@@ -11,10 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"sync"
 	"testing"
-
-	"github.com/google/go-cmp/cmp"
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
@@ -28,16 +25,6 @@ import (
 )
 
 var diff = verify.Options{Checks: []verify.Check{verify.CheckTensors}}
-
-func synth(t *testing.T, like string, layers int, seed uint64) string {
-	t.Helper()
-	o := moeckpt.SynthOptions{Like: like, Layers: layers, Seed: seed}
-	o.NoSync = true
-	dst := filepath.Join(t.TempDir(), "random")
-	_, err := moeckpt.Synth(t.Context(), dst, o)
-	must(t, err)
-	return dst
-}
 
 func TestNoFalseAlarm(t *testing.T) {
 	families := []string{
@@ -268,70 +255,6 @@ func TestNearTiesAreCountedAndRealChangesFail(t *testing.T) {
 	}
 }
 
-// metered counts the memory that is held on a device.
-type metered struct {
-	kernels.Device
-	mu                      sync.Mutex
-	weights, peak, matrices int
-}
-
-func (d *metered) hold(w kernels.Weights, sign int) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.weights += sign * w.Count * w.Out * w.In * w.DType.Size()
-	d.peak = max(d.peak, d.weights)
-}
-
-func (d *metered) NewWeights(dtype tensor.DType, count, out, in int) kernels.Weights {
-	w := d.Device.NewWeights(dtype, count, out, in)
-	d.hold(w, 1)
-	return w
-}
-
-func (d *metered) FreeWeights(w kernels.Weights) {
-	d.hold(w, -1)
-	d.Device.FreeWeights(w)
-}
-
-func (d *metered) NewMatrix(rows, cols int) kernels.Matrix {
-	d.matrices++
-	return d.Device.NewMatrix(rows, cols)
-}
-
-func (d *metered) Free(matrices ...kernels.Matrix) {
-	d.matrices -= len(matrices)
-	d.Device.Free(matrices...)
-}
-
-func (d *metered) wantEmpty(t *testing.T) {
-	t.Helper()
-	if d.weights != 0 || d.matrices != 0 {
-		t.Errorf("%d bytes of weights and %d matrices were not freed", d.weights, d.matrices)
-	}
-}
-
-// An eighth of the least budget is below the size of one expert's matrix.
-func TestBudgetBoundsWeightsAndChangesNothing(t *testing.T) {
-	for _, name := range []string{"megatron/gpt_oss-torch_dist-tp2-ep2-etp1-grouped", "mindspeed/longcat_flash-tp2-pp2-ep2-grouped"} {
-		twin := twinOf(name)
-		a, b := fixture(t, twin), open(t, fixtures.Path(t, name), fixtures.Path(t, twin))
-		want := run(t, a, b, verify.Options{})
-		wantOK(t, want)
-		for jobs, budget := range []int{8 << 10, 128 << 10} {
-			device := &metered{Device: cpu.New(0)}
-			got := run(t, a, b, verify.Options{Device: on(device), MaxMemory: int64(budget), Jobs: 1 + 7*jobs})
-			if device.wantEmpty(t); device.peak > budget/8 {
-				t.Errorf("held %d bytes under a budget of %d", device.peak, budget)
-			}
-			wantText(t, got, true, "more than --max-memory")
-			got.Warnings = nil
-			if difference := cmp.Diff(want, got); difference != "" {
-				t.Errorf("budget %d: %s", budget, difference)
-			}
-		}
-	}
-}
-
 type unreadable struct{ shard.Value }
 
 var errDisk = errors.New("the disk failed")
@@ -342,7 +265,7 @@ func TestFailuresAndCancellationStopThePass(t *testing.T) {
 	a := fixture(t, "nanotron/llamoe-tp2-pp1-ep2")
 	device := &metered{Device: cpu.New(0)}
 	b := withLayer(a, 1, func(l *verify.Layer) { e := shares(l, 2)[0]; e.Down = verify.FromValue(unreadable{e.Down}) })
-	if _, err := verify.Run(t.Context(), a, b, verify.Options{Device: on(device), MaxMemory: 64 << 10}); !errors.Is(err, errDisk) {
+	if _, err := verify.Run(t.Context(), a, b, verify.WithWeightLimit(verify.Options{Device: on(device)}, 8<<10)); !errors.Is(err, errDisk) {
 		t.Errorf("got %v, want %v", err, errDisk)
 	}
 	for _, check := range []verify.Check{verify.CheckTensors, verify.CheckLogits} {
