@@ -28,6 +28,7 @@ type Job struct {
 
 	group        *group
 	first, count int // of the group's tiles
+	copies       int // how often it writes each element, rounded down
 }
 
 // A group is a set of flows of one shape that are cut into the same tiles, because their rows
@@ -53,6 +54,9 @@ func (p *Plan) Jobs(wanted func(file int) bool, bandBytes int) []Job {
 			}
 		}
 	}
+	// Replicated weights go first in every file. Met at different times, they would have some files
+	// written by the workers of many while others lay idle, and writes to one file take a lock.
+	slices.SortStableFunc(jobs, func(a, b Job) int { return cmp.Compare(b.copies, a.copies) })
 	return jobs
 }
 
@@ -68,12 +72,15 @@ func (j Job) Memory() int {
 
 func (p *Plan) measure(job *Job) {
 	g := job.group
+	var read, written int
 	for number := job.first; number < job.first+job.count; number++ {
 		tile := tileAt(tensor.Whole(g.shape), g.tile, number)
+		read += tile.Size.Elements() * len(g.flows)
 		for _, f := range g.flows {
 			for i := range f.targets {
 				t := &f.targets[i]
 				if elements := overlapElements(t.box, tile); elements > 0 {
+					written += elements
 					job.Bytes += int64(elements * p.tensorOf(t).DType.Size())
 					if !slices.Contains(job.Files, int(t.file)) {
 						job.Files = append(job.Files, int(t.file))
@@ -82,6 +89,7 @@ func (p *Plan) measure(job *Job) {
 			}
 		}
 	}
+	job.copies = max(1, written/max(1, read))
 }
 
 func overlapElements(a, b tensor.Box) int {

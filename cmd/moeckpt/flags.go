@@ -183,6 +183,7 @@ func (f flagSet) limits(jobs *int, memory *int64) {
 		if *memory, err = units.ParseBytes(text); err == nil {
 			// The program's code and a conversion's buffers, which take a quarter, lie outside the runtime's count.
 			const programText = 16 << 20
+			heapFloor = nil
 			debug.SetMemoryLimit(max(*memory/4*3-programText, programText))
 		}
 		return err
