@@ -117,10 +117,14 @@ func readDist(dir layouts.Dir) (*savedDist, error) {
 	return saved, saved.readWeights(dir, weights)
 }
 
+func dataFiles(dir layouts.Dir) func(name string) (tensor.File, error) {
+	return func(name string) (tensor.File, error) { return openSaved(dir, name) }
+}
+
 func checkBackend(dir layouts.Dir) error {
 	if !dir.Has(backendFile) {
 		return fmt.Errorf("%s has %s but no %s, so it is an fsdp_dtensor or torch_dcp checkpoint, which moeckpt does not read; "+
-			"save it with --ckpt-format torch_dist", dir.Path("."), dcp.MetadataName, backendFile)
+			"save it with --ckpt-format torch_dist. If it was, the save or the copy did not finish", dir.Path("."), dcp.MetadataName, backendFile)
 	}
 	text, err := dir.ReadFile(backendFile)
 	if err != nil {
@@ -145,7 +149,7 @@ func (s *savedDist) readCommon(dir layouts.Dir, objects []dcp.Object) (err error
 		file, common, err = readTorchFile(dir, commonFile)
 	} else if i := slices.IndexFunc(objects, func(o dcp.Object) bool { return o.Name == commonObject }); i >= 0 {
 		file = dir.Path(objects[i].Path)
-		common, err = dcp.ReadObject(objects[i], dir.Open)
+		common, err = dcp.ReadObject(objects[i], dataFiles(dir))
 		if items, _ := pickle.AsSlice(common); len(items) == 1 {
 			common = items[0]
 		}
@@ -183,7 +187,7 @@ func (s *savedDist) omitObjects(objects []dcp.Object) {
 
 // readWeights proves that the chunks tile each tensor, which Megatron does not.
 func (s *savedDist) readWeights(dir layouts.Dir, weights []*dcp.Tensor) error {
-	views, err := dcp.Views(weights, dir.Open)
+	views, err := dcp.Views(weights, dataFiles(dir))
 	if err != nil {
 		return err
 	}

@@ -141,17 +141,36 @@ func (g grid) checkExperts(m *model.MoE, d dialect) error {
 		return fmt.Errorf("--etp %d does not go with --tp-extend-ep, which keeps experts whole; leave --etp out", g.etp)
 	case d.extendEP:
 		return layouts.CheckDivides("tp", g.tp, m.Experts/g.ep, "experts of an expert rank, as --tp-extend-ep needs")
-	case m.Bias && g.etp != 1:
-		return fmt.Errorf("ETP %d: Megatron cannot split experts that have biases; use --etp 1", g.etp)
-	case d.kind == kindMindSpeed && g.etp != 1 && g.etp != g.tp:
-		return fmt.Errorf("--etp %d: MindSpeed splits an expert over all tensor ranks or none; valid: %s", g.etp, spaced(slices.Compact([]int{1, g.tp})))
-	case d.kind == kindMindSpeed && g.etp == 1 && g.tp%g.ep != 0 && g.ep%g.tp != 0:
-		return fmt.Errorf("with --etp 1 MindSpeed needs one of --tp %d and --ep %d to divide the other", g.tp, g.ep)
-	case d.kind != kindDist && (g.etp < 1 || g.tp%g.etp != 0):
-		return fmt.Errorf("--etp %d does not divide --tp %d, so ranks with different weights would share a file; valid: %s, or use --to %s",
-			g.etp, g.tp, spaced(layouts.Divisors(g.tp)), kindDist)
 	}
-	return layouts.CheckDivides("etp", g.etp, m.Width, "channels of an expert")
+	fault := g.etpFault(m, d, g.etp)
+	if fault == "" {
+		return nil
+	}
+	valid := slices.DeleteFunc(layouts.Divisors(m.Width), func(n int) bool { return g.etpFault(m, d, n) != "" })
+	if g.etp == g.tp {
+		fault = "(by default the same as --tp) " + fault
+	}
+	if len(valid) == 0 {
+		return fmt.Errorf("--etp %d %s, and no other goes with --tp %d and --ep %d; use an --ep that divides --tp", g.etp, fault, g.tp, g.ep)
+	}
+	return fmt.Errorf("--etp %d %s; valid: %s", g.etp, fault, spaced(valid))
+}
+
+// etpFault says why etp ranks of this grid cannot share an expert, if they cannot.
+func (g grid) etpFault(m *model.MoE, d dialect, etp int) string {
+	switch {
+	case m.Bias && etp != 1:
+		return "splits experts that have biases, which Megatron cannot"
+	case d.kind == kindMindSpeed && etp != 1 && etp != g.tp:
+		return "splits an expert over some tensor ranks, and MindSpeed over all or none"
+	case d.kind == kindMindSpeed && etp == 1 && g.tp%g.ep != 0 && g.ep%g.tp != 0:
+		return fmt.Sprintf("in MindSpeed needs one of --tp %d and --ep %d to divide the other", g.tp, g.ep)
+	case etp < 1 || m.Width%etp != 0:
+		return fmt.Sprintf("does not divide %d channels of an expert", m.Width)
+	case d.kind != kindDist && g.tp%etp != 0:
+		return fmt.Sprintf("does not divide --tp %d, so ranks with different weights would share a file, unless it is written as %s", g.tp, kindDist)
+	}
+	return ""
 }
 
 func spaced(numbers []int) string { return strings.Trim(fmt.Sprint(numbers), "[]") }

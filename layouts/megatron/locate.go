@@ -2,13 +2,16 @@ package megatron
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
+	"io/fs"
 	"regexp"
 	"strconv"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/dcp"
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/tensor"
 )
 
 const (
@@ -62,6 +65,17 @@ func findIteration(dir layouts.Dir) (layouts.Dir, error) {
 		return dir, fmt.Errorf("%s selects %s, which holds no weights; directories that do: %v", dir.Path(trackerFile), name, iterationsIn(dir))
 	}
 	return dir.Sub(name), nil
+}
+
+const copyFromNode = "copy it from the node that saved it"
+
+// openSaved opens a file that one of the ranks wrote.
+func openSaved(dir layouts.Dir, name string) (tensor.File, error) {
+	file, err := dir.Open(name)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("%s is missing; %s, or use an earlier iteration", dir.Path(name), copyFromNode)
+	}
+	return file, err
 }
 
 func holdsWeights(dir layouts.Dir) bool { return isDist(dir) || len(namesIn(dir, rankDirName)) > 0 }

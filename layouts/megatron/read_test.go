@@ -104,6 +104,8 @@ func TestDamagedCheckpointsAreRefused(t *testing.T) {
 		{dist, func(dir string) { remove(dir, iteration+"/.metadata") }, "a copy made with *"},
 		{dist, func(dir string) { write(dir, iteration+"/metadata.json", `{"sharded_backend": "zarr"}`) }, `sharded_backend is "zarr"`},
 		{dist, func(dir string) { check(os.Truncate(filepath.Join(dir, iteration, "__0_0.distcp"), 9000)) }, "__0_0.distcp"},
+		{dist, func(dir string) { remove(dir, iteration+"/__0_0.distcp") }, "__0_0.distcp is missing; copy it from the node"},
+		{fourRanks, func(dir string) { check(os.Remove(rankFiles(dir)[1])) }, "model_optim_rng.pt is missing; copy it from the node"},
 		{dist, dropChunk, "experts.linear_fc2.weight: the stored parts leave a gap"},
 	} {
 		t.Run(c.says, func(t *testing.T) {

@@ -44,7 +44,7 @@ func (l *layout) openTorch(ctx context.Context, dir layouts.Dir, hints layouts.H
 }
 
 func readTorchFile(dir layouts.Dir, name string) (file string, root any, err error) {
-	f, err := dir.Open(name)
+	f, err := openSaved(dir, name)
 	if err != nil {
 		return "", nil, err
 	}
@@ -81,7 +81,7 @@ func expectedRanks(dir layouts.Dir, g grid, directories []string) ([]*savedRank,
 		for i, r := range ranks {
 			name := g.directory(stage, r)
 			if !unclaimed[name] {
-				cause := pick(i >= g.etp*g.ep && i < g.tp, "Megatron up to 0.17 never saved this rank, so its weights are lost", "copy it from the node that saved it")
+				cause := pick(i >= g.etp*g.ep && i < g.tp, "Megatron up to 0.17 never saved this rank, so its weights are lost", copyFromNode)
 				return nil, fmt.Errorf("%s is missing, and %v needs it; %s", dir.Path(name), sizes, cause)
 			}
 			delete(unclaimed, name)
