@@ -202,3 +202,20 @@ func toggle[T comparable](k *Keys, key string, setting *T, on T) {
 		*setting = on
 	}
 }
+
+// list returns the items under a key, and whether the config has a list there.
+func list[T comparable](k *Keys, key string, c codec[T]) ([]T, bool) {
+	value, _ := k.object.get(key)
+	items, isList := value.([]any)
+	if value != nil && !isList || len(items) > MaxLayers {
+		k.fail("%s is %s; want a list of at most %d items", key, showJSON(value), MaxLayers)
+		return nil, false
+	}
+	return mapped(items, func(item any) T {
+		decoded, ok := c.decode(item)
+		if !ok {
+			k.fail("%s has %s; want %s", key, showJSON(item), c.want)
+		}
+		return decoded
+	}), isList
+}

@@ -1,8 +1,6 @@
 package model
 
-import (
-	"slices"
-)
+import "slices"
 
 // This file holds the groups of keys that several families share.
 
@@ -60,6 +58,15 @@ func (k *Keys) SlidingWindow(b *Blueprint) {
 		b.Attention.Window = 0
 	}
 	k.Optional("sliding_window", &b.Attention.Window)
+}
+
+// SwitchedWindow ties Qwen's attention window, which counts only if a flag says so, and returns the flag.
+func (k *Keys) SwitchedWindow(b *Blueprint) bool {
+	on := len(b.GlobalLayers) < b.Depth
+	if k.Bool("use_sliding_window", &on); on {
+		k.Optional("sliding_window", &b.Attention.Window)
+	}
+	return on
 }
 
 // GroupedRouter ties the keys of DeepSeek-V3's MoE block: sigmoid scores, a selection bias, groups,
@@ -165,30 +172,4 @@ func layerFlags[T comparable](k *Keys, b *Blueprint, key string, layers *[]int, 
 			return listed[i] == words[1]
 		})
 	}
-}
-
-// list returns the items under a key, and whether the config has a list there.
-func list[T comparable](k *Keys, key string, c codec[T]) ([]T, bool) {
-	value, _ := k.object.get(key)
-	items, isList := value.([]any)
-	if value != nil && !isList || len(items) > MaxLayers {
-		k.fail("%s is %s; want a list of at most %d items", key, showJSON(value), MaxLayers)
-		return nil, false
-	}
-	return mapped(items, func(item any) T {
-		decoded, ok := c.decode(item)
-		if !ok {
-			k.fail("%s has %s; want %s", key, showJSON(item), c.want)
-		}
-		return decoded
-	}), isList
-}
-
-// SwitchedWindow ties Qwen's attention window, which counts only if a flag says so, and returns the flag.
-func (k *Keys) SwitchedWindow(b *Blueprint) bool {
-	on := len(b.GlobalLayers) < b.Depth
-	if k.Bool("use_sliding_window", &on); on {
-		k.Optional("sliding_window", &b.Attention.Window)
-	}
-	return on
 }

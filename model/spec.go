@@ -3,6 +3,8 @@
 // such as zero experts. It knows nothing of files.
 package model
 
+import "slices"
+
 // Spec describes an architecture layer by layer. Two Specs that compute the same function from the
 // same parameters are equal field by field: a setting that has no effect is left at zero.
 type Spec struct {
@@ -150,6 +152,13 @@ type Router struct {
 	Scale float64
 	// ScaleInput applies the weight to the expert's input instead of its output.
 	ScaleInput bool
+}
+
+// Clone returns a copy that shares nothing with s.
+func (s *Spec) Clone() *Spec {
+	clone := *s
+	clone.Layers, clone.MTP = slices.Clone(s.Layers), slices.Clone(s.MTP)
+	return &clone
 }
 
 // Layer returns layer i, counting on into MTP.

@@ -67,7 +67,7 @@ func blame(a, b suspect, want, got evidence) (stage string, views []tensor.View,
 		e := []evidence{want, got}[i]
 		for _, part := range s.parts {
 			if sk := e[part.role]; !Measure(sk.squares).finite() {
-				return part.stage, locate(part.weight, sk, sk), fmt.Sprintf("the %s holds NaN or infinity", part.role)
+				return part.stage, locate(part.weight, sk, sk), fmt.Sprintf("the %s holds NaN or infinity", nameOf(part.role))
 			}
 		}
 		for _, replica := range s.replicas {
@@ -81,7 +81,7 @@ func blame(a, b suspect, want, got evidence) (stage string, views []tensor.View,
 	}
 	for _, part := range a.parts {
 		if _, ok := got[part.role]; !ok {
-			return part.stage, nil, fmt.Sprintf("no rank computes with the %s", part.role)
+			return part.stage, nil, fmt.Sprintf("no rank computes with the %s", nameOf(part.role))
 		}
 	}
 	culprit, found := firstDifferent(b.parts, want, got)
@@ -116,9 +116,9 @@ func locate(w Weight, want, got sketch) []tensor.View {
 
 // explain says how a part differs.
 func explain(role model.Role, want, got evidence) string {
-	w, g := want[role], got[role]
+	w, g, name := want[role], got[role], nameOf(role)
 	if len(w.rows) != len(g.rows) || len(w.cols) != len(g.cols) {
-		return fmt.Sprintf("the ranks' shares of the %s add up to %d by %d, want %d by %d", role, len(g.rows), len(g.cols), len(w.rows), len(w.cols))
+		return fmt.Sprintf("the ranks' shares of the %s add up to %d by %d, want %d by %d", name, len(g.rows), len(g.cols), len(w.rows), len(w.cols))
 	}
 	if cause := explainFused(role, want, got); cause != "" {
 		return cause
@@ -127,19 +127,27 @@ func explain(role model.Role, want, got evidence) string {
 	const rounding = 1e-9 // of sums in float64
 	switch {
 	case apart(w.rows, g.cols) < rounding && len(g.cols) > 1:
-		return fmt.Sprintf("%s: the %s has its rows for columns", causeTransposed, role)
+		return fmt.Sprintf("%s: the %s has its rows for columns", causeTransposed, name)
 	case reordered(w.rows, g.rows):
-		return fmt.Sprintf("rows of the %s are out of order: %s", role, abridged(rows))
+		return fmt.Sprintf("rows of the %s are out of order: %s", name, abridged(rows))
 	case reordered(w.cols, g.cols):
-		return fmt.Sprintf("columns of the %s are out of order: %s", role, abridged(cols))
+		return fmt.Sprintf("columns of the %s are out of order: %s", name, abridged(cols))
 	case math.Abs(w.squares-g.squares) < rounding*w.squares && len(rows) > 2 && len(cols) > 2:
-		return fmt.Sprintf("%s: the %s has the right values in another order, as if reshaped instead", causeTransposed, role)
+		return fmt.Sprintf("%s: the %s has the right values in another order, as if reshaped instead", causeTransposed, name)
 	case role == model.SelectionBias || role == model.RouterBias:
 		if dtype := roundedTo(w.rows, g.rows); dtype != 0 {
-			return fmt.Sprintf("%s: the %s went through %v", causeRounded, role, dtype)
+			return fmt.Sprintf("%s: the %s went through %v", causeRounded, name, dtype)
 		}
 	}
-	return fmt.Sprintf("the %s differs in %d of %d rows: %s", role, len(rows), len(w.rows), abridged(rows))
+	return fmt.Sprintf("the %s differs in %d of %d rows: %s", name, len(rows), len(w.rows), abridged(rows))
+}
+
+// nameOf makes a noun of a role.
+func nameOf(role model.Role) string {
+	if role == model.Gate || role == model.Up || role == model.Down {
+		return string(role) + " projection"
+	}
+	return string(role)
 }
 
 // explainFused recognises rows that have moved between matrices that frameworks store as one.

@@ -1,10 +1,6 @@
 package verify
 
 import (
-	"fmt"
-	"maps"
-	"slices"
-
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -12,65 +8,6 @@ import (
 
 // headRows is the number of logits that are held at once for each token.
 const headRows = 16384
-
-// chooseInput takes the tokens from the recording if it has any, and else from the seed.
-func (p *pass) chooseInput() error {
-	if p.expect != nil {
-		if err := p.checkRecording(); err != nil {
-			return fmt.Errorf("%s: %w", p.Expect, err)
-		}
-	}
-	if p.ids, p.length = p.recordedIDs(), p.tokens; len(p.ids) > 0 {
-		p.length = p.expect.length
-	} else if p.whole {
-		p.ids = p.randomIDs()
-	}
-	if p.Dump != "" {
-		p.dump = &recording{ids: p.ids, length: p.length, moe: map[int]*moeRecord{}}
-	}
-	return nil
-}
-
-// checkRecording refuses a recording that the model cannot be run on.
-func (p *pass) checkRecording() error {
-	spec := p.spec()
-	if !p.whole && len(p.expect.moe) == 0 {
-		return fmt.Errorf("it has only logits, and the logits check does not run: %s", p.whyNoLogits())
-	}
-	for _, id := range p.expect.ids {
-		if p.whole && (id < 0 || id >= p.vocabulary()) {
-			return fmt.Errorf("input_ids has the token %d; the vocabulary has 0 to %d", id, p.vocabulary()-1)
-		}
-	}
-	for _, layer := range slices.Sorted(maps.Keys(p.expect.moe)) {
-		if layer >= len(spec.Layers) || spec.Layers[layer].MoE.Experts == 0 {
-			return fmt.Errorf("it has layers.%d.moe.input, but layer %d of %s has no MoE block", layer, layer, p.a.Name)
-		}
-		if width := p.expect.moe[layer].input.cols; width != spec.Hidden {
-			return fmt.Errorf("layers.%d.moe.input is %d wide, but the hidden size of %s is %d", layer, width, p.a.Name, spec.Hidden)
-		}
-	}
-	return nil
-}
-
-func (p *pass) whyNoLogits() string {
-	if result := p.report.result(CheckLogits); result != nil {
-		return result.Summary
-	}
-	return "--checks leaves it out"
-}
-
-// vocabulary returns the number of tokens that both sides have.
-func (p *pass) vocabulary() int { return min(p.spec().Vocab, p.last().spec.Vocab) }
-
-// randomIDs draws one token from each of as many equal runs of the vocabulary, so that every shard is met.
-func (p *pass) randomIDs() []int {
-	ids := p.random.Perm(p.tokens)
-	for i, run := range ids {
-		ids[i] = (run*p.vocabulary() + p.random.IntN(p.vocabulary())) / p.tokens
-	}
-	return ids
-}
 
 // outer returns the embedding or the head with its shards joined, and with its padding cut off.
 func (s *side) outer(role model.Role) (matrix, norm Weight) {

@@ -33,11 +33,11 @@ func reshaped(w verify.Weight) verify.Weight {
 }
 
 var expertFaults = []fault{
-	{name: "two gate rows swapped", place: "layer 1 moe expert 5, first GEMM", cause: "rows of the gate are out of order: 14 15", file: "mp_rank_01_001",
+	{name: "two gate rows swapped", place: "layer 1 moe expert 5, first GEMM", cause: "rows of the gate projection are out of order: 14 15", file: "mp_rank_01_001",
 		plant: func(l *verify.Layer) { e := shares(l, 5)[1]; e.Gate = swapped(e.Gate, 0, 2) }},
-	{name: "two down columns swapped", place: "layer 1 moe expert 2, second GEMM", cause: "columns of the down are out of order", file: "mp_rank_01_000",
+	{name: "two down columns swapped", place: "layer 1 moe expert 2, second GEMM", cause: "columns of the down projection are out of order", file: "mp_rank_01_000",
 		plant: func(l *verify.Layer) { e := shares(l, 2)[1]; e.Down = swapped(e.Down, 1, 0) }},
-	{name: "one weight zeroed", place: "layer 1 moe expert 7, first GEMM", cause: "the up differs in 1 of 24 rows: 1",
+	{name: "one weight zeroed", place: "layer 1 moe expert 7, first GEMM", cause: "the up projection differs in 1 of 24 rows: 1",
 		plant: func(l *verify.Layer) { e := shares(l, 7)[0]; e.Up = rewritten(e.Up, func(v []float32) { v[40] = 0 }) }},
 	{name: "gate and up swapped", place: "layer 1 moe expert 3, first GEMM", cause: "gate and up swapped", file: "mp_rank_00_000",
 		plant: func(l *verify.Layer) {
@@ -68,9 +68,9 @@ var expertFaults = []fault{
 		}},
 	{name: "down reshaped instead of transposed", place: "layer 1 moe expert 4, second GEMM", cause: "transposed",
 		plant: func(l *verify.Layer) { e := shares(l, 4)[0]; e.Down = reshaped(e.Down) }},
-	{name: "a tensor rank left out of the sum", place: "layer 1 moe expert 4, first GEMM", cause: "the ranks' shares of the gate add up to 12 by 32",
+	{name: "a tensor rank left out of the sum", place: "layer 1 moe expert 4, first GEMM", cause: "the ranks' shares of the gate projection add up to 12 by 32",
 		plant: func(l *verify.Layer) { l.MoE.Ranks = l.MoE.Ranks[:3] }},
-	{name: "NaN in an expert", place: "layer 1 moe expert 6, second GEMM", cause: "the down holds NaN",
+	{name: "NaN in an expert", place: "layer 1 moe expert 6, second GEMM", cause: "the down projection holds NaN",
 		plant: func(l *verify.Layer) {
 			e := shares(l, 6)[0]
 			e.Down = rewritten(e.Down, func(v []float32) { v[3] = float32(math.NaN()) })
@@ -167,6 +167,9 @@ func TestForwardChecksLocatePlantedFaults(t *testing.T) {
 				first := report.Findings[0]
 				if first.Place() != f.place || !strings.HasPrefix(first.Cause, f.cause) || !strings.Contains(first.File, f.file) {
 					t.Errorf("want %q, %q, in %q; got:\n%s", f.place, f.cause, f.file, text(t, report))
+				}
+				if n := strings.Count(text(t, report), "experts permuted"); n > 1 {
+					t.Errorf("one permutation is reported %d times", n)
 				}
 				for _, finding := range report.Findings {
 					if finding.Layer != nil && *finding.Layer != 1 {

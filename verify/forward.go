@@ -75,7 +75,7 @@ func (r *run) checkForward(ctx context.Context) error {
 	p.loader = newLoader(ctx, device, r.weightBytes, r.Jobs)
 	defer p.loader.close()
 	defer p.scope()()
-	p.forward = &Forward{Device: device.Name(), Tokens: p.tokens, Seed: r.Seed, Tolerance: r.limits.block, Layers: []LayerResult{}}
+	p.forward = &Forward{Device: device.Name(), Tokens: p.tokens, Seed: r.Seed, Tolerance: r.limits.block, Lossy: r.AllowRerouting, Layers: []LayerResult{}}
 	r.report.Forward = p.forward
 	if err := p.runSteps(); err != nil {
 		return err
@@ -153,15 +153,6 @@ func (p *pass) layerBytes() []int64 {
 		sizes[i+1] += sizes[i]
 	}
 	return sizes
-}
-
-// normal returns some rows of one seeded table of normal numbers.
-func (p *pass) normal(first, rows int) table {
-	hidden := p.spec().Hidden
-	for len(p.noise) < (first+rows)*hidden {
-		p.noise = append(p.noise, float32(p.random.NormFloat64()))
-	}
-	return table{p.noise[first*hidden:][:rows*hidden], hidden}
 }
 
 // layer prepares a layer's blocks, in the order in which they will run.

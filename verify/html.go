@@ -7,6 +7,7 @@ import (
 	"io"
 	"math"
 	"slices"
+	"strings"
 	"sync"
 )
 
@@ -27,25 +28,37 @@ type page struct {
 	*Report
 	Title, Verdict string
 	Notes          []string
-	Shown          []Finding
-	Hidden         int
+	Groups         []findingGroup
 	Table          [][]cell
 	Map            *expertMap
 	Depth          *depthChart
 }
 
+// findingGroup is the first findings of one check, and the number of the rest.
+type findingGroup struct {
+	Check  Check
+	Shown  []Finding
+	Hidden int
+}
+
 // WriteHTML writes the report as one page that needs no other file and runs no script.
 func (r *Report) WriteHTML(w io.Writer) error {
 	p := page{Report: r, Title: r.title(), Verdict: r.verdict(), Notes: r.notes(), Table: r.layerTable()}
-	for _, result := range r.Checks {
-		findings := r.findingsOf(result.Check)
-		p.Shown = append(p.Shown, findings[:min(len(findings), pageFindings)]...)
+	// The forward checks come first: they have fewer findings, and give causes.
+	for _, check := range []Check{CheckMoE, CheckLogits, checkModules, CheckTensors} {
+		if findings := r.findingsOf(check); len(findings) > 0 {
+			shown := min(len(findings), pageFindings)
+			p.Groups = append(p.Groups, findingGroup{check, findings[:shown], len(findings) - shown})
+		}
 	}
-	p.Hidden = len(r.Findings) - len(p.Shown)
 	if p.Table != nil {
 		p.Map, p.Depth = newExpertMap(r.Forward), newDepthChart(r.Forward)
 	}
-	return pageTemplate().Execute(w, p)
+	var document strings.Builder
+	if err := pageTemplate().Execute(&document, p); err != nil {
+		return err
+	}
+	return writePrintable(w, document.String())
 }
 
 // label is text at a place along an axis.

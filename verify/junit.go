@@ -54,8 +54,7 @@ func (r *Report) WriteJUnit(w io.Writer) error {
 	if err != nil {
 		return err
 	}
-	_, err = fmt.Fprintf(w, "%s%s\n", xml.Header, text)
-	return err
+	return writePrintable(w, xml.Header+string(text)+"\n")
 }
 
 func (s *junitSuite) add(c junitCase, findings []Finding) {

@@ -8,6 +8,7 @@ import (
 	"github.com/zeebo/xxh3"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -62,9 +63,13 @@ func newLoader(ctx context.Context, device kernels.Device, budget int64, jobs in
 		batches: make(chan []*piece, 2), bands: make(chan band, jobs),
 	}
 	l.ctx, l.fail = context.WithCancelCause(ctx)
-	l.workers.Go(l.dispatch)
+	l.workers.Go(func() {
+		defer crash.Catch()
+		l.dispatch()
+	})
 	for range jobs {
 		l.workers.Go(func() {
+			defer crash.Catch()
 			for b := range l.bands {
 				l.fill(b)
 			}

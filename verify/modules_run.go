@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 )
@@ -84,6 +85,7 @@ func againstUnsharded(ctx context.Context, modules []Module, reference *model.Mo
 	group.SetLimit(o.Jobs)
 	for i, m := range modules {
 		group.Go(func() error {
+			defer crash.Catch()
 			worst, err := moduleError(ctx, m, reference.Values, o)
 			results[i], err = judgeModule(m.name(), worst, err, o)
 			return err

@@ -3,9 +3,6 @@ package verify
 import (
 	"fmt"
 	"slices"
-
-	"github.com/moeckpt/moeckpt/shard"
-	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // expertFindings is how many failing experts of a layer get a finding of their own.
@@ -184,7 +181,18 @@ func (m *moePair) judgeExperts(a, b *moeRun) {
 	if m.b != nil || len(failed) > 0 {
 		m.result.Experts = each(distances, func(_ int, d distance) Measure { return d.error() })
 	}
-	permutation := m.permutation(a.view, b.view, failed)
+	m.failExperts(failed, distances, m.permutation(a.view, b.view, failed))
+}
+
+// failExperts reports the first few experts. Those that a permutation explains count as one.
+func (m *moePair) failExperts(failed []int, distances []distance, permutation map[int]int) {
+	explained := false
+	failed = slices.DeleteFunc(failed, func(e int) bool {
+		_, moved := permutation[e]
+		repeated := moved && explained
+		explained = explained || moved
+		return repeated
+	})
 	for i, e := range failed {
 		place := m.place
 		if i == expertFindings && !m.broken {
@@ -220,48 +228,4 @@ func (m *moePair) judgeRecording() {
 	if cold > 0 && m.b == nil {
 		m.forward.Unexercised = append(m.forward.Unexercised, fmt.Sprintf("%s of layer %d that no recorded token chose", count(cold, "expert"), m.result.Layer))
 	}
-}
-
-// warnOfTwins warns of experts that are byte-identical, as when one rank's were saved for all.
-func (m *moePair) warnOfTwins() {
-	for _, r := range m.runs {
-		prints := make([]uint64, r.Experts)
-		for _, rank := range r.ranks {
-			for i := range rank.Experts {
-				prints[rank.First+i] += rank.up.prints[i]
-			}
-		}
-		firstWith := map[uint64]int{}
-		var twins []string
-		for e, hash := range prints {
-			if first, seen := firstWith[hash]; !seen {
-				firstWith[hash] = e
-			} else if m.identical(expertSuspect(r.moeBlock, first), expertSuspect(r.moeBlock, e)) {
-				twins = append(twins, fmt.Sprintf("%d=%d", e, first))
-			}
-		}
-		if len(twins) > 0 {
-			m.report.warnf("%s: layer %d has byte-identical experts: %s", r.Name, m.result.Layer, abridged(twins))
-		}
-	}
-}
-
-func (m *moePair) identical(a, b suspect) bool {
-	return len(a.parts) > 0 && slices.EqualFunc(a.parts, b.parts, func(x, y part) bool {
-		if !x.weight.shape.Equal(y.weight.shape) || x.weight.window == nil || m.loader.err() != nil {
-			return false
-		}
-		difference, err := shard.Compare(x.weight, y.weight, tensor.Whole(x.weight.shape))
-		return err == nil && difference.Count == 0
-	})
-}
-
-// abridged writes the first few elements of a list.
-func abridged[T any](list []T) string {
-	const most = 16
-	text := fmt.Sprint(list[:min(len(list), most)])
-	if text = text[1 : len(text)-1]; len(list) > most {
-		text += fmt.Sprintf(" and %d more", len(list)-most)
-	}
-	return text
 }

@@ -79,6 +79,8 @@ type Forward struct {
 	Seed   uint64 `json:"seed"`
 	// Tolerance is that of a block or an expert.
 	Tolerance float64 `json:"tolerance"`
+	// Lossy says that changes of routing were excused, as Options.AllowRerouting asks.
+	Lossy bool `json:"lossy,omitempty"`
 	// Outer has the embedding, the head and the logits.
 	Outer   []Block       `json:"outer,omitempty"`
 	Layers  []LayerResult `json:"layers"`
@@ -231,4 +233,14 @@ func count(n int, noun string) string {
 		return "1 " + noun
 	}
 	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+// abridged writes the first few elements of a list.
+func abridged[T any](list []T) string {
+	const most = 16
+	text := fmt.Sprint(list[:min(len(list), most)])
+	if text = text[1 : len(text)-1]; len(list) > most {
+		text += fmt.Sprintf(" and %d more", len(list)-most)
+	}
+	return text
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/moeckpt/moeckpt/verify"
 )
 
-const hostileName = "<script>alert(1)</script>\x1b[2J\nOK: \"&"
+const hostileName = "<script>alert(1)</script>\x1b[2J\nOK: \"&\u202e\u009b"
 
 // hostileReport has a tensor and a subject with a name that means something to a browser and a terminal, and a NaN.
 func hostileReport(t *testing.T) *verify.Report {
@@ -35,7 +35,7 @@ func TestHTMLIsSelfContainedAndKeepsNamesText(t *testing.T) {
 	var out bytes.Buffer
 	must(t, hostileReport(t).WriteHTML(&out))
 	page := out.String()
-	for _, unwanted := range []string{"<script", "src=", "href=", "url(", "ZgotmplZ"} {
+	for _, unwanted := range []string{"<script", "src=", "href=", "url(", "ZgotmplZ", "\u202e", "\u009b"} {
 		if strings.Contains(page, unwanted) {
 			t.Errorf("the page has %q", unwanted)
 		}
@@ -44,6 +44,9 @@ func TestHTMLIsSelfContainedAndKeepsNamesText(t *testing.T) {
 		if !strings.Contains(page, wanted) {
 			t.Errorf("the page lacks %q", wanted)
 		}
+	}
+	if strings.Index(page, "Likely cause") > strings.Index(page, "Findings of the tensors check") {
+		t.Error("the causes come after the list of tensors")
 	}
 	if cells := strings.Count(page, "<rect"); cells != 4*8 {
 		t.Errorf("the map has %d cells, want one for each of 8 experts in 4 layers", cells)
@@ -70,7 +73,8 @@ func TestJUnit(t *testing.T) {
 			failed = append(failed, c.Name)
 		}
 	}
-	if got := strings.Join(failed, ","); got != "tensors,moe,logits,layer 1" || parsed.Suite.Tests != 7 || parsed.Suite.Failures != 4 {
+	if got := strings.Join(failed, ","); got != "tensors,moe,logits,layer 1" || parsed.Suite.Tests != 7 || parsed.Suite.Failures != 4 ||
+		strings.ContainsAny(out.String(), "\u202e\u009b") {
 		t.Errorf("failed: %s, in:\n%s", got, &out)
 	}
 }

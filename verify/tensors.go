@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -157,6 +158,7 @@ func (r *run) compareAll(ctx context.Context, all []*comparison) (total int64, e
 				break
 			}
 			workers.Go(func() error {
+				defer crash.Catch()
 				difference, err := shard.Compare(c.want, c.got, box)
 				mu.Lock()
 				defer mu.Unlock()

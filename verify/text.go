@@ -66,6 +66,13 @@ func printable(text string) string {
 	return escaped.String()
 }
 
+// writePrintable escapes a whole document. Markup escapes leave controls and direction marks as they are.
+func writePrintable(w io.Writer, document string) error {
+	lines := each(strings.Split(document, "\n"), func(_ int, line string) string { return printable(line) })
+	_, err := io.WriteString(w, strings.Join(lines, "\n"))
+	return err
+}
+
 func (r *Report) findingsOf(check Check) []Finding {
 	return slices.DeleteFunc(slices.Clone(r.Findings), func(f Finding) bool { return f.Check != check })
 }
@@ -103,7 +110,7 @@ func (r *Report) notes() []string {
 func (r *Report) verdict() string {
 	on := ""
 	if r.Forward != nil {
-		on = " (on " + r.Forward.Device + ")"
+		on = ", on " + r.Forward.Device
 	}
 	switch {
 	case !r.Passed:
@@ -116,6 +123,8 @@ func (r *Report) verdict() string {
 		return "OK: the tensors are equal"
 	case r.Forward != nil && r.Forward.excused():
 		return "OK: the function differs, as --allow-lossy allowed" + on
+	case r.Forward != nil && r.Forward.Lossy:
+		return "OK: the conversion is lossy, but this input showed no difference" + on
 	case r.Forward != nil && r.Forward.Tolerance > blockTolerance:
 		return fmt.Sprintf("OK: equivalent within a tolerance of %g%s", r.Forward.Tolerance, on)
 	}
@@ -127,69 +136,4 @@ func (f *Forward) excused() bool {
 	above := func(b Block) bool { return !b.Error.within(b.Tolerance) }
 	return f.Routing.Rerouted > 0 || slices.ContainsFunc(f.Outer, above) ||
 		slices.ContainsFunc(f.Layers, func(l LayerResult) bool { return slices.ContainsFunc(l.Blocks, above) })
-}
-
-// cell is an entry of the table of layers.
-type cell struct {
-	Text   string
-	Failed bool
-}
-
-func (c cell) marked() string {
-	if c.Failed {
-		return c.Text + " !"
-	}
-	return c.Text
-}
-
-// layerTable returns a row of headings and a row for each layer, or nothing if no block was compared.
-func (r *Report) layerTable() [][]cell {
-	if r.Forward == nil {
-		return nil
-	}
-	headings := []string{"layer"}
-	layers := each(r.Forward.Layers, func(_ int, l LayerResult) map[string]cell { return l.cells(r.Forward.Tolerance) })
-	for _, name := range []string{
-		blockAttention, blockNorm, blockDense, blockAttention + " 2", blockNorm + " 2", blockDense + " 2",
-		blockRouter, blockShared, blockMoE, blockRecordedMoE, "worst expert", "rerouted", "near-ties", "drift",
-	} {
-		if slices.ContainsFunc(layers, func(cells map[string]cell) bool { return cells[name].Text != "" }) {
-			headings = append(headings, name)
-		}
-	}
-	if len(headings) == 1 {
-		return nil
-	}
-	rows := [][]cell{each(headings, func(_ int, name string) cell { return cell{Text: name} })}
-	for _, cells := range layers {
-		rows = append(rows, each(headings, func(_ int, name string) cell {
-			if c, ok := cells[name]; ok {
-				return c
-			}
-			return cell{Text: "-"}
-		}))
-	}
-	return rows
-}
-
-func (l LayerResult) cells(tolerance float64) map[string]cell {
-	cells := map[string]cell{"layer": {Text: strconv.Itoa(l.Layer)}}
-	for _, b := range l.Blocks {
-		cells[b.Name] = cell{b.Error.String(), !b.OK}
-	}
-	if len(l.Experts) > 0 {
-		worst := slices.Max(l.Experts)
-		text := worst.String()
-		if worst != 0 {
-			text += fmt.Sprintf(" (#%d)", slices.IndexFunc(l.Experts, func(m Measure) bool { return m == worst || !m.finite() }))
-		}
-		cells["worst expert"] = cell{text, !worst.within(tolerance)}
-	}
-	if l.Routing.Tokens > 0 {
-		cells["rerouted"], cells["near-ties"] = cell{Text: strconv.Itoa(l.Routing.Rerouted)}, cell{Text: strconv.Itoa(l.Routing.NearTies)}
-	}
-	if l.Drift != nil {
-		cells["drift"] = cell{Text: l.Drift.String()}
-	}
-	return cells
 }

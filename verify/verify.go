@@ -8,33 +8,14 @@ package verify
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"math"
 	"runtime"
-	"slices"
-	"strings"
 
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/kernels/cpu"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
-)
-
-// Check names one way of comparing checkpoints.
-type Check string
-
-// The checks.
-const (
-	// CheckTensors compares the logical parameters exactly, and every replica with its original.
-	CheckTensors Check = "tensors"
-	// CheckMoE runs every MoE block, and forces tokens through every expert.
-	CheckMoE Check = "moe"
-	// CheckLogits runs the whole model.
-	CheckLogits Check = "logits"
-
-	// checkModules stands in for the two forward checks where a state dict has Modules.
-	checkModules Check = "modules"
 )
 
 // Subject is a checkpoint under test.
@@ -164,75 +145,3 @@ func (r *run) subjects() []*Subject {
 	}
 	return []*Subject{r.a, r.b}
 }
-
-// chooseChecks lists in the report the checks that will run, and those that cannot.
-func (r *run) chooseChecks() error {
-	all := []Check{CheckTensors, CheckMoE, CheckLogits}
-	for _, check := range r.Checks {
-		if !slices.Contains(all, check) {
-			return fmt.Errorf("unknown check %q; valid: tensors moe logits", check)
-		}
-	}
-	modules := slices.ContainsFunc(r.subjects(), func(s *Subject) bool { return len(s.Modules) > 0 })
-	reason := errors.New("--checks names neither moe nor logits")
-	for _, check := range all {
-		if len(r.Checks) > 0 && !slices.Contains(r.Checks, check) {
-			continue
-		}
-		if check != CheckTensors && modules {
-			r.report.Checks = append(r.report.Checks, CheckResult{Check: checkModules, Status: Passed})
-			break
-		}
-		result := CheckResult{Check: check, Status: Passed}
-		if err := r.obstacle(check); err != nil {
-			if len(r.Checks) > 0 {
-				return fmt.Errorf("the %s check cannot run: %w", check, err)
-			}
-			result.Status, result.Summary, reason = Skipped, err.Error(), err
-		}
-		r.report.Checks = append(r.report.Checks, result)
-	}
-	switch {
-	case r.Dump != "" && r.runs(checkModules):
-		return errors.New("--dump needs a model of a known family, not a state dict")
-	case r.Expect+r.Dump != "" && !r.runsForward() && !r.runs(checkModules):
-		return fmt.Errorf("--expect and --dump need a forward pass, but %w", reason)
-	}
-	return nil
-}
-
-// obstacle returns the reason why a check cannot run.
-func (r *run) obstacle(check Check) error {
-	if check == CheckTensors {
-		return nil
-	}
-	for _, s := range r.subjects() {
-		if err := s.obstacle(check); err != nil {
-			return fmt.Errorf("%s: %w", s.Name, err)
-		}
-	}
-	return nil
-}
-
-func (s *Subject) obstacle(check Check) error {
-	spec := s.Model.Spec
-	switch {
-	case spec == nil:
-		names := each(model.Families(), func(_ int, f model.Family) string { return f.Name })
-		return fmt.Errorf("its architecture is unknown; known families: %s", strings.Join(names, " "))
-	case s.Ranks == nil:
-		return errors.New("its layout does not say how its ranks compute")
-	case check == CheckLogits:
-		return cmp.Or(s.Model.Require(contextLength), checkRopes(spec))
-	case !slices.ContainsFunc(spec.Layers, func(l model.Layer) bool { return l.MoE.Experts > 0 }):
-		return errors.New("it has no MoE layer")
-	}
-	return s.Model.Require(settingsOutsideMoE...)
-}
-
-func (r *run) runs(check Check) bool {
-	result := r.report.result(check)
-	return result != nil && result.Status != Skipped
-}
-
-func (r *run) runsForward() bool { return r.runs(CheckMoE) || r.runs(CheckLogits) }

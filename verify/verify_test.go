@@ -137,7 +137,7 @@ func TestReplicasAreRead(t *testing.T) {
 func TestSettingsWarnInDiffAndFailInVerify(t *testing.T) {
 	a := fixture(t, "hf/qwen3_moe")
 	b := fault{settings: func(s *model.Spec) { s.Layers[3].Attention.Rope.Theta, s.MaxPositions = 5, 7 }}.in(a)
-	const difference = "Layers[3].Attention.Rope.Theta is 5, not 10000"
+	const difference = "Layers[3].Attention.Rope.Theta is 5, not 10000 (rope_theta)"
 	wantText(t, run(t, a, b, diff), true, "warning: config differs: in faulty, "+difference, "the context length is 64")
 	wantText(t, run(t, a, b, verify.Options{}), false, "config: in faulty, "+difference, "moe      passed")
 	wantText(t, run(t, a, fixture(t, "hf/longcat_flash"), verify.Options{Checks: forwardChecks}), false, "differ too much")
@@ -198,6 +198,7 @@ func TestLiveZeroExpertsReroute(t *testing.T) {
 	before.Edited = after.Model
 	allowed := verify.Options{AllowRerouting: true}
 	wantText(t, run(t, before, after, allowed), true, routing.String())
+	wantText(t, run(t, after, after, allowed), true, "OK: the conversion is lossy, but this input showed no difference")
 	reweighted := fault{settings: func(s *model.Spec) { s.Layers[1].MoE.Router.Renormalise = false }}.in(before)
 	wantText(t, run(t, fixture(t, "hf/qwen3_moe"), reweighted, allowed), true, "; 0 of 96 tokens rerouted", "OK: the function differs")
 	faulty := withLayer(after, 1, func(l *verify.Layer) { e := shares(l, 3)[0]; e.Up = swapped(e.Up, 0, 0) })

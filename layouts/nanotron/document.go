@@ -7,8 +7,10 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"regexp"
 	"strconv"
 	"strings"
+	"unicode/utf16"
 
 	"go.yaml.in/yaml/v3"
 
@@ -46,7 +48,7 @@ func parseDocument(data []byte) (document, error) {
 		return nil, fmt.Errorf("%d bytes; the limit is %d", len(data), maxDocument)
 	}
 	var root yaml.Node
-	if err := yaml.Unmarshal(data, &root); err != nil {
+	if err := yaml.Unmarshal(withoutSurrogates(data), &root); err != nil {
 		return nil, err
 	}
 	if len(root.Content) == 0 || root.Content[0].Kind != yaml.MappingNode {
@@ -58,6 +60,22 @@ func parseDocument(data []byte) (document, error) {
 	var doc document
 	err := root.Decode(&doc)
 	return doc, err
+}
+
+var surrogatePair = regexp.MustCompile(`\\\\|(?i:\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})`)
+
+// withoutSurrogates respells the one escape of JSON that YAML lacks, which Python writes for an emoji.
+func withoutSurrogates(data []byte) []byte {
+	if !json.Valid(data) {
+		return data
+	}
+	return surrogatePair.ReplaceAllFunc(data, func(escape []byte) []byte {
+		var high, low rune
+		if _, err := fmt.Sscanf(string(escape), `\u%4x\u%4x`, &high, &low); err != nil {
+			return escape // an escaped backslash
+		}
+		return fmt.Appendf(nil, `\U%08x`, utf16.DecodeRune(high, low))
+	})
 }
 
 // extent measures a node with its aliases unfolded.

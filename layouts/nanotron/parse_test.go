@@ -84,6 +84,13 @@ func FuzzModelConfig(f *testing.F) {
 	})
 }
 
+func TestJSONWithAnEmoji(t *testing.T) {
+	doc, err := parseDocument([]byte(`{"name": "\ud83d\ude00 \\ud83d\\ude00"}`))
+	if want := "\U0001f600 \\ud83d\\ude00"; err != nil || doc["name"] != want {
+		t.Errorf("got %q, %v; want %q", doc["name"], err, want)
+	}
+}
+
 func TestFloatsAreFloatsToPyYAML(t *testing.T) {
 	got, err := formatYAML(document{"a": []any{1e-6, 1e6, 10000.0, 1.5e-7, 0.02, 3, "no"}})
 	want := "a:\n  - 1.0e-06\n  - 1.0e+06\n  - 10000.0\n  - 1.5e-07\n  - 0.02\n  - 3\n  - \"no\"\n"

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"reflect"
-	"slices"
 )
 
 // Limits on an architecture. They lie far above a trillion-parameter model, keep arithmetic inside
@@ -20,43 +18,6 @@ const (
 	maxLayerElements = 1 << 44
 	maxLength        = 1 << 40 // of a sequence
 )
-
-// Clone returns a copy that shares nothing with s.
-func (s *Spec) Clone() *Spec {
-	clone := *s
-	clone.Layers, clone.MTP = slices.Clone(s.Layers), slices.Clone(s.MTP)
-	return &clone
-}
-
-// Equal reports whether two normalised Specs are the same.
-func (s *Spec) Equal(other *Spec) bool { return len(s.Differences(other)) == 0 }
-
-// Differences lists the settings in which s differs from other, each once, as in
-// "Layers[0].MoE.Experts is 8, not 16".
-func (s *Spec) Differences(other *Spec) []string {
-	var differences []string
-	seen := map[string]bool{}
-	var walk func(path, field string, a, b reflect.Value)
-	walk = func(path, field string, a, b reflect.Value) {
-		switch {
-		case a.Comparable() && a.Equal(b):
-		case a.Kind() == reflect.Struct:
-			for member, value := range a.Fields() {
-				walk(path+"."+member.Name, field+"."+member.Name, value, b.FieldByIndex(member.Index))
-			}
-		case a.Kind() == reflect.Slice:
-			walk(path+" count", field, reflect.ValueOf(a.Len()), reflect.ValueOf(b.Len()))
-			for i := range min(a.Len(), b.Len()) {
-				walk(fmt.Sprintf("%s[%d]", path, i), field, a.Index(i), b.Index(i))
-			}
-		case !seen[field]:
-			seen[field] = true
-			differences = append(differences, fmt.Sprintf("%s is %#v, not %#v", path[1:], a, b))
-		}
-	}
-	walk("", "", reflect.ValueOf(*s), reflect.ValueOf(*other))
-	return differences
-}
 
 // Normalise clears the settings that have no effect and fills in those that have a usual value, in
 // place. It refuses an architecture that is impossible or beyond the limits. Call it on every Spec

@@ -1,0 +1,89 @@
+package model
+
+import (
+	"cmp"
+	"slices"
+)
+
+// Blueprint is a Spec as configs state one: a single layer that has everything, and lists of the
+// layers that lack a part of it.
+type Blueprint struct {
+	Hidden, Vocab, MaxPositions int
+	Tied                        bool
+	NormEps                     float64
+	// Depth counts the layers, and MTP the multi-token-prediction layers after them, which have
+	// everything.
+	Depth, MTP int
+	Layer
+	// DenseLayers have no MoE block, GlobalLayers no attention window or chunk, and NoRopeLayers no
+	// RoPE, and so no weightless QK norm. Only NoRopeLayers have the Temperature.
+	DenseLayers, GlobalLayers, NoRopeLayers []int
+}
+
+func (b *Blueprint) spec() (*Spec, error) {
+	if err := cmp.Or(inRange("the number of layers", b.Depth, 1, MaxLayers), inRange("the number of prediction layers", b.MTP, 0, MaxLayers)); err != nil {
+		return nil, err
+	}
+	spec := &Spec{
+		Hidden: b.Hidden, Vocab: b.Vocab, Tied: b.Tied, NormEps: b.NormEps, MaxPositions: b.MaxPositions,
+		Layers: make([]Layer, b.Depth), MTP: make([]Layer, b.MTP),
+	}
+	for i := range b.Depth + b.MTP {
+		*spec.Layer(i) = b.layer(i)
+	}
+	if err := spec.Normalise(); err != nil {
+		return nil, err
+	}
+	return spec, nil
+}
+
+func (b *Blueprint) layer(i int) Layer {
+	layer := b.Layer
+	attention := &layer.Attention
+	if slices.Contains(b.DenseLayers, i) {
+		layer.MoE = MoE{}
+	}
+	if slices.Contains(b.GlobalLayers, i) {
+		attention.Window, attention.Chunk = 0, 0
+	}
+	if !slices.Contains(b.NoRopeLayers, i) {
+		attention.Temperature = Temperature{}
+		return layer
+	}
+	attention.Rope = Rope{}
+	if attention.QKNorm == QKNormWeightless {
+		attention.QKNorm = ""
+	}
+	return layer
+}
+
+// absorb is the inverse of spec. A part that no layer has stays as it was.
+func (b *Blueprint) absorb(spec *Spec) {
+	b.Hidden, b.Vocab, b.Tied, b.NormEps, b.MaxPositions = spec.Hidden, spec.Vocab, spec.Tied, spec.NormEps, spec.MaxPositions
+	b.Depth, b.MTP = len(spec.Layers), len(spec.MTP)
+	for i := b.Depth + b.MTP - 1; i >= 0; i-- {
+		layer, before := spec.Layer(i), b.Attention
+		b.Dense, b.MoE, b.Double = cmp.Or(layer.Dense, b.Dense), cmp.Or(layer.MoE, b.MoE), layer.Double
+		b.Attention = layer.Attention
+		attention := &b.Attention
+		attention.Window, attention.Chunk = cmp.Or(attention.Window, before.Window), cmp.Or(attention.Chunk, before.Chunk)
+		if attention.Rope.Dim == 0 {
+			attention.Rope, attention.QKNorm = before.Rope, cmp.Or(attention.QKNorm, before.QKNorm)
+		} else {
+			attention.Temperature = before.Temperature
+		}
+	}
+	b.DenseLayers = b.layersWhere(func(i int) bool { return spec.Layers[i].MoE.Experts == 0 })
+	b.GlobalLayers = b.layersWhere(func(i int) bool { return spec.Layers[i].Attention.Window+spec.Layers[i].Attention.Chunk == 0 })
+	b.NoRopeLayers = b.layersWhere(func(i int) bool { return spec.Layers[i].Attention.Rope.Dim == 0 })
+}
+
+func (b *Blueprint) layersWhere(test func(layer int) bool) []int {
+	var layers []int
+	for i := range b.Depth {
+		if test(i) {
+			layers = append(layers, i)
+		}
+	}
+	return layers
+}

@@ -1,0 +1,57 @@
+package model
+
+import (
+	"fmt"
+	"reflect"
+	"strings"
+)
+
+// Equal reports whether two normalised Specs are the same.
+func (s *Spec) Equal(other *Spec) bool { return len(s.Differences(other)) == 0 }
+
+// Differences lists the settings in which s differs from other, each once, as in
+// "Layers[0].MoE.Experts is 8, not 16".
+func (s *Spec) Differences(other *Spec) []string {
+	var differences []string
+	seen := map[string]bool{}
+	var walk func(path, field string, a, b reflect.Value)
+	walk = func(path, field string, a, b reflect.Value) {
+		switch {
+		case a.Comparable() && a.Equal(b):
+		case a.Kind() == reflect.Struct:
+			for member, value := range a.Fields() {
+				walk(path+"."+member.Name, field+"."+member.Name, value, b.FieldByIndex(member.Index))
+			}
+		case a.Kind() == reflect.Slice:
+			walk(path+" count", field, reflect.ValueOf(a.Len()), reflect.ValueOf(b.Len()))
+			for i := range min(a.Len(), b.Len()) {
+				walk(fmt.Sprintf("%s[%d]", path, i), field, a.Index(i), b.Index(i))
+			}
+		case !seen[field]:
+			seen[field] = true
+			differences = append(differences, fmt.Sprintf("%s is %#v, not %#v%s", path[1:], a, b, keyNote(field)))
+		}
+	}
+	walk("", "", reflect.ValueOf(*s), reflect.ValueOf(*other))
+	return differences
+}
+
+// usualKeys gives the config key of the settings that are most often lost.
+var usualKeys = map[string]string{
+	".NormEps":                       "rms_norm_eps",
+	".Layers.Attention.Window":       "sliding_window",
+	".Layers.Attention.Rope.Theta":   "rope_theta",
+	".Layers.Attention.Rope.Scaling": "rope_scaling",
+	".Layers.MoE.Router.TopK":        "num_experts_per_tok",
+	".Layers.MoE.Router.Renormalise": "norm_topk_prob",
+	".Layers.MoE.Router.Scale":       "routed_scaling_factor",
+}
+
+func keyNote(field string) string {
+	for setting, key := range usualKeys {
+		if strings.HasPrefix(field+".", setting+".") {
+			return " (" + key + ")"
+		}
+	}
+	return ""
+}
