@@ -11,6 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/kernels"
 )
 
@@ -120,7 +121,10 @@ func (d *Device) parallel(n, nanos int, do func(task int)) {
 	}
 	var workers sync.WaitGroup
 	for range threads - 1 {
-		workers.Go(work)
+		workers.Go(func() {
+			defer crash.Catch()
+			work()
+		})
 	}
 	work()
 	workers.Wait()

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"unsafe"
 
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/kernels"
 )
 
@@ -83,6 +84,7 @@ func (d *Device) compileAhead() {
 	for _, name := range []string{"rows", gemmHiLo.module, "routing", "attention"} {
 		compile := d.module(name)
 		d.compiling.Go(func() {
+			defer crash.Catch()
 			d.try(func() error { _, err := compile(); return err })
 		})
 	}

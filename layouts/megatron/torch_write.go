@@ -10,6 +10,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats"
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -22,6 +23,7 @@ func (l *layout) torchFiles(p *plan) ([]shard.File, error) {
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	for i := range files {
 		group.Go(func() error {
+			defer crash.Catch()
 			files[i], errs[i] = l.torchFile(p, i/len(ranks), ranks[i%len(ranks)], common.Clone())
 			return nil
 		})

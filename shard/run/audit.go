@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/internal/files"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -114,7 +115,10 @@ func (a *audit) finish(ctx context.Context, workers int) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(workers)
 	for _, i := range a.pending() {
-		group.Go(func() error { return a.storages[i].settle(ctx) })
+		group.Go(func() error {
+			defer crash.Catch()
+			return a.storages[i].settle(ctx)
+		})
 	}
 	return group.Wait()
 }

@@ -56,7 +56,7 @@ func bystander(name string) bool { return name == insideName || name == "lost+fo
 func checkReplaceable(dst string, old *manifest.Manifest) error {
 	unlisted, err := unlistedFiles(dst, old)
 	if err == nil && len(unlisted) > 0 {
-		err = fmt.Errorf("%s holds %s, which moeckpt did not write (%d such files); move them, or choose another destination", dst, unlisted[0], len(unlisted))
+		err = fmt.Errorf("%s holds files that moeckpt did not write, such as %s (%d in all); move them, or choose another destination", dst, unlisted[0], len(unlisted))
 	}
 	return err
 }

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/shard"
 )
 
@@ -143,10 +144,16 @@ func (w *writer) move(ctx context.Context) error {
 	workers, workCtx := errgroup.WithContext(ctx)
 	count, bufferSize := w.workers()
 	for range count {
-		workers.Go(func() error { return w.work(workCtx, queue, bufferSize) })
+		workers.Go(func() error {
+			defer crash.Catch()
+			return w.work(workCtx, queue, bufferSize)
+		})
 	}
 	ended := make(chan error, 1)
-	go func() { ended <- workers.Wait() }()
+	go func() {
+		defer crash.Catch()
+		ended <- workers.Wait()
+	}()
 
 	ticks := time.NewTicker(w.options.checkpointEvery)
 	defer ticks.Stop()
@@ -208,6 +215,7 @@ func (w *writer) checkpoint(ctx context.Context) error {
 	// A sync cannot be interrupted, so it is left behind if the run is stopped.
 	synced := make(chan error, 1)
 	go func() {
+		defer crash.Catch()
 		synced <- forEach(ctx, w.options.Workers, dirty, func(file int) error { return w.disk.sync(w.paths[file]) })
 	}()
 	select {
@@ -253,7 +261,10 @@ func forEach[T any](ctx context.Context, workers int, items []T, do func(T) erro
 		if groupCtx.Err() != nil {
 			break
 		}
-		group.Go(func() error { return do(item) })
+		group.Go(func() error {
+			defer crash.Catch()
+			return do(item)
+		})
 	}
 	if err := group.Wait(); err != nil {
 		return err

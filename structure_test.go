@@ -1,8 +1,10 @@
 package moeckpt_test
 
 import (
+	"go/ast"
 	"go/parser"
 	"go/token"
+	"go/types"
 	"io/fs"
 	"os"
 	"path"
@@ -35,19 +37,28 @@ func layerOf(pkg string) (layer int, sibling string) {
 	}
 }
 
-func TestImportsPointDown(t *testing.T) {
-	checked := 0
+// sources parses every Go file of the module but the tests.
+func sources(t *testing.T) map[string]*ast.File {
+	t.Helper()
+	files := map[string]*ast.File{}
 	ok(t, fs.WalkDir(os.DirFS("."), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.IsDir() && name != "." && strings.HasPrefix(entry.Name(), ".") {
 			return fs.SkipDir
 		}
-		if err != nil || !strings.HasSuffix(name, ".go") || strings.HasSuffix(name, "_test.go") {
-			return err
+		if err == nil && strings.HasSuffix(name, ".go") && !strings.HasSuffix(name, "_test.go") {
+			files[name], err = parser.ParseFile(token.NewFileSet(), name, nil, parser.SkipObjectResolution)
 		}
-		file, err := parser.ParseFile(token.NewFileSet(), name, nil, parser.ImportsOnly)
-		if err != nil {
-			return err
-		}
+		return err
+	}))
+	if files["moeckpt.go"] == nil {
+		t.Fatal("the sources were not found")
+	}
+	return files
+}
+
+func TestImportsPointDown(t *testing.T) {
+	checked := 0
+	for name, file := range sources(t) {
 		own, ownSibling := layerOf(path.Dir(name))
 		if own < 0 {
 			t.Errorf("%s is in no layer", name)
@@ -60,9 +71,40 @@ func TestImportsPointDown(t *testing.T) {
 				}
 			}
 		}
-		return nil
-	}))
+	}
 	if checked == 0 {
 		t.Error("no import was found")
 	}
+}
+
+func TestEveryGoroutineCatchesPanics(t *testing.T) {
+	for name, file := range sources(t) {
+		for node := range ast.Preorder(file) {
+			if body := goroutineOf(node); body != nil && !strings.HasPrefix(name, "bench/") && !defersCatch(body) {
+				t.Errorf("%s starts a goroutine that does not begin with defer crash.Catch()", name)
+			}
+		}
+	}
+}
+
+// goroutineOf returns the function that a go statement or a group's Go method starts, or nil.
+func goroutineOf(node ast.Node) ast.Expr {
+	switch n := node.(type) {
+	case *ast.GoStmt:
+		return n.Call.Fun
+	case *ast.CallExpr:
+		if strings.HasSuffix(types.ExprString(n.Fun), ".Go") {
+			return n.Args[0]
+		}
+	}
+	return nil
+}
+
+func defersCatch(function ast.Expr) bool {
+	literal, isLiteral := function.(*ast.FuncLit)
+	if !isLiteral || len(literal.Body.List) == 0 {
+		return false
+	}
+	first, isDefer := literal.Body.List[0].(*ast.DeferStmt)
+	return isDefer && types.ExprString(first.Call) == "crash.Catch()"
 }
