@@ -12,13 +12,18 @@ import (
 	"time"
 )
 
-// maxIdle bounds the descriptors that a pool keeps for files that nobody is using. A conversion
-// with verification has up to four pools, and must fit a limit of 256 open files.
-const maxIdle = 32
+// A pool keeps at most maxIdle descriptors of files that nobody is using, and serves maxBusy users at
+// once. A conversion has two pools open at a time, and must fit a limit of 256 open files on any
+// number of cores.
+const (
+	maxIdle = 32
+	maxBusy = 64
+)
 
 // Pool opens files on demand and closes those that were used longest ago.
 type Pool struct {
 	flag   int
+	busy   chan struct{} // holds a token for each user
 	mu     sync.Mutex
 	files  map[string]*File
 	idle   list.List // of *File, most recently used first
@@ -26,7 +31,9 @@ type Pool struct {
 }
 
 // NewPool returns a pool that opens files with the given os.O_* flags.
-func NewPool(flag int) *Pool { return &Pool{flag: flag, files: map[string]*File{}} }
+func NewPool(flag int) *Pool {
+	return &Pool{flag: flag, busy: make(chan struct{}, maxBusy), files: map[string]*File{}}
+}
 
 // File is a regular file of a pool.
 type File struct {
@@ -119,8 +126,10 @@ func (f *File) ReadAt(data []byte, offset int64) (n int, err error) {
 	return n, err
 }
 
-// Use calls use with a descriptor that stays open until it returns.
+// Use calls use with a descriptor that stays open until it returns. use must not use the pool.
 func (f *File) Use(use func(*os.File) error) error {
+	f.pool.busy <- struct{}{}
+	defer func() { <-f.pool.busy }()
 	handle, err := f.acquire()
 	if err != nil {
 		return err

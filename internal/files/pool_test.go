@@ -6,7 +6,9 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
 )
 
 // filled returns files that have each been read once, so that the first no longer has a descriptor.
@@ -15,7 +17,7 @@ func filled(t *testing.T) []*File {
 	pool, dir := NewPool(os.O_RDONLY), t.TempDir()
 	t.Cleanup(func() { pool.Close() })
 	var files []*File
-	for i := range 2 * maxIdle {
+	for i := range 2 * maxBusy {
 		path := filepath.Join(dir, fmt.Sprint(i))
 		errWrite := os.WriteFile(path, []byte{byte(i)}, 0o666)
 		file, err := pool.Open(path)
@@ -57,4 +59,24 @@ func TestChangedFilesAreNotRead(t *testing.T) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
+}
+
+func TestManyUsersTakeTurns(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var served atomic.Int64
+		files, finish := filled(t), make(chan struct{})
+		for _, file := range files {
+			go file.Use(func(*os.File) error { //nolint:errcheck // a failure shows in the count
+				served.Add(1)
+				<-finish
+				return nil
+			})
+		}
+		synctest.Wait()
+		atOnce := served.Load()
+		close(finish)
+		if synctest.Wait(); atOnce != maxBusy || int(served.Load()) != len(files) {
+			t.Errorf("%d users at once and %d in all, want %d and %d", atOnce, served.Load(), maxBusy, len(files))
+		}
+	})
 }

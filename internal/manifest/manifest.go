@@ -20,8 +20,19 @@ const Name = "moeckpt.json"
 // Version is the format that is written, and the newest that is read.
 const Version = 1
 
-// maxSize lies far above the 10 MB of a checkpoint with 50,000 files.
-const maxSize = 64 << 20
+// The limits lie far above the 10 MB and 150,000 values of a checkpoint with 50,000 files.
+const (
+	maxSize   = 64 << 20
+	maxValues = 1 << 20
+)
+
+// checkLimits counts values by their commas, which takes no memory.
+func checkLimits(data []byte) error {
+	if len(data) > maxSize || bytes.Count(data, []byte(",")) > maxValues {
+		return fmt.Errorf("is past the limit of %d bytes or that of %d values, three to a file", maxSize, maxValues)
+	}
+	return nil
+}
 
 // Manifest is the contents of moeckpt.json. Paths are relative and use slashes.
 type Manifest struct {
@@ -96,6 +107,9 @@ func Read(dir string) (*Manifest, error) {
 
 // Parse decodes a manifest and checks that its paths stay inside its directory.
 func Parse(data []byte) (*Manifest, error) {
+	if err := checkLimits(data); err != nil {
+		return nil, err
+	}
 	data = bytes.TrimPrefix(data, []byte("\ufeff"))
 	var head struct {
 		Version int `json:"format_version"`
@@ -134,5 +148,12 @@ func (f *File) UnmarshalJSON(data []byte) error {
 func (m Manifest) Encode() ([]byte, error) {
 	m.Version = Version
 	data, err := json.MarshalIndent(m, "", "  ")
-	return append(data, '\n'), err
+	if err != nil {
+		return nil, err
+	}
+	data = append(data, '\n')
+	if err := checkLimits(data); err != nil {
+		return nil, fmt.Errorf("the output's %s %w; write fewer files", Name, err)
+	}
+	return data, nil
 }

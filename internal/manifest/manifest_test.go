@@ -32,15 +32,22 @@ func TestVersion1(t *testing.T) {
 
 func TestRefusals(t *testing.T) {
 	for text, want := range map[string]string{
-		`{"format_version": 2, "files": 7}`:                    "reads version 1",
-		`{"format_version": 1, "carried": "../x"}`:             "leads outside",
-		`{"format_version": 1, "files": [{"path": "/etc/x"}]}`: "leads outside",
-		`{"format_version": 1, "files": [null]}`:               "leads outside",
-		strings.Repeat("[", 1<<20):                             "depth",
+		`{"format_version": 2, "files": 7}`:                                         "reads version 1",
+		`{"format_version": 1, "carried": "../x"}`:                                  "leads outside",
+		`{"format_version": 1, "files": [{"path": "/etc/x"}]}`:                      "leads outside",
+		`{"format_version": 1, "files": [null]}`:                                    "leads outside",
+		`{"format_version": 1, "note": [` + strings.Repeat("1,", maxValues) + "1]}": "past the limit",
+		strings.Repeat("[", 1<<20):                                                  "depth",
 	} {
 		if _, err := Parse([]byte(text)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.60s: got %v, want %q", text, err, want)
 		}
+	}
+}
+
+func TestNothingIsWrittenThatCannotBeRead(t *testing.T) {
+	if _, err := (Manifest{Rules: strings.Repeat(",", maxValues)}).Encode(); err == nil {
+		t.Error("a manifest past the limit was encoded")
 	}
 }
 
