@@ -8,7 +8,6 @@ import (
 
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
-	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -62,7 +61,7 @@ func (e Edits) check(target layouts.Layout) error {
 func (e Edits) apply(source *Checkpoint, target layouts.Layout) (*edited, error) {
 	m, traits := &edited{Model: source.Model, base: source.baseConfig}, target.Traits()
 	for _, glob := range e.Drop {
-		if err := m.drop(glob); err != nil {
+		if err := m.drop(glob, source); err != nil {
 			return nil, err
 		}
 	}
@@ -106,46 +105,6 @@ func (m *edited) become(next *model.Model, err error) error {
 		m.Model, m.base = next, cmp.Or(next.Config, m.base)
 	}
 	return err
-}
-
-func (m *edited) drop(glob string) error {
-	next, names, err := m.Drop(glob)
-	if err != nil {
-		return err
-	}
-	sizes := m.publishedSizes()
-	for _, name := range names {
-		m.dropped = append(m.dropped, layouts.Omission{Rule: "--drop " + glob, Name: name, Bytes: sizes[name]})
-	}
-	return m.become(next, nil)
-}
-
-// publishedSizes gives the bytes of each tensor, scales included, under its Hugging Face name.
-func (m *edited) publishedSizes() map[string]int64 {
-	sizes := map[string]int64{}
-	for _, name := range m.Carried {
-		sizes[name] = sizeOf(m.Values[name])
-	}
-	if m.Spec == nil {
-		return sizes
-	}
-	var names model.Names
-	if m.Config != nil {
-		names, _ = m.Config.Names() // A config that gave a Spec has a family.
-	}
-	for t := range names.Tensors(m.Spec) {
-		for _, t.Param.State = range []model.State{"", model.Codes, model.Scales} {
-			sizes[t.Name] += sizeOf(m.Values[t.Param.String()])
-		}
-	}
-	return sizes
-}
-
-func sizeOf(value shard.Value) int64 {
-	if value == nil {
-		return 0
-	}
-	return tensor.Info{DType: value.DType(), Shape: value.Shape()}.Size()
 }
 
 func (m *edited) cast(dtype tensor.DType) error {

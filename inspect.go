@@ -2,13 +2,10 @@ package moeckpt
 
 import (
 	"context"
-	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
-	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -106,22 +103,7 @@ func (c *Checkpoint) problems() []string {
 	if c.noSpec != nil {
 		problems = append(problems, c.noSpec.Error())
 	}
-	var suspects []string
-	for _, value := range c.Model.Values {
-		for _, r := range shard.Replicas(value) {
-			if fillsStorage(r.Original) && fillsStorage(r.Copy) && r.Copy.DType == r.Original.DType && !r.ChecksumsAgree() {
-				suspects = append(suspects, fmt.Sprintf("%v and %v", r.Copy, r.Original))
-			}
-		}
-	}
-	if len(suspects) > 0 {
-		problems = append(problems, fmt.Sprintf("replicas disagree: %s have different CRCs (%d such pairs)", slices.Min(suspects), len(suspects)))
-	}
-	return problems
-}
-
-func fillsStorage(v tensor.View) bool {
-	return v.Storage != nil && v.Storage.Size == v.Size() && v.Contiguous()
+	return append(problems, replicaProblems(c.Model.Values)...)
 }
 
 func architectureOf(m *model.Model, grid layouts.Grid) *Architecture {
@@ -132,6 +114,9 @@ func architectureOf(m *model.Model, grid layouts.Grid) *Architecture {
 		moe := layer.MoE
 		tp = gcd(tp, layer.Attention.Heads, layer.Dense, moe.Shared)
 		ep, etp = gcd(ep, moe.Experts, moe.ZeroExperts), gcd(etp, moe.Width)
+		if moe.Bias {
+			etp = 1 // Megatron cannot split such experts.
+		}
 		if moe.Experts > 0 {
 			a.MoELayers++
 			a.Experts, a.ZeroExperts, a.TopK = moe.Experts, moe.ZeroExperts, moe.Router.TopK

@@ -6,15 +6,10 @@
 package moeckpt
 
 import (
-	"path/filepath"
-	"slices"
-	"strings"
-
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/layouts/megatron"
 	"github.com/moeckpt/moeckpt/layouts/nanotron"
-	"github.com/moeckpt/moeckpt/layouts/rules"
 )
 
 var builtinLayouts = []layouts.Layout{hf.Published, hf.Fused, megatron.Torch, megatron.Dist, megatron.MindSpeed, nanotron.Layout}
@@ -34,17 +29,4 @@ func (p Progress) of(stage string) func(done, total int64) {
 		return nil
 	}
 	return func(done, total int64) { p(stage, done, total) }
-}
-
-// lookupLayout finds what --from or --to names: a registered layout, a built-in rule file, or a path to one.
-func lookupLayout(name string) (layouts.Layout, error) {
-	extension := strings.ToLower(filepath.Ext(name))
-	if extension == ".yaml" || extension == ".yml" || slices.Contains(rules.Builtins(), strings.ToLower(name)) {
-		layout, err := rules.Load(name)
-		if err != nil {
-			return nil, err
-		}
-		return layout, nil
-	}
-	return layouts.Lookup(name, rules.Builtins()...)
 }

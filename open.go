@@ -3,20 +3,14 @@ package moeckpt
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"path/filepath"
-	"slices"
 
-	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
-	"github.com/moeckpt/moeckpt/layouts/rules"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
-	"github.com/moeckpt/moeckpt/shard/run"
+	"github.com/moeckpt/moeckpt/verify"
 )
 
 // OpenOptions supply what a checkpoint cannot say.
@@ -44,6 +38,8 @@ type Checkpoint struct {
 	configPath string
 	// noSpec says why a state dict with a known family's config could not be read as that family.
 	noSpec error
+	// stateDict is the checkpoint as it was before it was given a Spec, if it has modules to run.
+	stateDict *verify.Subject
 }
 
 // Open detects a checkpoint's layout, family and grid. Close the result when done with its values.
@@ -63,13 +59,8 @@ func open(ctx context.Context, path string, o OpenOptions, plain bool) (*Checkpo
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	path = hf.Resolve(path)
-	if run.Unfinished(path) {
-		return nil, errUnfinished(path)
-	}
-	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("%s does not exist", path)
-	} else if err != nil {
+	path, err := locate(path)
+	if err != nil {
 		return nil, err
 	}
 	c := &Checkpoint{Path: filepath.Clean(path), dir: layouts.OpenDir(path)}
@@ -131,41 +122,6 @@ func configOf(m *model.Model, base *model.Config) (*model.Config, error) {
 	return model.ConfigFor(m.Spec, base)
 }
 
-func chooseLayout(dir layouts.Dir, from string, m *manifest.Manifest) (layouts.Layout, error) {
-	switch {
-	case from != "":
-		return lookupLayout(from)
-	case m != nil && m.Rules != "":
-		layout, err := rules.Parse(m.Layout, []byte(m.Rules))
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", dir.Path(manifest.Name), err)
-		}
-		return layout, nil
-	}
-	for _, layout := range detectionOrder(m) {
-		if layout.Detect(dir) {
-			return layout, nil
-		}
-	}
-	return nil, fmt.Errorf("%s is no checkpoint that moeckpt knows: it has no weights of Hugging Face, Megatron or nanotron; "+
-		"for your own layout, give its rule file with --from", dir.Path("."))
-}
-
-// detectionOrder puts Hugging Face last, because other layouts may keep safetensors files too, and a
-// trainer may have saved into a model's directory. Within its kind, the layout that wrote m comes first.
-func detectionOrder(m *manifest.Manifest) []layouts.Layout {
-	training := slices.DeleteFunc(layouts.All(), func(l layouts.Layout) bool { return l.Traits().Published })
-	published := []layouts.Layout{hf.Published}
-	if m != nil {
-		if written, err := layouts.Lookup(m.Layout); err == nil && written.Traits().Published {
-			published = slices.Insert(published, 0, written)
-		} else if err == nil {
-			training = slices.Insert(training, 0, written)
-		}
-	}
-	return append(training, published...)
-}
-
 // recognise gives a Spec to the state dict of a rule file, if its config is of a known family.
 func (c *Checkpoint) recognise() {
 	if !c.layout.Traits().Plain || c.baseConfig == nil {
@@ -181,6 +137,9 @@ func (c *Checkpoint) recognise() {
 	}
 	found, err := hf.Recognise(c.baseConfig, tensors)
 	if c.noSpec = err; err == nil && found.Model.Spec != nil {
+		if len(c.Modules) > 0 {
+			c.stateDict = c.subject()
+		}
 		c.Model, c.Ranks, c.Modules = found.Model, found.Ranks, nil
 		c.Omitted, c.Warnings = append(c.Omitted, found.Omitted...), append(c.Warnings, found.Warnings...)
 	}

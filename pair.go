@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/moeckpt/moeckpt/layouts"
-	"github.com/moeckpt/moeckpt/layouts/hf"
 )
 
 // A pair holds one or two checkpoints whose tensors go by the same names.
@@ -33,9 +32,8 @@ func openPair(ctx context.Context, a, b string, o OpenOptions) (pair, error) {
 		if err != nil {
 			return p, err
 		}
-		if p = append(p, c); len(c.Modules) == 0 {
-			c.recognise()
-		}
+		c.recognise()
+		p = append(p, c)
 	}
 	// A state dict that came from a rule file is compared under the other side's stored names.
 	if slices.ContainsFunc(p, func(c *Checkpoint) bool { return c.layout.Traits().Plain }) &&
@@ -52,7 +50,7 @@ func openPair(ctx context.Context, a, b string, o OpenOptions) (pair, error) {
 	return p, nil
 }
 
-// optionsForEach keeps --from for the paths that look like that layout, or for all if none does.
+// optionsForEach keeps --from and its --set for the paths that look like that layout, or for all if none does.
 func optionsForEach(paths []string, o OpenOptions) ([]OpenOptions, error) {
 	options := slices.Repeat([]OpenOptions{o}, len(paths))
 	if o.From == "" {
@@ -64,16 +62,20 @@ func optionsForEach(paths []string, o OpenOptions) ([]OpenOptions, error) {
 	}
 	matched := false
 	for i, path := range paths {
-		dir := layouts.OpenDir(hf.Resolve(path))
+		path, err := locate(path)
+		if err != nil {
+			return nil, err
+		}
+		dir := layouts.OpenDir(path)
 		if layout.Detect(dir) {
 			matched = true
 		} else {
-			options[i].From = ""
+			options[i].From, options[i].Set = "", nil
 		}
 		dir.Close()
 	}
 	if !matched {
-		options[len(paths)-1].From = o.From
+		options[len(paths)-1] = o
 	}
 	return options, nil
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"strings"
 
@@ -65,13 +64,15 @@ func synthConfig(like string) (*model.Config, error) {
 		return nil, errors.New("name a model or a config.json with --like; models: " + strings.Join(model.PresetNames(), " "))
 	}
 	config, err := model.Preset(like)
-	info, statErr := os.Stat(like)
-	if err == nil || statErr != nil && filepath.Ext(like) != ".json" {
+	path, errPath := locate(like)
+	if looksLikePath := strings.Contains(like, "/") || filepath.Ext(like) == ".json"; err == nil || errPath != nil && !looksLikePath {
 		return config, err
+	} else if errPath != nil {
+		return nil, errPath
 	}
-	dir := layouts.OpenDir(like)
+	dir := layouts.OpenDir(path)
 	defer dir.Close()
-	if statErr == nil && info.IsDir() {
+	if isDir(path) {
 		return readConfig(dir, "config.json")
 	}
 	return readConfig(dir, ".")

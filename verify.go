@@ -47,7 +47,7 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 		Checks: o.Checks, Tokens: o.Tokens, Seed: o.Seed, Tolerance: o.Tolerance, Expect: o.Expect, Dump: o.Dump,
 		Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: o.Progress.ofChecks(),
 	}
-	if len(o.Checks) > 0 && !slices.ContainsFunc(o.Checks, func(c verify.Check) bool { return c != verify.CheckTensors }) {
+	if onlyTensors(o.Checks) {
 		return verifyPaths(ctx, a, b, o.OpenOptions, options)
 	}
 	// A GPU starts while the tensors are compared. If it cannot, that is stopped.
@@ -67,6 +67,10 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 	}
 	device.Close()
 	return report, err
+}
+
+func onlyTensors(checks []verify.Check) bool {
+	return len(checks) > 0 && !slices.ContainsFunc(checks, func(c verify.Check) bool { return c != verify.CheckTensors })
 }
 
 func verifyPaths(ctx context.Context, a, b string, o OpenOptions, options verify.Options) (*verify.Report, error) {
@@ -99,7 +103,34 @@ func (p pair) verify(ctx context.Context, o verify.Options) (*verify.Report, err
 		return nil, err
 	}
 	report.Warnings = distinct(append(warnings, report.Warnings...))
+	if err := p.addModules(ctx, report, o); err != nil {
+		return nil, err
+	}
 	return report, nil
+}
+
+// addModules runs the modules of the rule-file checkpoints that were given a Spec. The forward pass
+// sees only their merged weights, in which a wrong split does not show.
+func (p pair) addModules(ctx context.Context, report *verify.Report, o verify.Options) error {
+	var stateDicts []*verify.Subject
+	for _, c := range p {
+		if c.stateDict != nil {
+			stateDicts = append(stateDicts, c.stateDict)
+		}
+	}
+	if len(stateDicts) == 0 || onlyTensors(o.Checks) {
+		return nil
+	}
+	modules, err := verify.Run(ctx, stateDicts[0], append(stateDicts, nil)[1], verify.Options{
+		Checks: []verify.Check{verify.CheckMoE}, // On a state dict, any forward check means its modules.
+		Tokens: o.Tokens, Seed: o.Seed, Tolerance: o.Tolerance, Jobs: o.Jobs,
+	})
+	if err != nil {
+		return err
+	}
+	report.Passed, report.Modules = report.Passed && modules.Passed, modules.Modules
+	report.Checks, report.Findings = append(report.Checks, modules.Checks...), append(report.Findings, modules.Findings...)
+	return nil
 }
 
 func (c *Checkpoint) subject() *verify.Subject {
@@ -119,9 +150,14 @@ func (c *conversion) verify(ctx context.Context, dir, dst string, device kernels
 	if c.target.Traits().Plain {
 		a.Model, a.Ranks = c.model.Model, nil
 	}
-	return verify.Run(ctx, a, b, verify.Options{
+	options := verify.Options{
 		Device: func() (kernels.Device, error) { return device, nil },
 		Cast:   c.model.roundedTo, AllowRerouting: len(c.model.lossy) > 0 || c.output.Lossy,
 		Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: o.Progress.ofChecks(),
-	})
+	}
+	report, err := verify.Run(ctx, a, b, options)
+	if err == nil {
+		err = pair{c.source}.addModules(ctx, report, options)
+	}
+	return report, err
 }

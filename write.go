@@ -69,6 +69,9 @@ func bufferBudget(limit int64) (int64, error) {
 
 // write runs a plan, or only checks that it could be run, and records the outcome.
 func (s *Summary) write(ctx context.Context, plan *shard.Plan, o run.Options, dryRun bool) (err error) {
+	if err := checkLocal(s.Destination.Path); err != nil {
+		return err
+	}
 	manifestSize, err := run.ManifestSize(o.Manifest, plan)
 	if err != nil {
 		return err

@@ -50,6 +50,7 @@ type Hints struct {
 	// Set holds the parameters of a rule file.
 	Set map[string]string
 	// Plain asks for the tensors under their stored names, with no Spec, if the layout can do that.
+	// They are then bound for a rule file, so Set may hold that file's parameters too.
 	Plain bool
 }
 
@@ -70,7 +71,7 @@ type Checkpoint struct {
 	Warnings []string
 	// Ranks is the framework's own reading of the stored tensors, written apart from Place.
 	Ranks verify.Ranks
-	// Modules takes the place of Ranks in a checkpoint with no Spec.
+	// Modules are the parts of a state dict that can be run rank by rank, with no Spec.
 	Modules []verify.Module
 	// Native is the layout's own. Its Place finds it again in Target.Source.
 	Native any

@@ -125,20 +125,20 @@ func TestDictAndGetters(t *testing.T) {
 }
 
 var badPickles = map[string]string{
-	"not a pickle":          "(lp0\n.",
-	"at byte 3: cut short":  "\x80\x02N",
-	"at byte 2: cut short":  "\x80\x04\x8d\xff\xff\xff\xff\xff\xff\xff\xff.",
-	"lacks its values":      "\x80\x02Nt.",
-	"was never stored":      "\x80\x02h\x00.",
-	"out of order":          "\x80\x02Nr\xff\xff\xff\xff.",
-	"0x97 is not supported": "\x80\x05\x97.",
-	"cannot take them":      "\x80\x02)Na.",
-	"must be strings":       "\x80\x04NN\x93.",
-	"must be a tuple":       "\x80\x02NNR.",
-	"is no object":          "\x80\x02N}b.",
-	`the key "a" twice`:     "\x80\x04}(\x8c\x01aN\x8c\x01aNu.",
-	"over 200 deep":         "\x80\x02N" + strings.Repeat("\x85", 300) + ".",
-	"unfolds to over":       "\x80\x02N" + strings.Repeat("2\x86", 64) + ".",
+	"not a pickle":               "(lp0\n.",
+	"at byte 3: cut short; copy": "\x80\x02N",
+	"at byte 2: cut short":       "\x80\x04\x8d\xff\xff\xff\xff\xff\xff\xff\xff.",
+	"lacks its values":           "\x80\x02Nt.",
+	"was never stored":           "\x80\x02h\x00.",
+	"out of order":               "\x80\x02Nr\xff\xff\xff\xff.",
+	"0x97 is not supported":      "\x80\x05\x97.",
+	"cannot take them":           "\x80\x02)Na.",
+	"must be strings":            "\x80\x04NN\x93.",
+	"must be a tuple":            "\x80\x02NNR.",
+	"is no object":               "\x80\x02N}b.",
+	`the key "a" twice`:          "\x80\x04}(\x8c\x01aN\x8c\x01aNu.",
+	"over 200 deep":              "\x80\x02N" + strings.Repeat("\x85", 300) + ".",
+	"unfolds to over":            "\x80\x02N" + strings.Repeat("2\x86", 64) + ".",
 }
 
 func TestDecodeRefuses(t *testing.T) {

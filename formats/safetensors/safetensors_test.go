@@ -100,6 +100,8 @@ var badFiles = map[string]string{
 	"FILE: is an empty file":                   "",
 	"is a Git LFS pointer":                     "version https://git-lfs.github.com/spec/v1\noid sha256:00",
 	"is an HTML or XML page":                   "\n<!DOCTYPE html><html>",
+	`is text that begins "Entry not found"`:    "Entry not found\n",
+	"is a compressed archive":                  "\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\x03",
 	"is a GGUF file":                           "GGUF\x03\x00\x00\x00\x23\x01",
 	"is a legacy torch file":                   "\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.\x80\x02",
 	"is a torch.save zip, not a safetensors":   "PK\x03\x04\x00\x00\x08\x08\x00\x00",

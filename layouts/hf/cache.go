@@ -1,6 +1,7 @@
 package hf
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -12,19 +13,16 @@ var repositoryName = regexp.MustCompile(`^[\w][\w.-]*/[\w][\w.-]*$`)
 // Resolve turns a directory of the Hugging Face cache (models--org--name), or an org/name that is in
 // the local cache, into the directory of its snapshot. Any other path is returned as it is.
 // Nothing is downloaded.
-func Resolve(path string) string {
-	repository := path
-	if _, err := os.Lstat(path); err != nil {
-		name := strings.TrimSuffix(path, "/")
-		if !repositoryName.MatchString(name) {
-			return path
-		}
-		repository = filepath.Join(cacheDir(), "models--"+strings.ReplaceAll(name, "/", "--"))
+func Resolve(path string) (string, error) {
+	name := strings.TrimSuffix(path, "/")
+	if _, err := os.Lstat(path); err == nil || !repositoryName.MatchString(name) {
+		return snapshotOf(path)
 	}
-	if snapshot, ok := snapshotOf(repository); ok {
-		return snapshot
+	repository := filepath.Join(cacheDir(), "models--"+strings.ReplaceAll(name, "/", "--"))
+	if _, err := os.Stat(repository); err != nil {
+		return "", fmt.Errorf("%s does not exist, here or in the Hugging Face cache %s; moeckpt downloads nothing", path, cacheDir())
 	}
-	return path
+	return snapshotOf(repository)
 }
 
 // cacheDir follows huggingface_hub's order of environment variables.
@@ -40,18 +38,29 @@ func cacheDir() string {
 	return ""
 }
 
-// snapshotOf returns the snapshot of the main branch, or else the only one.
-func snapshotOf(repository string) (string, bool) {
-	folder := filepath.Join(repository, "snapshots")
+// snapshotOf returns the snapshot of the main branch, or else the only one. A path that is no
+// directory of the cache stands for itself.
+func snapshotOf(path string) (string, error) {
+	folder := filepath.Join(path, "snapshots")
 	snapshots, _ := os.ReadDir(folder)
-	if _, err := os.Stat(filepath.Join(repository, configFile)); err == nil || len(snapshots) == 0 {
-		return "", false
+	if len(snapshots) == 0 || !isRepository(path) {
+		return path, nil
 	}
-	main, _ := os.ReadFile(filepath.Join(repository, "refs", "main"))
+	main, _ := os.ReadFile(filepath.Join(path, "refs", "main"))
 	for _, snapshot := range snapshots {
 		if len(snapshots) == 1 || snapshot.Name() == strings.TrimSpace(string(main)) {
-			return filepath.Join(folder, snapshot.Name()), true
+			return filepath.Join(folder, snapshot.Name()), nil
 		}
 	}
-	return "", false
+	return "", fmt.Errorf("%s has %d snapshots, and none is of the main branch; name one, such as %s", path, len(snapshots), filepath.Join(folder, snapshots[0].Name()))
+}
+
+// isRepository tells a directory of the cache, whatever it has been renamed to, from a checkpoint
+// in which a trainer keeps a folder of snapshots.
+func isRepository(path string) bool {
+	has := func(name string) bool {
+		_, err := os.Stat(filepath.Join(path, name))
+		return err == nil
+	}
+	return !has(configFile) && (strings.HasPrefix(filepath.Base(path), "models--") || has("refs") || has("blobs"))
 }

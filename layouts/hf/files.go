@@ -178,6 +178,8 @@ func omit(dir layouts.Dir, name string) (layouts.Omission, bool) {
 		omission.Rule, omission.Optimizer = "optimizer state", true
 	case isWeights(name):
 		omission.Rule = "other weight file"
+	case isWeights(strings.TrimSuffix(name, path.Ext(name))):
+		omission.Rule = "backup or unfinished download of a weight file"
 	case info.Size() > maxAssetSize:
 		omission.Rule = "large file beside the model"
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
@@ -69,7 +70,7 @@ func TestOrdinaryInputReadsAlike(t *testing.T) {
 func TestFilesBesideTheModel(t *testing.T) {
 	inCopy(t)
 	assets := []string{"additional_chat_templates/tools.jinja", "generation_config.json", "modeling_x.py", "tokenizer.model"}
-	for _, name := range append(assets, "original/consolidated.00.pth", "consolidated.pth", "optimizer.pt", ".gitattributes", "moeckpt/config.json") {
+	for _, name := range append(assets, "original/consolidated.00.pth", "consolidated.pth", "optimizer.pt", "model.safetensors.incomplete", ".gitattributes", "moeckpt/config.json") {
 		writeFile(name, "text")
 	}
 	c := must(open(t, "."))
@@ -81,7 +82,7 @@ func TestFilesBesideTheModel(t *testing.T) {
 		t.Errorf("assets: %v", found)
 	}
 	rules := omissions(c)
-	if len(rules) != 4 || rules["original/"] == "" || rules["consolidated.pth"] != rules["expected.safetensors"] || rules["optimizer.pt"] != "optimizer state" {
+	if len(rules) != 5 || rules["original/"] == "" || rules["consolidated.pth"] != rules["expected.safetensors"] || rules["optimizer.pt"] != "optimizer state" {
 		t.Errorf("omitted: %v", rules)
 	}
 	if lone := must(open(t, "expected.safetensors")); lone.Model.Spec != nil || lone.Assets != nil {
@@ -126,6 +127,7 @@ func TestResolve(t *testing.T) {
 	snapshot := filepath.Join(repository, "snapshots", "beef")
 	writeFile(filepath.Join(repository, "snapshots", "abba", "config.json"), "{}")
 	writeFile(filepath.Join(repository, "refs", "main"), "beef\n")
+	writeFile(filepath.Join(home, "snapshots", "step-100", "config.json"), "{}")
 	check(os.MkdirAll(snapshot, 0o755))
 	check(os.CopyFS(filepath.Join(repository, "blobs"), os.DirFS(fixture(t, "qwen3_moe"))))
 	for _, entry := range must(os.ReadDir(filepath.Join(repository, "blobs"))) {
@@ -134,10 +136,17 @@ func TestResolve(t *testing.T) {
 	t.Setenv("HF_HUB_CACHE", "")
 	t.Setenv("HUGGINGFACE_HUB_CACHE", "")
 	t.Setenv("HF_HOME", home)
-	for path, want := range map[string]string{repository: snapshot, "org/name": snapshot, "org/other": "org/other", snapshot: snapshot, home: home} {
-		if got := hf.Resolve(path); got != want {
+	for path, want := range map[string]string{repository: snapshot, "org/name": snapshot, snapshot: snapshot, home: home} {
+		if got := must(hf.Resolve(path)); got != want {
 			t.Errorf("Resolve(%s) = %s, want %s", path, got, want)
 		}
 	}
 	wantSameTensors(t, readDict(convert(t, "org/name", "hf")), readDict(fixture(t, "qwen3_moe")))
+	must(moeckpt.Synth(t.Context(), t.TempDir(), moeckpt.SynthOptions{Like: "org/name", Layers: 1}))
+
+	_, err := hf.Resolve("org/other")
+	wantWords(t, err, "does not exist", filepath.Join(home, "hub"))
+	check(os.RemoveAll(filepath.Join(repository, "refs")))
+	_, err = hf.Resolve("org/name")
+	wantWords(t, err, "has 2 snapshots", "snapshots/abba")
 }

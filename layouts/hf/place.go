@@ -138,7 +138,7 @@ func addShards(out *layouts.Output, tensors []shard.Tensor, metadata map[string]
 	if out.Marker = singleFile; len(shards) == 1 {
 		return nil
 	}
-	text, err := json.MarshalIndent(index{map[string]any{"total_size": total}, weightMap}, "", "  ")
+	text, err := json.MarshalIndent(index{fmt.Appendf(nil, `{"total_size": %d}`, total), weightMap}, "", "  ")
 	out.Marker, out.Files = indexFile, append(out.Files, shard.TextFile(indexFile, append(text, '\n')))
 	return err
 }

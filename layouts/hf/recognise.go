@@ -116,9 +116,9 @@ func (s *source) readFamily() error {
 }
 
 // storedPrefix finds a language model that was saved without its wrapper, or with one that its
-// config does not mention.
+// config does not mention, such as those of DistributedDataParallel and torch.compile.
 func (s *source) storedPrefix() string {
-	for _, prefix := range []string{"", "language_model."} {
+	for _, prefix := range []string{"", "language_model.", "module.", "_orig_mod."} {
 		names := s.names
 		if names.Prefix = prefix; s.tensors[names.Of(s.spec, model.Param{Role: model.FinalNorm})] != nil {
 			return prefix

@@ -30,6 +30,13 @@ func TestNothingDisappearsUnnamed(t *testing.T) {
 	want := readDict(src)
 	delete(want, buffer)
 	wantSameTensors(t, readDict(convert(t, src, "hf")), want)
+
+	delete(want, stranger)
+	o := moeckpt.ConvertOptions{To: "hf", Edits: moeckpt.Edits{Drop: []string{"*.inv_freq", "*.novelty", stranger}}}
+	wantSameTensors(t, readDict(must(convertWith(t, src, o))), want)
+	o.Drop = []string{"model.layers.2.self_attn.*"}
+	_, err := convertWith(t, src, o)
+	wantWords(t, err, "which the model needs")
 }
 
 func TestTheWeightsSayWhetherThereIsMTP(t *testing.T) {
@@ -52,16 +59,21 @@ func TestOtherWaysOfSavingTheSameModel(t *testing.T) {
 			})
 		}
 	}
+	prefixed := func(old, prefix string) func(stateDict, keys) {
+		return func(tensors stateDict, _ keys) {
+			for name, block := range maps.Clone(tensors) {
+				delete(tensors, name)
+				tensors[prefix+strings.TrimPrefix(name, old)] = block
+			}
+		}
+	}
 	for _, c := range []struct {
 		name string
 		edit func(stateDict, keys)
 	}{
-		{"llama4-multimodal", func(tensors stateDict, _ keys) {
-			for name, block := range maps.Clone(tensors) {
-				delete(tensors, name)
-				tensors[strings.TrimPrefix(name, "language_model.")] = block
-			}
-		}},
+		{"llama4-multimodal", prefixed("language_model.", "")},
+		{"mixtral", prefixed("", "module.")},
+		{"deepseek_v3-mtp", prefixed("", "_orig_mod.")},
 		{"deepseek_v3-mtp", without("2.embed_tokens", "shared_head.head")},
 		{"longcat_flash", without("experts.8.", "experts.9.", "experts.10.", "experts.11.")},
 		{"qwen3_moe-tied-yarn", func(tensors stateDict, _ keys) { tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] }},

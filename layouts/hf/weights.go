@@ -1,13 +1,9 @@
 package hf
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
-	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"path"
 	"runtime"
@@ -24,12 +20,6 @@ import (
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
-
-// index is the file that says which shard holds each tensor.
-type index struct {
-	Metadata  map[string]any    `json:"metadata"`
-	WeightMap map[string]string `json:"weight_map"`
-}
 
 // weights is what the headers of a model's weight files say.
 type weights struct {
@@ -51,56 +41,6 @@ func readWeights(ctx context.Context, dir layouts.Dir) (*weights, error) {
 		return readIndexed(ctx, dir, files[0])
 	}
 	return readShards(ctx, dir, files)
-}
-
-func readIndexed(ctx context.Context, dir layouts.Dir, name string) (*weights, error) {
-	data, err := dir.ReadFile(name)
-	if err != nil {
-		return nil, err
-	}
-	weightMap, err := parseIndex(data)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", dir.Path(name), err)
-	}
-	shards := slices.Compact(slices.Sorted(maps.Values(weightMap)))
-	for _, file := range shards {
-		if _, err := dir.Stat(file); errors.Is(err, fs.ErrNotExist) {
-			return nil, fmt.Errorf("%s: names the shard %q, which is missing; download it", dir.Path(name), file)
-		} else if err != nil {
-			return nil, fmt.Errorf("%s: %w", dir.Path(name), err)
-		}
-	}
-	w, err := readShards(ctx, dir, shards)
-	if err != nil {
-		return nil, err
-	}
-	for _, tensorName := range slices.Sorted(maps.Keys(weightMap)) {
-		file := weightMap[tensorName]
-		if stored := w.tensors[tensorName]; stored == nil || stored.Chunks()[0].View.File.Name() != dir.Path(file) {
-			return nil, fmt.Errorf("%s: says that %s is in %s, but it is not; download both again", dir.Path(name), tensorName, file)
-		}
-	}
-	w.files = append(w.files, name)
-	return w, nil
-}
-
-func parseIndex(data []byte) (map[string]string, error) {
-	data = bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\uFEFF")))
-	var parsed index
-	switch err := json.Unmarshal(data, &parsed); {
-	case bytes.HasPrefix(data, []byte("version https://git-lfs")):
-		return nil, errors.New("is a Git LFS pointer, not an index; run `git lfs pull`")
-	case bytes.HasPrefix(data, []byte("<")):
-		return nil, errors.New("is an HTML page, not an index; download it again")
-	case err != nil:
-		return nil, fmt.Errorf("not a valid index: %w", err)
-	case len(parsed.WeightMap) == 0:
-		return nil, errors.New("has no weight_map, or an empty one")
-	}
-	for name, file := range parsed.WeightMap {
-		parsed.WeightMap[name] = path.Clean(file)
-	}
-	return parsed.WeightMap, nil
 }
 
 // readShards reads headers in parallel: a large model has hundreds, often on a network file system.

@@ -1,6 +1,7 @@
 package rules_test
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -116,5 +117,24 @@ func TestForwardsCatchWrongRules(t *testing.T) {
 				t.Errorf("the first module to fail is %q, want %q", first, c.want)
 			}
 		})
+	}
+}
+
+func TestKnownFamilyRunsItsModulesAndItsForward(t *testing.T) {
+	src, sound := fixtures.Path(t, "hf/qwen3_moe"), string(must(os.ReadFile(examplePath))(t))
+	upFirst := strings.NewReplacer("gate_proj.weight", "up_proj.weight", "up_proj.weight", "gate_proj.weight").Replace(sound)
+	for text, wantErr := range map[string]error{sound: nil, upFirst: moeckpt.ErrDifferent} {
+		split := route{to: ruleFile(t, text), grid: layouts.Grid{TP: 2}}.run(t, src)
+		o := moeckpt.ConvertOptions{To: "hf", Verify: true, Device: "cpu"}
+		summary, err := moeckpt.Convert(t.Context(), split, filepath.Join(t.TempDir(), "out"), o)
+		if !errors.Is(err, wantErr) {
+			t.Fatalf("got %v, want %v", err, wantErr)
+		}
+		recorded := must(moeckpt.Verify(t.Context(), split, "", moeckpt.VerifyOptions{Device: "cpu", Expect: filepath.Join(src, "expected.safetensors")}))(t)
+		for _, report := range []*verify.Report{summary.Verification, recorded} {
+			if failed := failures(t, report, 1+4*8); report.Forward == nil || (failed == nil) != (wantErr == nil) {
+				t.Errorf("%v failed; the checks are %+v", failed, report.Checks)
+			}
+		}
 	}
 }

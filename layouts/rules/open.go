@@ -75,10 +75,15 @@ func (r *reader) readHints(hints layouts.Hints) (stated grid, err error) {
 		return stated, err
 	}
 	for _, name := range others {
-		if i := slices.Index(namesOf(r.axes), name); i < 0 {
-			r.warnf("--set %s is not a parameter of %s, which has: %s", name, r.name, r.paramNames())
-		} else if stated[r.axes[i]], err = parseNumber(set[name], 1); err != nil {
-			return stated, fmt.Errorf("--set %s: %w", name, err)
+		_, given := hints.Set[name]
+		switch i := slices.Index(namesOf(r.axes), name); {
+		case i >= 0:
+			if stated[r.axes[i]], err = parseNumber(set[name], 1); err != nil {
+				return stated, fmt.Errorf("--set %s: %w", name, err)
+			}
+		case given && !hints.Plain: // If the target is a rule file too, it takes the name or refuses it.
+			valid := append(slices.Sorted(maps.Keys(r.defaults)), namesOf(r.axes)...)
+			return stated, fmt.Errorf("--set %s: %s has no such parameter; valid: %s", name, r.name, strings.Join(valid, " "))
 		}
 	}
 	return stated, nil

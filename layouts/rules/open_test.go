@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
@@ -88,4 +89,19 @@ func TestStoredTensorThatNoRuleMatches(t *testing.T) {
 	text := strings.Join([]string{"format: 1", "file: rank{rank}.pt", "rules:", "- {match: 'fc1.*', split: {axis: 0, multiple: 8}}"}, "\n")
 	_, err := route{from: ruleFile(t, text), to: "hf"}.try(t, dir)
 	wantError(t, err, "r.yaml:3: no rule matches fc2.weight")
+}
+
+func TestMistypedParameter(t *testing.T) {
+	dir := fixtures.Path(t, "tp/ws2-embeddings")
+	_, err := route{from: "mamba-tp", to: "hf", set: set{"multiple": "8"}}.try(t, dir)
+	wantError(t, err, "--set multiple: mamba-tp has no such parameter; valid: multiple_of tp")
+
+	// Between two rule files, a name need only be one of either's.
+	target := ruleFile(t, "format: 1\nfile: r{rank}.pt\nparams: {m: 1}\nrules: [{match: '*', split: {axis: 0, multiple: m}}]")
+	out := route{from: "mamba-tp", to: target, set: set{"multiple_of": "1", "m": "1"}}.run(t, dir)
+	_, err = route{from: "mamba-tp", to: target, set: set{"n": "1"}}.try(t, dir)
+	wantError(t, err, "--set n: ")
+	if report := must(moeckpt.Diff(t.Context(), dir, out, moeckpt.OpenOptions{From: "mamba-tp", Set: set{"multiple_of": "1"}}))(t); !report.OK() {
+		t.Errorf("the tensors differ: %+v", report.Findings)
+	}
 }

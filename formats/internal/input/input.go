@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"unicode"
 
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -67,6 +68,8 @@ func sniff(head []byte) (found Format, advice string) {
 		return "an HTML or XML page", "the download failed or needed a login: download it again"
 	case starts(head, "GGUF"):
 		return "a GGUF file", "use the model's original checkpoint"
+	case starts(head, "\x1f\x8b\x08"), starts(head, "\x28\xb5\x2f\xfd"):
+		return "a compressed archive", "unpack it first"
 	case head[0] == 0x80 && bytes.Contains(head, []byte(legacyMagic)):
 		return "a legacy torch file (the format before PyTorch 1.6)", "load it and save it again with a current PyTorch"
 	case starts(head, "PK\x03\x04"):
@@ -75,6 +78,13 @@ func sniff(head []byte) (found Format, advice string) {
 		return Safetensors, rename
 	case len(head) >= 8 && len(bytes.Trim(head, "\x00")) == 0:
 		return "a file that starts with zeros", "it was never completely written: " + again
+	case len(head) >= 8 && !bytes.ContainsFunc(text, isBinary):
+		line := bytes.Join(bytes.Fields(head), []byte(" "))
+		return Format(fmt.Sprintf("text that begins %q", line)), "name the model's directory or, if this is a server's answer, download the file again"
 	}
 	return "", ""
+}
+
+func isBinary(r rune) bool {
+	return r > unicode.MaxASCII || unicode.IsControl(r) && !unicode.IsSpace(r)
 }

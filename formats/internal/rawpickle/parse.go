@@ -79,7 +79,7 @@ func (m *machine) fail(err error) {
 	}
 }
 
-var errCutShort = errors.New("cut short")
+var errCutShort = errors.New("cut short; copy or download it again")
 
 func (m *machine) next() (op byte, operand uint64) {
 	rest := m.data[m.pos:]

@@ -1,0 +1,86 @@
+package moeckpt
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+)
+
+// adopt joins companions to the checkpoint. Of files, those that were given win over its own;
+// of tensors, its own do.
+func (c *Checkpoint) adopt(own, given companions) error {
+	if err := c.checkConfig(given); err != nil {
+		return fmt.Errorf("--config: %w", err)
+	}
+	if _, err := configOf(c.Model, given.config); err != nil && len(given.carried) > 0 {
+		c.warnf("no tensors are taken from --config, because %v", err)
+		given.carried = nil
+	}
+	if err := c.checkConfig(own); err != nil && given.config != nil {
+		c.warnf("%v, so nothing that was kept with it is used", err)
+		own = companions{}
+	} else if err != nil {
+		c.warnf("%v; give this model's own with --config", err)
+	}
+	fromGiven := c.addAssets(given.assets)
+	if fromOwn := c.addAssets(own.assets); len(fromGiven) > 0 && len(fromOwn) > 0 {
+		c.warnf("the files of --config are joined by those that only %s has: %s", c.Path, strings.Join(fromOwn, ", "))
+	}
+	if added := c.carry(own.carried); added < len(own.carried) {
+		return fmt.Errorf("%s: a tensor is stored both there and in the checkpoint", c.dir.Path(own.manifest.Carried))
+	}
+	if added := c.carry(given.carried); added > 0 {
+		c.warnf("%d tensors that %s does not hold are taken from --config", added, c.Path)
+	}
+	c.Warnings = append(c.Warnings, given.warnings...)
+	return nil
+}
+
+// checkConfig fails if the companions' config is plainly of another model than the one that a
+// training layout has found. One that merely lags behind, in depth or zero experts, passes.
+func (c *Checkpoint) checkConfig(of companions) error {
+	spec := c.Model.Spec
+	if of.config == nil || spec == nil || c.layout.Traits().Published {
+		return nil
+	}
+	if other, err := of.config.Spec(); err == nil && other.Hidden != spec.Hidden {
+		return fmt.Errorf("%s is of another model: its hidden_size is %d, not %d", of.configPath, other.Hidden, spec.Hidden)
+	}
+	if _, err := model.ConfigFor(spec, of.config); err != nil {
+		if found, err := model.ConfigFor(spec, nil); err == nil && found.Family() != of.config.Family() {
+			return fmt.Errorf("%s is of another model: its family is %s, not %s", of.configPath, of.config.Family(), found.Family())
+		}
+	}
+	return nil
+}
+
+func (c *Checkpoint) warnf(format string, values ...any) {
+	c.Warnings = append(c.Warnings, fmt.Sprintf(format, values...))
+}
+
+// addAssets adds the files that the checkpoint does not have yet, and names them.
+func (c *Checkpoint) addAssets(assets []layouts.Asset) (added []string) {
+	for _, asset := range assets {
+		if !slices.ContainsFunc(c.Assets, func(a layouts.Asset) bool { return a.Path == asset.Path }) {
+			c.Assets, added = append(c.Assets, asset), append(added, asset.Path)
+		}
+	}
+	return added
+}
+
+// carry adds the tensors that the model does not have yet, and counts them.
+func (c *Checkpoint) carry(tensors shard.Values) (added int) {
+	for _, name := range slices.Sorted(maps.Keys(tensors)) {
+		if c.Model.Values[name] == nil {
+			c.Model.Values[name], c.Model.Carried = tensors[name], append(c.Model.Carried, name)
+			c.Tensors = append(c.Tensors, shard.Views(tensors[name])...)
+			added++
+		}
+	}
+	return added
+}

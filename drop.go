@@ -1,0 +1,76 @@
+package moeckpt
+
+import (
+	"maps"
+	"path"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+func (m *edited) drop(glob string, source *Checkpoint) error {
+	sizes := m.publishedSizes()
+	next, names, err := m.Drop(glob)
+	if err != nil {
+		matches := func(name string) bool {
+			matched, _ := path.Match(glob, name) // A bad glob matches nothing.
+			return matched
+		}
+		if slices.ContainsFunc(m.leftOut(source), matches) && !slices.ContainsFunc(slices.Collect(maps.Keys(sizes)), matches) {
+			return nil // What was asked for has been done.
+		}
+		return err
+	}
+	for _, name := range names {
+		m.dropped = append(m.dropped, layouts.Omission{Rule: "--drop " + glob, Name: name, Bytes: sizes[name]})
+	}
+	return m.become(next, nil)
+}
+
+// leftOut names what is already left out as a whole, unlike a tensor that loses only its padding.
+func (m *edited) leftOut(source *Checkpoint) (names []string) {
+	used := map[string]bool{}
+	for _, view := range source.Tensors {
+		used[view.Name] = true
+	}
+	for _, omitted := range source.Omitted {
+		if !used[omitted.Name] {
+			names = append(names, omitted.Name)
+		}
+	}
+	for _, dropped := range m.dropped {
+		names = append(names, dropped.Name)
+	}
+	return names
+}
+
+// publishedSizes gives the bytes of each tensor, scales included, under its Hugging Face name.
+func (m *edited) publishedSizes() map[string]int64 {
+	sizes := map[string]int64{}
+	for _, name := range m.Carried {
+		sizes[name] = sizeOf(m.Values[name])
+	}
+	if m.Spec == nil {
+		return sizes
+	}
+	var names model.Names
+	if m.Config != nil {
+		names, _ = m.Config.Names() // A config that gave a Spec has a family.
+	}
+	for t := range names.Tensors(m.Spec) {
+		for _, t.Param.State = range []model.State{"", model.Codes, model.Scales} {
+			sizes[t.Name] += sizeOf(m.Values[t.Param.String()])
+		}
+	}
+	return sizes
+}
+
+func sizeOf(value shard.Value) int64 {
+	if value == nil {
+		return 0
+	}
+	return tensor.Info{DType: value.DType(), Shape: value.Shape()}.Size()
+}

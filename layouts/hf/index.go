@@ -1,0 +1,84 @@
+package hf
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"path"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/layouts"
+)
+
+// Limits on an index. That of a trillion parameters in FP8 has 140,000 entries in 15 MB.
+const (
+	maxIndexSize    = 64 << 20
+	maxIndexEntries = 1 << 19
+)
+
+// index is the file that says which shard holds each tensor.
+type index struct {
+	Metadata  json.RawMessage   `json:"metadata"`
+	WeightMap map[string]string `json:"weight_map"`
+}
+
+func readIndexed(ctx context.Context, dir layouts.Dir, name string) (*weights, error) {
+	data, err := dir.ReadFile(name)
+	if err != nil {
+		return nil, err
+	}
+	weightMap, err := parseIndex(data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", dir.Path(name), err)
+	}
+	shards := slices.Compact(slices.Sorted(maps.Values(weightMap)))
+	for _, file := range shards {
+		if _, err := dir.Stat(file); errors.Is(err, fs.ErrNotExist) {
+			return nil, fmt.Errorf("%s: names the shard %q, which is missing; download it", dir.Path(name), file)
+		} else if err != nil {
+			return nil, fmt.Errorf("%s: %w", dir.Path(name), err)
+		}
+	}
+	w, err := readShards(ctx, dir, shards)
+	if err != nil {
+		return nil, err
+	}
+	for _, tensorName := range slices.Sorted(maps.Keys(weightMap)) {
+		file := weightMap[tensorName]
+		if stored := w.tensors[tensorName]; stored == nil || stored.Chunks()[0].View.File.Name() != dir.Path(file) {
+			return nil, fmt.Errorf("%s: says that %s is in %s, but it is not; download both again", dir.Path(name), tensorName, file)
+		}
+	}
+	w.files = append(w.files, name)
+	return w, nil
+}
+
+func parseIndex(data []byte) (map[string]string, error) {
+	if len(data) > maxIndexSize {
+		return nil, fmt.Errorf("%d bytes; the limit for an index is %d", len(data), maxIndexSize)
+	}
+	// Counting the quotes, four to an entry, takes no memory.
+	if bytes.Count(data, []byte(`"`))/4 > maxIndexEntries {
+		return nil, fmt.Errorf("has more entries than the limit of %d", maxIndexEntries)
+	}
+	data = bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\uFEFF")))
+	var parsed index
+	switch err := json.Unmarshal(data, &parsed); {
+	case bytes.HasPrefix(data, []byte("version https://git-lfs")):
+		return nil, errors.New("is a Git LFS pointer, not an index; run `git lfs pull`")
+	case bytes.HasPrefix(data, []byte("<")):
+		return nil, errors.New("is an HTML page, not an index; download it again")
+	case err != nil:
+		return nil, fmt.Errorf("not a valid index: %w", err)
+	case len(parsed.WeightMap) == 0:
+		return nil, errors.New("has no weight_map, or an empty one")
+	}
+	for name, file := range parsed.WeightMap {
+		parsed.WeightMap[name] = path.Clean(file)
+	}
+	return parsed.WeightMap, nil
+}

@@ -1,0 +1,84 @@
+package moeckpt
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+
+	"github.com/moeckpt/moeckpt/layouts/hf"
+	"github.com/moeckpt/moeckpt/shard/run"
+)
+
+// locate returns where the checkpoint or the config that the user named lies.
+func locate(path string) (string, error) {
+	if err := checkLocal(path); err != nil {
+		return "", err
+	}
+	if run.Unfinished(path) {
+		return "", fmt.Errorf("%s is an unfinished output of moeckpt; repeat its conversion with --resume", path)
+	}
+	path, err := hf.Resolve(path)
+	if err != nil {
+		return "", err
+	}
+	if _, err = os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+		err = fmt.Errorf("%s does not exist", path)
+	}
+	return path, err
+}
+
+var urlScheme = regexp.MustCompile(`^\w[\w+.-]*://`)
+
+// checkLocal refuses a URL, which the system would take for a path in a directory named like "s3:".
+func checkLocal(path string) error {
+	if urlScheme.MatchString(path) {
+		return fmt.Errorf("%s is a URL, and moeckpt reads and writes only local files; copy the checkpoint, or mount its storage", path)
+	}
+	return nil
+}
+
+// checkApart refuses a destination whose writing or replacing would change the source.
+func checkApart(source *Checkpoint, dst string) error {
+	if contains(realPath(source.Path), realPath(dst)) {
+		return fmt.Errorf("%s is, or lies inside, the source %s, which is never changed; choose another destination", dst, source.Path)
+	}
+	for _, dir := range run.Territory(dst) {
+		resolved := realPath(dir)
+		if _, err := os.Stat(resolved); err != nil {
+			continue
+		}
+		for _, file := range source.files() {
+			if contains(resolved, realPath(file.Name())) {
+				return fmt.Errorf("%s holds %s, which is part of the source; choose another destination", dir, file.Name())
+			}
+		}
+	}
+	return nil
+}
+
+// realPath resolves the links in as much of a path as exists.
+func realPath(path string) string {
+	if absolute, err := filepath.Abs(path); err == nil {
+		path = absolute
+	}
+	if resolved, err := filepath.EvalSymlinks(path); err == nil {
+		return resolved
+	}
+	if parent := filepath.Dir(path); parent != path {
+		return filepath.Join(realPath(parent), filepath.Base(path))
+	}
+	return path
+}
+
+func contains(dir, path string) bool {
+	relative, err := filepath.Rel(dir, path)
+	return err == nil && filepath.IsLocal(relative)
+}
+
+func isDir(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.IsDir()
+}

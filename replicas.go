@@ -1,0 +1,70 @@
+package moeckpt
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"runtime"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/moeckpt/moeckpt/internal/crash"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/shard/run"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// replicaCheck returns a check that all copies of a weight agree, since only one of them is converted.
+// Equal zip CRCs settle most pairs unread. The parts of a run share the rest.
+func replicaCheck(ctx context.Context, values shard.Values, jobs int) func(run.Part) error {
+	return func(part run.Part) error {
+		group, groupCtx := errgroup.WithContext(ctx)
+		group.SetLimit(cmp.Or(jobs, runtime.GOMAXPROCS(0)))
+		unsettled := 0
+		for _, name := range slices.Sorted(maps.Keys(values)) {
+			for _, replica := range shard.Replicas(values[name]) {
+				if replica.ChecksumsAgree() {
+					continue
+				}
+				if unsettled++; unsettled%part.Count == part.Index && groupCtx.Err() == nil {
+					group.Go(func() error {
+						defer crash.Catch()
+						return compareReplica(replica)
+					})
+				}
+			}
+		}
+		return cmp.Or(group.Wait(), ctx.Err())
+	}
+}
+
+func compareReplica(r shard.Replica) error {
+	difference, err := r.Compare()
+	if err == nil && difference.Count > 0 {
+		err = fmt.Errorf("replicas disagree: %v differs from %v in %d of its elements; they should be copies, so use a checkpoint whose ranks were saved together",
+			r.Copy, r.Original, difference.Count)
+	}
+	return err
+}
+
+// replicaProblems reports the copies whose zip CRCs show that they differ. It reads no weight.
+func replicaProblems(values shard.Values) []string {
+	var suspects []string
+	for _, value := range values {
+		for _, r := range shard.Replicas(value) {
+			if fillsStorage(r.Original) && fillsStorage(r.Copy) && r.Copy.DType == r.Original.DType && !r.ChecksumsAgree() {
+				suspects = append(suspects, fmt.Sprintf("%v and %v", r.Copy, r.Original))
+			}
+		}
+	}
+	if len(suspects) == 0 {
+		return nil
+	}
+	return []string{fmt.Sprintf("replicas disagree: %s have different CRCs (%d such pairs)", slices.Min(suspects), len(suspects))}
+}
+
+func fillsStorage(v tensor.View) bool {
+	return v.Storage != nil && v.Storage.Size == v.Size() && v.Contiguous()
+}
