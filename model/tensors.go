@@ -28,11 +28,12 @@ const (
 type Tensor struct {
 	Name     string
 	Presence Presence
-	// Param is the first parameter that it holds; for an Unused tensor, one of the same shape.
+	// Param is the first parameter that it holds; for an Unused tensor, one that is stored alike.
 	Param Param
 
-	spec *Spec
-	form ExpertForm
+	spec  *Spec
+	shape tensor.Shape // if it is not that of Param
+	form  ExpertForm
 	// A stacked tensor holds these roles of every expert, then the padding of so many more.
 	roles   []Role
 	padding int
@@ -68,6 +69,12 @@ func (n Names) tensorsFrom(spec *Spec, p Param) []Tensor {
 		tensors = append(tensors,
 			Tensor{Name: n.Layer(p.Layer) + "embed_tokens.weight", Param: Param{Role: Embedding}, Presence: Copy},
 			Tensor{Name: n.Layer(p.Layer) + "shared_head.head.weight", Param: head, Presence: Copy})
+	case n.EmptyShared && p.Role == MLPNorm && moe.Experts > 0 && moe.Shared == 0:
+		empty := func(role Role, shape ...int) Tensor {
+			return Tensor{Name: n.Of(spec, Param{Role: role, Layer: p.Layer}), Param: p, Presence: Unused, shape: shape}
+		}
+		tensors = append(tensors, empty(SharedGate, 0, spec.Hidden), empty(SharedUp, 0, spec.Hidden),
+			empty(SharedDown, spec.Hidden, 0), empty(SharedScale, 1, spec.Hidden))
 	case n.ZeroExpertRows && (p.Role == Gate || p.Role == Up) && p.Expert == moe.Experts-1:
 		for zero := range moe.ZeroExperts {
 			name := n.Of(spec, Param{Role: p.Role, Layer: p.Layer, Expert: moe.Experts + zero})
@@ -116,6 +123,9 @@ func (t Tensor) Placements(q Quantisation) []shard.Placement {
 }
 
 func (t Tensor) expr(q Quantisation, state State) shard.Expr {
+	if t.shape != nil {
+		return shard.Zeros(t.shape)
+	}
 	shape, err := q.shape(t.spec.Shape(t.Param), state)
 	if err != nil {
 		return shard.Invalid(err)

@@ -56,7 +56,7 @@ func (r *run) chooseWorkload() error {
 		r.report.warnf("to stay under --max-memory, the input had %s and %d more were forced through each expert; the usual %d and %d need %s",
 			count(w.tokens, "token"), w.perExpert, full.tokens, full.perExpert, mebibytes(r.memoryFor(full)))
 	}
-	w.weightBytes = min(r.workload.weightBytes, leastWeightBytes+(r.MaxMemory-r.memoryFor(w))/2)
+	w.weightBytes = min(r.weightBytes, leastWeightBytes+(r.MaxMemory-r.memoryFor(w))/2)
 	r.workload = w
 	return nil
 }

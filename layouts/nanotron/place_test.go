@@ -1,6 +1,7 @@
 package nanotron_test
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -69,6 +70,21 @@ func TestOtherShapesAndGrids(t *testing.T) {
 				wantEquivalent(t, original, src)
 			}
 		})
+	}
+}
+
+// enable_shared_expert is off by default in nanotron. transformers then wants a shared expert of width 0.
+func TestNoSharedExpert(t *testing.T) {
+	config, original := filepath.Join(t.TempDir(), "config.json"), filepath.Join(t.TempDir(), "hf")
+	write(t, config, read(t, fixtures.Path(t, qwenTwin), "config.json"))
+	replace(t, filepath.Dir(config), "config.json", `"shared_expert_intermediate_size": 56`, `"shared_expert_intermediate_size": 0`)
+	must(moeckpt.Synth(t.Context(), original, moeckpt.SynthOptions{Like: config}))(t)
+	trained := must(convert(t, original, on(1, 1, 1)))(t)
+	check(t, errors.Join(os.Remove(filepath.Join(trained, "moeckpt.json")), os.RemoveAll(filepath.Join(trained, "moeckpt"))))
+	exported := must(convert(t, trained, moeckpt.ConvertOptions{To: "hf"}))(t)
+	wantEquivalent(t, original, exported)
+	if weights := read(t, exported, "model.safetensors"); !strings.Contains(weights, "layers.3.mlp.shared_expert_gate.weight") {
+		t.Error("transformers would miss the shared expert's gate")
 	}
 }
 
