@@ -116,7 +116,7 @@ func (r *Report) verdict() string {
 	case !r.Passed:
 		return "FAILED: " + count(len(r.Findings), "difference") + on
 	case r.B == "" && r.Expect == "":
-		return "OK: " + r.A + " is consistent; there was nothing to compare it with" + on
+		return "OK: " + r.A + " is consistent" + on + "; there was nothing to compare it with"
 	case r.B == "":
 		return "OK: " + r.A + " matches " + r.Expect + on
 	case r.Forward == nil && len(r.Modules) == 0:
