@@ -95,6 +95,7 @@ func TestEditsPassVerification(t *testing.T) {
 		"f32":          {"hf/qwen2_moe", "nanotron", moeckpt.Edits{DType: tensor.F32}},
 		"fp8":          {"hf/qwen3_moe", "hf", moeckpt.Edits{DType: tensor.F8E4M3}},
 		"from fp8":     {"hf/deepseek_v3-fp8", "hf-fused", moeckpt.Edits{DType: tensor.BF16}},
+		"other blocks": {"hf/deepseek_v3-fp8", "hf", moeckpt.Edits{DType: tensor.F8E4M3}},
 		"kept fp8":     {"hf/deepseek_v3-fp8", "hf-fused", moeckpt.Edits{}},
 		"no mtp":       {"hf/deepseek_v3-mtp", "megatron", moeckpt.Edits{Drop: []string{"mtp.*"}}},
 		"more zeros":   {"hf/longcat_flash", "hf", moeckpt.Edits{AddZeroExperts: 12}},
@@ -108,6 +109,17 @@ func TestEditsPassVerification(t *testing.T) {
 			o.Edits, o.Verify = c.edits, true
 			convert(t, fixtures.Path(t, c.fixture), o)
 		})
+	}
+}
+
+func TestOnlyAnExactOutputIsCalledUnchanged(t *testing.T) {
+	for fixture, want := range map[string]bool{"hf/qwen3_moe": true, "hf/deepseek_v3": false} {
+		o := to("mindspeed", noGrid)
+		o.AddZeroExperts, o.AllowLossy, o.DryRun = 4, true, true
+		_, summary, err := tryConvert(t, fixtures.Path(t, fixture), o)
+		if ok(t, err); strings.Contains(summary.Edits[0], "unchanged") != want {
+			t.Errorf("%s: %q", fixture, summary.Edits)
+		}
 	}
 }
 

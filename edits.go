@@ -108,19 +108,26 @@ func (m *edited) become(next *model.Model, err error) error {
 }
 
 func (m *edited) cast(dtype tensor.DType) error {
-	before := m.Values
+	before := m.Model
 	if err := m.become(m.Cast(dtype)); err != nil {
 		return err
 	}
-	for name, value := range before {
+	for name, value := range before.Values {
 		// Quantised weights, which are stored under other names than the result's, decode to BF16.
 		if after := m.Values[name]; after == nil && !dtype.Holds(tensor.BF16) || after != nil && !after.DType().Holds(value.DType()) {
 			m.roundedTo = dtype
 		}
 	}
+	// FP8 in blocks of another size keeps its names and its type, and is rounded all the same.
+	if dtype == tensor.F8E4M3 && m.Model != before {
+		m.roundedTo = dtype
+	}
 	m.notes = append(m.notes, "cast to "+dtype.String())
 	return nil
 }
+
+// unchangedSuffix ends the note of an exact edit.
+const unchangedSuffix = ", leaving the function unchanged"
 
 func (m *edited) editZeroExperts(e Edits) error {
 	var next *model.Model
@@ -140,7 +147,7 @@ func (m *edited) editZeroExperts(e Edits) error {
 		return err
 	}
 	if change.Exact {
-		note += ", leaving the function unchanged"
+		note += unchangedSuffix
 	} else {
 		m.lossy = append(m.lossy, "the edit changes the model's function: "+change.Reason)
 	}

@@ -3,6 +3,7 @@ package moeckpt
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/verify"
@@ -69,8 +70,13 @@ func (c *conversion) summarise(dst string) *Summary {
 		Carried:     c.output.Aside,
 		Omitted:     slices.Concat(c.source.Omitted, c.model.dropped),
 		Rules:       c.output.Rules,
-		Edits:       c.model.notes,
 		Warnings:    distinct(slices.Concat(c.source.Warnings, c.model.lossy, c.output.Warnings)),
+	}
+	for _, note := range c.model.notes {
+		if c.output.Lossy { // The edit may be exact, but the layout's reading of it is not.
+			note = strings.TrimSuffix(note, unchangedSuffix)
+		}
+		s.Edits = append(s.Edits, note)
 	}
 	if o := c.options; o.Config != "" && c.source.layout.Traits().Published && c.source.dir.Has("config.json") {
 		s.Warnings = append(s.Warnings, fmt.Sprintf("%s has a config.json of its own, which wins over that of --config", c.source.Path))

@@ -15,7 +15,7 @@ import (
 // VerifyOptions say what to check, and where. The zero value runs every check that the checkpoints
 // allow, on a GPU if there is one.
 type VerifyOptions struct {
-	// OpenOptions apply to both checkpoints; From only to those that look like that layout.
+	// OpenOptions apply to both checkpoints; From and its Set only to those that look like that layout.
 	OpenOptions
 	Checks []verify.Check
 	// Device is "auto" (the default), "cpu", "cuda" or "cuda:N".
