@@ -61,7 +61,7 @@ func (l *layout) openDist(dir layouts.Dir, hints layouts.Hints) (*layouts.Checkp
 }
 
 func (arch *architecture) wholeModel() chunk {
-	return chunk{layers: len(arch.Layers), embedding: true, head: true, mtp: len(arch.MTP) > 0}
+	return chunk{layers: len(arch.Layers), embedding: true, finalNorm: true, head: true, mtp: true}
 }
 
 // chunkLayers returns the pipeline that the commonest flags describe, or nil if they describe none.

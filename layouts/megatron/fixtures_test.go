@@ -3,8 +3,8 @@ package megatron_test
 import (
 	"bytes"
 	"maps"
-	"path"
 	"os"
+	"path"
 	"path/filepath"
 	"reflect"
 	"regexp"

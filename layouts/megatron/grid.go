@@ -88,6 +88,10 @@ func chooseGrid(arch *architecture, d dialect, asked layouts.Grid, kept grid) (g
 	if d.kind == kindMindSpeed && g.vpp > 1 && !allEqual(g.chunkLayers) {
 		return g, fmt.Errorf("MindSpeed needs virtual stages of one size, and --pp %d with --vpp %d gives %v layers; use --vpp 1", g.pp, g.vpp, g.chunkLayers)
 	}
+	if d.kind == kindTorch && len(arch.MTP) > 0 && d.mtpModule == mtpTransformerLayer && g.endsWithoutLayers() {
+		return g, fmt.Errorf("the stages have %v layers, and with none in the last, the releases before 0.17 disagree on where the final norm lies; "+
+			"give it one with --pp-layers, or use --to %s", g.chunkLayers, kindDist)
+	}
 	if ranks := g.stageSize() * g.pp; ranks > maxRanks {
 		return g, fmt.Errorf("%v has %d ranks; the limit is %d", g.public(), ranks, maxRanks)
 	}

@@ -15,19 +15,26 @@ type pipeline struct {
 	// chunkLayers counts each chunk's layers in the order of the model: the first chunk of every
 	// stage, then the second of every stage.
 	chunkLayers []int
+	// afterMTP counts the chunks that follow the one with the MTP layers.
+	afterMTP int
 }
 
 // A chunk is a run of layers, and what else lies with them.
 type chunk struct {
-	firstLayer, layers   int
-	embedding, head, mtp bool
+	firstLayer, layers              int
+	embedding, finalNorm, head, mtp bool
 }
 
-// chunk returns virtual stage v of a stage, with no MTP layers.
-func (p pipeline) chunk(stage, v int) chunk {
-	i := v*p.pp + stage
-	return chunk{firstLayer: sum(p.chunkLayers[:i]), layers: p.chunkLayers[i], embedding: i == 0, head: i == len(p.chunkLayers)-1}
+// chunk returns virtual stage v of a stage. If normEndsLayers, the final norm lies with the last
+// layer, and otherwise with the head.
+func (p pipeline) chunk(stage, v int, normEndsLayers bool) chunk {
+	i, last := v*p.pp+stage, len(p.chunkLayers)-1
+	c := chunk{firstLayer: sum(p.chunkLayers[:i]), layers: p.chunkLayers[i], embedding: i == 0, head: i == last, mtp: i == last-p.afterMTP}
+	c.finalNorm = pick(normEndsLayers, c.layers > 0 && sum(p.chunkLayers[i+1:]) == 0, c.head)
+	return c
 }
+
+func (p pipeline) endsWithoutLayers() bool { return p.chunkLayers[len(p.chunkLayers)-1] == 0 }
 
 func (p pipeline) stageLayers() []int {
 	stages := make([]int, p.pp)
@@ -134,7 +141,8 @@ func (p pipeline) layoutText(mtpLayers int) string {
 	for i, layers := range p.chunkLayers {
 		chunks[i] = strings.Repeat("t", layers)
 	}
-	return "E" + strings.Join(chunks, "|") + strings.Repeat("m", mtpLayers) + "L"
+	chunks[len(chunks)-1-p.afterMTP] += strings.Repeat("m", mtpLayers)
+	return "E" + strings.Join(chunks, "|") + "L"
 }
 
 func commas(numbers []int) string { return strings.ReplaceAll(spaced(numbers), " ", ",") }

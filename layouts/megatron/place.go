@@ -35,7 +35,7 @@ type site struct {
 // place says where everything sits.
 func place(s site) []shard.Placement {
 	p := &placer{site: s}
-	if s.embedding || s.mtp {
+	if s.embedding || s.mtp && len(s.spec.MTP) > 0 {
 		p.add(embeddingName, p.vocabulary(model.Embedding))
 	}
 	if s.layerAxis {
@@ -49,6 +49,10 @@ func place(s site) []shard.Placement {
 		for n := range s.spec.MTP {
 			p.mtpLayer(n)
 		}
+	}
+	p.prefix, p.at = "", model.Param{}
+	if s.finalNorm {
+		p.replicate(pick(s.kind == kindMindSpeed && len(s.spec.MTP) > 0, "final_layernorm.weight", finalNormName), model.FinalNorm)
 	}
 	if s.head {
 		p.outputLayer()
@@ -118,12 +122,6 @@ func (p *placer) vocabulary(role model.Role) shard.Expr {
 }
 
 func (p *placer) outputLayer() {
-	p.prefix, p.at = "", model.Param{}
-	if p.kind == kindMindSpeed && len(p.spec.MTP) > 0 {
-		p.replicate("final_layernorm.weight", model.FinalNorm)
-	} else {
-		p.replicate("decoder.final_layernorm.weight", model.FinalNorm)
-	}
 	switch {
 	case !p.spec.Tied:
 		p.add(headName, p.vocabulary(model.Head))

@@ -57,12 +57,23 @@ func (t *torchRanks) models(stage, v int) []module {
 }
 
 func (t *torchRanks) Outer() (verify.Outer, error) {
-	last := len(t.stages) - 1
-	return outer(t.models(0, 0)[:t.tp], t.models(last, len(t.stages[last][0].chunks)-1)[:t.tp]), nil
+	var normed, last []module
+	for v := range t.stages[0][0].chunks {
+		for stage := range t.stages {
+			if last = t.models(stage, v)[:t.tp]; normed == nil || !finalNorm(last[0]).Absent() {
+				normed = last
+			}
+		}
+	}
+	return outer(t.models(0, 0)[:t.tp], normed, last), nil
 }
 
-func outer(first, last []module) verify.Outer {
-	o := verify.Outer{Norm: last[0].get("decoder.final_layernorm.weight", "final_layernorm.weight")}
+func finalNorm(m module) verify.Weight {
+	return m.get("decoder.final_layernorm.weight", "final_layernorm.weight")
+}
+
+func outer(first, normed, last []module) verify.Outer {
+	o := verify.Outer{Norm: finalNorm(normed[0])}
 	for r := range first {
 		o.Embedding = append(o.Embedding, first[r].get("embedding.word_embeddings.weight"))
 		o.Head = append(o.Head, last[r].get("output_layer.weight", "embedding.word_embeddings.weight"))
@@ -281,7 +292,7 @@ type distRanks struct {
 
 func (d *distRanks) Outer() (verify.Outer, error) {
 	only := []module{{state: d.state}}
-	return outer(only, only), nil
+	return outer(only, only, only), nil
 }
 
 func (d *distRanks) Layer(i int) (verify.Layer, error) {

@@ -94,7 +94,7 @@ func TestDamagedCheckpointsAreRefused(t *testing.T) {
 		{oneRank, args(map[string]any{"position_embedding_type": "learned_absolute"}), "want rope or yarn"},
 		{oneRank, args(map[string]any{"activation_func_clamp_value": 7.0}), "must come together"},
 		{oneRank, args(map[string]any{"moe_router_load_balancing_type": "sinkhorn"}), "sinkhorn"},
-		{oneRank, args(map[string]any{"mtp_num_layers": 1}), "which no rank holds"},
+		{oneRank, args(map[string]any{"mtp_num_layers": 1}), "mtp.layers.0.enorm.weight is missing"},
 		{"mindspeed/qwen3_moe-tp2-pp2-ep2", args(map[string]any{"moe_tp_extend_ep": true}), "scrambles"},
 		{"mindspeed/qwen3_moe-tp1", args(map[string]any{"schedules_method": "dualpipev"}), "another order of layers"},
 		{oneRank, state(func(s *pickle.Dict) { s.Delete("decoder.layers.2.mlp.experts.local_experts.7.linear_fc1.weight") }), "local_experts.7.linear_fc1.weight is missing"},
@@ -198,6 +198,43 @@ func TestTiedCopies(t *testing.T) {
 			wantError(t, err, "replicas disagree", "output_layer.weight")
 		}
 	}
+}
+
+// With MTP layers, Megatron keeps the final norm with the last layer. DeepSeek-V3's usual pipeline ends in "|m|L".
+func TestMTPLayersInAStageOfTheirOwn(t *testing.T) {
+	const norm = "decoder.final_layernorm.weight"
+	source := open(t, twin(t, "deepseek_v3-mtp"), "")
+	expect := verify.Options{Expect: filepath.Join(source.Path, "expected.safetensors")}
+	out := convert(t, source.Path, options{To: "megatron", Grid: grid{PPLayers: []int{1, 1, 0}}})
+	wantText(t, flagsOf(out), "'Et|t|mL'")
+	if weights := torchWeights(out); weights["mp_rank_00_001/model/"+norm].Data == nil {
+		t.Fatal("the final norm is not with the last layer")
+	}
+	wantSame(t, source, open(t, out, ""), expect)
+
+	files := rankFiles(out)
+	move := func(from, to int, prefixes ...string) {
+		var moved []pickle.Entry
+		editState(files[from:from+1], func(state *pickle.Dict) {
+			for _, entry := range slices.Clone(state.Entries) {
+				if slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(entry.Key.(string), prefix) }) {
+					moved = append(moved, entry)
+					state.Delete(entry.Key.(string))
+				}
+			}
+		})
+		editState(files[to:to+1], func(state *pickle.Dict) { state.Entries = append(state.Entries, moved...) })
+	}
+	move(2, 1, "mtp.", "embedding.")
+	wantSame(t, source, open(t, out, ""), expect)
+	resharded := convert(t, out, options{})
+	wantText(t, flagsOf(resharded), "'Et|tm|L'")
+	wantWeights(t, torchWeights(resharded), torchWeights(out))
+
+	move(1, 2, norm) // where releases before 0.16 keep it
+	wantSame(t, source, open(t, out, ""), expect)
+	_, err := tryConvert(t, out, options{Dialect: legacy})
+	wantError(t, err, "disagree on where the final norm lies")
 }
 
 func TestUnknownVocabulary(t *testing.T) {

@@ -104,7 +104,7 @@ func (p *plan) flagsText() []byte {
 		caveat{d.kind != kindMindSpeed && p.arch.attention.IsLatent(), "That release has no --rope-type either, and takes YaRN's original length from --max-position-embeddings."},
 		caveat{p.grid.tp > 1, "To train, add --sequence-parallel."},
 		caveat{p.arch.VocabPadded, "The true vocabulary is not known: --vocab-size counts padding rows too."},
-		caveat{len(p.arch.MTP) > 0 && d.kind == kindTorch, "The MTP layer is named " + d.mtpModule + "; release 0.20 wants " + mtpModelLayer + " and 0.13 " + mtpTransformerLayer + "."},
+		caveat{len(p.arch.MTP) > 0 && d.kind == kindTorch, "The MTP layer is named " + d.mtpModule + "; releases from 0.17 on want " + mtpModelLayer + ", and earlier ones " + mtpTransformerLayer + "."},
 	))
 	for _, warning := range p.warnings {
 		comments = append(comments, "Note: "+warning+".")

@@ -28,6 +28,7 @@ const (
 
 const (
 	embeddingName = "embedding.word_embeddings.weight"
+	finalNormName = "decoder.final_layernorm.weight"
 	headName      = "output_layer.weight"
 )
 

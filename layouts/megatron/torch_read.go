@@ -176,12 +176,16 @@ func (l *layout) bindTorch(a *args, g grid, stages [][]*savedRank, hints layouts
 		return nil, err
 	}
 
+	if at := slices.IndexFunc(sample, func(s stateDict) bool { return s.hasPrefix("mtp.") }); at >= 0 {
+		g.afterMTP = len(sample) - 1 - at
+	}
+	normEndsLayers := k == kindTorch && len(r.spec.MTP) > 0 && sample[len(sample)-1][finalNormName] == nil
+
 	var binder shard.Binder
 	all := slices.Concat(stages...)
 	for _, saved := range all {
 		for v, state := range saved.chunks {
-			s := site{spec: r.spec, dialect: d, chunk: g.chunk(saved.stage, v), vocabRows: rows, stored: state}
-			s.mtp = len(r.spec.MTP) > 0 && sample[v*g.pp+saved.stage].hasPrefix("mtp.")
+			s := site{spec: r.spec, dialect: d, chunk: g.chunk(saved.stage, v, normEndsLayers), vocabRows: rows, stored: state}
 			if err := binder.Bind(saved.file, state, l.place(s.on(g, saved.rank))); err != nil {
 				return nil, err
 			}

@@ -38,8 +38,8 @@ func (l *layout) torchFile(p *plan, stage int, r rank, root *pickle.Dict) (shard
 	var placed []shard.Placement
 	for v := range g.vpp {
 		s := p.site().on(g, r)
-		s.chunk = g.chunk(stage, v)
-		s.mtp = s.head && len(p.arch.MTP) > 0
+		// From release 0.16 on, MTP layers may have a stage of their own, and take the normed output.
+		s.chunk = g.chunk(stage, v, l.kind == kindTorch && len(p.arch.MTP) > 0)
 		state := &pickle.Dict{}
 		for _, placement := range l.place(s) {
 			state.Add(placement.Name, torchzip.Tensor(len(placed)))
