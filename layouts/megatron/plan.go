@@ -173,7 +173,8 @@ func (p *plan) describeDerived() {
 		"hetereogenous_dist_checkpoint": false,
 		"moe_single_grouped_weight":     false,
 		"moe_single_grouped_bias":       false,
-		"mtp_standalone":                false,
+		"mla_down_proj_fusion":          false,
+		"mtp_standalone":                p.grid.afterMTP > 0,
 	} {
 		if _, ok := p.inherited[key]; ok {
 			p.settings.record(key, value)

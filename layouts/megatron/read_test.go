@@ -89,6 +89,7 @@ func TestDamagedCheckpointsAreRefused(t *testing.T) {
 		{oneRank, args(map[string]any{"num_experts": nil}), "Mixture-of-Experts models only"},
 		{oneRank, args(map[string]any{"vocab_size": 300}), "only 256 rows"},
 		{oneRank, args(map[string]any{"moe_mlp_glu_interleave_size": 8}), "moe_mlp_glu_interleave_size is 8"},
+		{oneRank, args(map[string]any{"mla_down_proj_fusion": true}), "mla_down_proj_fusion joins a rank's tensors"},
 		{oneRank, args(map[string]any{"layernorm_zero_centered_gamma": true}), "less one"},
 		{oneRank, args(map[string]any{"normalization": "LayerNorm"}), "want RMSNorm"},
 		{oneRank, args(map[string]any{"position_embedding_type": "learned_absolute"}), "want rope or yarn"},

@@ -26,8 +26,11 @@ func (l *layout) openTorch(ctx context.Context, dir layouts.Dir, hints layouts.H
 	}
 	a := argsOf(file, root)
 	g := a.grid()
-	if a.refuseInexpressible(); a.on("moe_single_grouped_weight") || a.on("moe_single_grouped_bias") {
-		a.failf("moe_single_grouped_weight stacks a rank's experts in a form that moeckpt does not read; save it as torch_dist")
+	a.refuseInexpressible()
+	for _, key := range []string{"moe_single_grouped_weight", "moe_single_grouped_bias", "mla_down_proj_fusion"} {
+		if a.on(key) {
+			a.failf("%s joins a rank's tensors in a form that moeckpt does not read; save it as torch_dist", key)
+		}
 	}
 	if a.err != nil {
 		return nil, a.err
