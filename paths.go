@@ -7,9 +7,14 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
 
+	"github.com/moeckpt/moeckpt/formats/safetensors"
+	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/shard/run"
+	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // locate returns where the checkpoint or the config that the user named lies.
@@ -55,6 +60,24 @@ func checkApart(source *Checkpoint, dst string) error {
 				return fmt.Errorf("%s holds %s, which is part of the source; choose another destination", dir, file.Name())
 			}
 		}
+	}
+	return nil
+}
+
+// checkDump lets --dump replace only an earlier recording: its name is like that of a file of weights.
+func checkDump(path string) error {
+	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+		return nil
+	}
+	dir := layouts.OpenDir(path)
+	defer dir.Close()
+	file, err := dir.Open(".")
+	if err != nil {
+		return err
+	}
+	isInput := func(v tensor.View) bool { return v.Name == "input_ids" || strings.HasSuffix(v.Name, ".moe.input") }
+	if header, err := safetensors.Read(file); err != nil || !slices.ContainsFunc(header.Tensors, isInput) {
+		return fmt.Errorf("--dump %s: the file exists and is no recording, so it is not replaced; choose another name", path)
 	}
 	return nil
 }

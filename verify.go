@@ -40,7 +40,7 @@ func Diff(ctx context.Context, a, b string, o OpenOptions) (*verify.Report, erro
 // checked alone or against o.Expect. A difference is no error: see the report's OK.
 func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, error) {
 	choice, err := parseDevice(o.Device)
-	if err = cmp.Or(err, checkLimits(o.Jobs, o.MaxMemory)); err != nil {
+	if err = cmp.Or(err, checkLimits(o.Jobs, o.MaxMemory), checkDump(o.Dump)); err != nil {
 		return nil, err
 	}
 	options := verify.Options{

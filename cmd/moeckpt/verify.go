@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -77,6 +78,9 @@ func comparisonCommand(t *terminal, cmd *cobra.Command, o *moeckpt.VerifyOptions
 		if cmd.Flags().Changed("tolerance") && o.Tolerance <= 0 {
 			return fmt.Errorf("--tolerance %g: want a positive number", o.Tolerance)
 		}
+		if err := cmp.Or(checkReportPath("--junit", files.junit), checkReportPath("--html", files.html)); err != nil {
+			return err
+		}
 		o.Progress = t.report
 		report, err := moeckpt.Verify(cmd.Context(), args[0], append(args, "")[1], *o)
 		if err != nil {
@@ -90,6 +94,23 @@ func comparisonCommand(t *terminal, cmd *cobra.Command, o *moeckpt.VerifyOptions
 		return err
 	}
 	return cmd
+}
+
+// checkReportPath lets a report replace only markup, so that a slip of the finger costs no weights.
+func checkReportPath(flag, path string) error {
+	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+		return nil
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	var head [2]byte
+	if _, err := io.ReadFull(file, head[:]); err != nil || !slices.Contains([]string{"<?", "<!"}, string(head[:])) {
+		return fmt.Errorf("%s %s: the file exists and is no report, so it is not replaced; choose another name", flag, path)
+	}
+	return nil
 }
 
 // writeFile does nothing if no path was given.

@@ -11,7 +11,7 @@ import (
 	"strings"
 )
 
-// Exit, if set before any goroutine starts, is told of a panic and where it began. It must not return.
+// Exit is told of a panic and where it began, and must not return. Set it before any goroutine starts.
 var Exit func(value any, where string)
 
 // Catch is deferred first in every goroutine. If Exit is not set, a panic takes its usual course.

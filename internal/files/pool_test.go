@@ -66,7 +66,7 @@ func TestManyUsersTakeTurns(t *testing.T) {
 		var served atomic.Int64
 		files, finish := filled(t), make(chan struct{})
 		for _, file := range files {
-			go file.Use(func(*os.File) error { //nolint:errcheck // a failure shows in the count
+			go file.Use(func(*os.File) error { //nolint:errcheck,unparam // a failure shows in the count
 				served.Add(1)
 				<-finish
 				return nil

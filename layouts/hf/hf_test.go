@@ -43,7 +43,7 @@ func TestFixturesSurviveFusing(t *testing.T) {
 			}
 			want := readDict(src)
 			for unused, rule := range omissions(must(open(t, src))) {
-				if strings.Contains(rule, "zero-expert") {
+				if strings.Contains(rule, "never read") {
 					clear(want[unused].Data)
 				}
 			}

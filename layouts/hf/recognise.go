@@ -222,7 +222,7 @@ func (s *source) checkDType(t model.Tensor, q model.Quantisation, held map[strin
 	return fmt.Errorf("%s: %s %s", stored.Chunks()[0].View.File.Name(), name, problem)
 }
 
-const unusedRule = "unused zero-expert matrix"
+const unusedRule = "never read by transformers"
 
 func infoOf(v shard.Value) tensor.Info { return tensor.Info{DType: v.DType(), Shape: v.Shape()} }
 
