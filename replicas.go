@@ -5,11 +5,11 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"runtime"
 	"slices"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/shard/run"
@@ -21,7 +21,7 @@ import (
 func replicaCheck(ctx context.Context, values shard.Values, jobs int) func(run.Part) error {
 	return func(part run.Part) error {
 		group, groupCtx := errgroup.WithContext(ctx)
-		group.SetLimit(cmp.Or(jobs, runtime.GOMAXPROCS(0)))
+		group.SetLimit(cmp.Or(jobs, cores.Count()))
 		unsettled := 0
 		for _, name := range slices.Sorted(maps.Keys(values)) {
 			for _, replica := range shard.Replicas(values[name]) {

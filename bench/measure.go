@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -67,6 +68,8 @@ func (w *workspace) measure(ctx context.Context, c benchCase) (*result, error) {
 			}
 			*next.samples = append(*next.samples, s)
 		}
+		// A virtual machine gives free memory back on a timer, and a fixed order can fall in step with that.
+		rand.Shuffle(len(contestants), func(i, j int) { contestants[i], contestants[j] = contestants[j], contestants[i] })
 	}
 	return r, nil
 }

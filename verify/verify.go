@@ -10,8 +10,8 @@ import (
 	"context"
 	"fmt"
 	"math"
-	"runtime"
 
+	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/kernels/cpu"
 	"github.com/moeckpt/moeckpt/model"
@@ -124,7 +124,7 @@ func newRun(a, b *Subject, o Options) (*run, error) {
 	case !(o.Tolerance >= 0) || math.IsInf(o.Tolerance, 0):
 		return nil, fmt.Errorf("--tolerance %v; want a positive number, such as 2e-5", o.Tolerance)
 	}
-	o.Jobs = cmp.Or(max(o.Jobs, 0), runtime.GOMAXPROCS(0))
+	o.Jobs = cmp.Or(max(o.Jobs, 0), cores.Count())
 	if o.Device == nil {
 		o.Device = func() (kernels.Device, error) { return cpu.New(o.Jobs), nil }
 	}

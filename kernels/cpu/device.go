@@ -7,10 +7,10 @@ package cpu
 
 import (
 	"fmt"
-	"runtime"
 	"sync"
 	"sync/atomic"
 
+	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/kernels"
 )
@@ -26,7 +26,7 @@ var _ kernels.Device = (*Device)(nil)
 // New returns a device that uses up to the given number of threads, or all if that is not positive.
 func New(threads int) *Device {
 	if threads <= 0 {
-		threads = runtime.GOMAXPROCS(0)
+		threads = cores.Count()
 	}
 	return &Device{threads: threads}
 }

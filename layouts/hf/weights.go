@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"path"
-	"runtime"
 	"slices"
 	"strings"
 
@@ -15,6 +14,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/shard"
@@ -47,7 +47,7 @@ func readWeights(ctx context.Context, dir layouts.Dir) (*weights, error) {
 func readShards(ctx context.Context, dir layouts.Dir, files []string) (*weights, error) {
 	shards, errs := make([]shardHeader, len(files)), make([]error, len(files))
 	var group errgroup.Group
-	group.SetLimit(max(runtime.GOMAXPROCS(0), 4))
+	group.SetLimit(max(cores.Count(), 4))
 	for i, name := range files {
 		group.Go(func() error {
 			defer crash.Catch()

@@ -3,13 +3,13 @@ package megatron
 import (
 	"cmp"
 	"path"
-	"runtime"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/moeckpt/moeckpt/formats"
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -20,7 +20,7 @@ func (l *layout) torchFiles(p *plan) ([]shard.File, error) {
 	ranks, common := p.grid.ranks(), p.common()
 	files, errs := make([]shard.File, p.grid.pp*len(ranks)), make([]error, p.grid.pp*len(ranks))
 	var group errgroup.Group
-	group.SetLimit(runtime.GOMAXPROCS(0))
+	group.SetLimit(cores.Count())
 	for i := range files {
 		group.Go(func() error {
 			defer crash.Catch()

@@ -7,9 +7,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"runtime"
 	"sync"
 
+	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/files"
 	"github.com/moeckpt/moeckpt/internal/manifest"
 )
@@ -72,7 +72,7 @@ func Check(ctx context.Context, dir string, progress func(done, total int64)) (*
 	var mu sync.Mutex
 	var done int64
 	crcs := make([]uint32, len(m.Files))
-	err = forEach(ctx, runtime.GOMAXPROCS(0), spans, func(s fileSpan) error {
+	err = forEach(ctx, cores.Count(), spans, func(s fileSpan) error {
 		crc, err := checksumOf(ctx, s.file, s.extent)
 		mu.Lock()
 		defer mu.Unlock()

@@ -17,9 +17,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"runtime"
 	"time"
 
+	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/shard"
 )
@@ -124,7 +124,7 @@ func CheckDestination(dst string, o Options) error {
 func (o *Options) setDefaults() {
 	o.shared = o.Part.Count > 0
 	o.Part.Count = max(o.Part.Count, 1)
-	o.Workers = min(cmp.Or(o.Workers, runtime.GOMAXPROCS(0)), maxWorkers)
+	o.Workers = min(cmp.Or(o.Workers, cores.Count()), maxWorkers)
 	o.Memory = cmp.Or(o.Memory, defaultMemory)
 	o.checkpointEvery = cmp.Or(o.checkpointEvery, 5*time.Second)
 	if o.disk == nil {

@@ -6,6 +6,8 @@ import (
 	"fmt"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/moeckpt/moeckpt/internal/cores"
 )
 
 // writeBehindJobs is how many of a worker's jobs may be on their way to storage. Bounding that keeps
@@ -18,6 +20,7 @@ var errWriteBack = errors.New("the disk did not take data")
 // A worker runs one job at a time.
 type worker struct {
 	*writer
+	turn cores.Turn
 	// Of the job in hand:
 	terms   map[[2]int]uint32 // by file and tensor
 	written map[int]extent    // by file
@@ -51,6 +54,7 @@ func (w *writer) work(ctx context.Context, queue *schedule, bufferSize int) erro
 }
 
 func (k *worker) write(file, tensor int, offset int64, data []byte) error {
+	k.turn.Pass()
 	planned, size := &k.plan.Files[file], int64(len(data))
 	k.terms[[2]int{file, tensor}] ^= term(data, planned.Tensors[tensor].Size()-offset-size)
 	offset += planned.Image.Offsets[tensor]
