@@ -17,4 +17,5 @@ var deepseekV3 = Family{
 		k.Require("hidden_act", "silu", "swish")
 		k.GroupedRouter(b)
 	},
+	Names: Names{EmptyShared: true},
 }

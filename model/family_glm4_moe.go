@@ -16,4 +16,5 @@ var glm4MoE = Family{
 		k.Require("hidden_act", "silu", "swish")
 		k.GroupedRouter(b)
 	},
+	Names: Names{EmptyShared: true},
 }

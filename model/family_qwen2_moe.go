@@ -21,5 +21,5 @@ var qwen2MoE = Family{
 		k.Count("shared_expert_intermediate_size", &b.MoE.Shared)
 		b.MoE.SharedScale = true
 	},
-	Names: Names{Shared: "shared_expert", EmptyShared: true},
+	Names: Names{Shared: "shared_expert", EmptyShared: true, EmptySharedScale: true},
 }

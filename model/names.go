@@ -34,8 +34,9 @@ type Names struct {
 	Experts ExpertForm
 	// ZeroExpertRows says that zero experts have a gate and an up matrix, which nothing reads.
 	ZeroExpertRows bool
-	// EmptyShared says that an MoE block without a shared expert has one of width 0, behind a gate.
-	EmptyShared bool
+	// EmptyShared says that an MoE block without a shared expert has one of width 0, and
+	// EmptySharedScale that this lies behind a gate.
+	EmptyShared, EmptySharedScale bool
 }
 
 // Names returns the names under which the config's family is published.

@@ -73,8 +73,10 @@ func (n Names) tensorsFrom(spec *Spec, p Param) []Tensor {
 		empty := func(role Role, shape ...int) Tensor {
 			return Tensor{Name: n.Of(spec, Param{Role: role, Layer: p.Layer}), Param: p, Presence: Unused, shape: shape}
 		}
-		tensors = append(tensors, empty(SharedGate, 0, spec.Hidden), empty(SharedUp, 0, spec.Hidden),
-			empty(SharedDown, spec.Hidden, 0), empty(SharedScale, 1, spec.Hidden))
+		tensors = append(tensors, empty(SharedGate, 0, spec.Hidden), empty(SharedUp, 0, spec.Hidden), empty(SharedDown, spec.Hidden, 0))
+		if n.EmptySharedScale {
+			tensors = append(tensors, empty(SharedScale, 1, spec.Hidden))
+		}
 	case n.ZeroExpertRows && (p.Role == Gate || p.Role == Up) && p.Expert == moe.Experts-1:
 		for zero := range moe.ZeroExperts {
 			name := n.Of(spec, Param{Role: p.Role, Layer: p.Layer, Expert: moe.Experts + zero})

@@ -236,3 +236,18 @@ func TestShards(t *testing.T) {
 	_, err := convertWith(t, out, moeckpt.ConvertOptions{To: "hf", Grid: layouts.Grid{TP: 2}})
 	wantWords(t, err, "--tp does not apply")
 }
+
+// transformers builds a shared expert of width 0, and reports its tensors missing if they are not stored.
+func TestNoSharedExpertIsStoredEmpty(t *testing.T) {
+	for _, family := range []string{"deepseek_v3", "glm4_moe"} {
+		src := variant(t, fixture(t, family), func(tensors stateDict, config map[string]any) {
+			maps.DeleteFunc(tensors, func(name string, _ tensor.Block) bool { return strings.Contains(name, "shared_experts") })
+			config["n_shared_experts"] = 0
+		})
+		out := convert(t, convert(t, src, "hf-fused"), "hf")
+		down, ok := readDict(out)["model.layers.2.mlp.shared_experts.down_proj.weight"]
+		if !ok || down.Shape.Elements() != 0 {
+			t.Errorf("%s: stored: %v, with shape %v", family, ok, down.Shape)
+		}
+	}
+}
