@@ -50,6 +50,14 @@ func firstInt(config *model.Config, key string) (int, bool) {
 	if list, ok := value.([]any); ok && len(list) > 0 {
 		value = list[0]
 	}
+	return wholeNumber(value)
+}
+
+// wholeNumber takes 1.0 for 1, as Python does.
+func wholeNumber(value any) (int, bool) {
+	if x, ok := value.(float64); ok && x == float64(int32(x)) {
+		return int(x), true
+	}
 	n, ok := value.(int)
 	return n, ok
 }
@@ -70,7 +78,7 @@ func publishedConfig(spec *model.Spec, c *modelConfig, hints layouts.Hints) *mod
 	}
 	doc["intermediate_size"] = c.Intermediate
 	for _, key := range tokenKeys {
-		if id, ok := c.Other[key].(int); ok {
+		if id, ok := wholeNumber(c.Other[key]); ok {
 			doc[key] = id
 		}
 	}

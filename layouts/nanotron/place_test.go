@@ -88,6 +88,15 @@ func TestNoSharedExpert(t *testing.T) {
 	}
 }
 
+func TestTokenIDsWrittenAsFloatsAreExported(t *testing.T) {
+	trained := fixtures.Copy(t, "nanotron/qwen2moe-tied-tp2-pp2-ep1-interleaved")
+	replace(t, trained, "model_config.json", `"bos_token_id": 1`, `"bos_token_id": 7.0`)
+	exported := must(convert(t, trained, moeckpt.ConvertOptions{To: "hf"}))(t)
+	if config := read(t, exported, "config.json"); !strings.Contains(config, `"bos_token_id": 7,`) {
+		t.Errorf("the config is %s", config)
+	}
+}
+
 func TestReshardKeepsWhatIsNotNamed(t *testing.T) {
 	for fixture, change := range map[string]layouts.Grid{
 		"nanotron/llamoe-tp2-pp2-ep2":                    {TP: 4},
