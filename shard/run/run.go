@@ -26,9 +26,6 @@ import (
 
 const (
 	defaultMemory = 416 << 20
-	// maxBandBytes takes an expert of DeepSeek-V3 or gpt-oss whole, and one of Llama 4 in bands of
-	// over 2,048 columns.
-	maxBandBytes = 32 << 20
 	// maxWorkers keeps the files in use at once, with those that the pools hold, under 256.
 	maxWorkers = 64
 )
@@ -89,7 +86,7 @@ func Run(ctx context.Context, plan *shard.Plan, dst string, o Options) (*Result,
 	s := stagingFor(o.disk, filepath.Clean(dst))
 	r := &runner{plan: plan, options: &o, staging: s, want: identity{
 		Version: journalVersion, Source: o.Source, Plan: digest(plan, o.Settings),
-		Parts: o.Part.Count, FirstTask: o.Part.firstTask, BandBytes: int(min(maxBandBytes, max(o.Memory/3, 1<<20))),
+		Parts: o.Part.Count, FirstTask: o.Part.firstTask, BandBytes: o.bandBytes(),
 	}}
 	if old, err := s.checkDestination(&o); err != nil {
 		return nil, err
@@ -130,6 +127,16 @@ func (o *Options) setDefaults() {
 	if o.disk == nil {
 		o.disk = &osDisk{noSync: o.NoSync}
 	}
+}
+
+// bandBytes returns how much of a matrix to transpose at once. 32 MiB take an expert of DeepSeek-V3
+// or gpt-oss whole. Twice that halves the reads of one of Llama 4, where few workers leave the room.
+func (o *Options) bandBytes() int {
+	const least, usual = 1 << 20, 32 << 20
+	if 2*usual*int64(o.Workers+1) <= o.Memory {
+		return 2 * usual
+	}
+	return int(min(usual, max(o.Memory/3, least)))
 }
 
 type runner struct {
