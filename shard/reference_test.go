@@ -101,11 +101,14 @@ func randomLayout(r *rand.Rand, params []dense) []dense {
 		axis, turn, kind := r.IntN(len(tensors[0].shape)), r.IntN(2) == 0, r.IntN(3)
 		var joined []dense
 		for pair := range slices.Chunk(tensors, 2) {
-			d := stack(pair[0], pair[1])
-			if kind == 0 {
+			var d dense
+			switch kind {
+			case 0:
 				d = concat(axis, pair[0], pair[1])
-			} else if kind == 1 {
+			case 1:
 				d = interleave(axis, pair[0], pair[1])
+			default:
+				d = stack(pair[0], pair[1])
 			}
 			if turn {
 				d = transpose(d)
