@@ -139,8 +139,9 @@ func (p *Plan) groups(wanted func(file int) bool) []*group {
 				note(p.tensorOf(t), p.viewOf(t, t.piece))
 			}
 		}
-		if codes, _ := packedOperands(f.value); codes != nil || uncast(f.value) != nil {
-			for _, c := range cmp.Or(codes, uncast(f.value)).chunks {
+		codes, _ := packedOperands(f.value)
+		if stored := cmp.Or(codes, uncast(f.value)); stored != nil {
+			for _, c := range stored.chunks {
 				if c.View.Shape.Span(c.View.Strides) != c.View.Shape.Elements() {
 					note(c.View.File, c.View)
 				}

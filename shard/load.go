@@ -97,8 +97,11 @@ type held struct {
 	parts []part
 }
 
-func (h held) Read(box tensor.Box, dst tensor.Block) error {
-	for _, p := range h.parts {
+func (h held) Read(box tensor.Box, dst tensor.Block) error { return copyParts(dst, box, h.parts) }
+
+// copyParts fills dst, which holds box, from the parts that overlap it.
+func copyParts(dst tensor.Block, box tensor.Box, parts []part) error {
+	for _, p := range parts {
 		if err := copyOverlap(dst, box, p.block, p.box); err != nil {
 			return err
 		}

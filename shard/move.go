@@ -103,10 +103,8 @@ func (m *Mover) assemble(s slab, writes []write, views []tensor.View) ([]byte, e
 	buffer := m.out.take(s.size())
 	for _, member := range s.members {
 		w, dst := writes[member.index], member.block(views[member.index], buffer)
-		for _, p := range w.source {
-			if err := copyOverlap(dst, w.box, p.block, p.box); err != nil {
-				return nil, fmt.Errorf("%s: %w", w.flow.name, err)
-			}
+		if err := copyParts(dst, w.box, w.source); err != nil {
+			return nil, fmt.Errorf("%s: %w", w.flow.name, err)
 		}
 	}
 	return buffer, nil

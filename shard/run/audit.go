@@ -8,9 +8,6 @@ import (
 	"sort"
 	"sync"
 
-	"golang.org/x/sync/errgroup"
-
-	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/internal/files"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -112,15 +109,7 @@ func (a *audit) inherit(pending []int) {
 
 // finish settles every pending storage. Call it when watching has stopped.
 func (a *audit) finish(ctx context.Context, workers int) error {
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(workers)
-	for _, i := range a.pending() {
-		group.Go(func() error {
-			defer crash.Catch()
-			return a.storages[i].settle(ctx)
-		})
-	}
-	return group.Wait()
+	return forEach(ctx, workers, a.pending(), func(i int) error { return a.storages[i].settle(ctx) })
 }
 
 func (s *audited) settle(ctx context.Context) error {
