@@ -2,8 +2,6 @@ package megatron
 
 import (
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
@@ -54,7 +52,12 @@ func (all stateDicts) find(suffix string) tensor.Shape {
 }
 
 func (s stateDict) hasPrefix(prefix string) bool {
-	return slices.ContainsFunc(slices.Collect(maps.Keys(s)), func(name string) bool { return strings.HasPrefix(name, prefix) })
+	for name := range s {
+		if strings.HasPrefix(name, prefix) {
+			return true
+		}
+	}
+	return false
 }
 
 // embeddingRows returns the rows of the embedding, which where must hold.
