@@ -28,11 +28,10 @@ func openPair(ctx context.Context, a, b string, o OpenOptions) (pair, error) {
 	}
 	var p pair
 	for i, path := range paths {
-		c, err := open(ctx, path, options[i], false)
+		c, err := Open(ctx, path, options[i])
 		if err != nil {
 			return p, err
 		}
-		c.recognise()
 		p = append(p, c)
 	}
 	// A state dict that came from a rule file is compared under the other side's stored names.
@@ -50,7 +49,7 @@ func openPair(ctx context.Context, a, b string, o OpenOptions) (pair, error) {
 	return p, nil
 }
 
-// optionsForEach keeps --from and its --set for the paths that look like that layout, or for all if none does.
+// optionsForEach keeps --from and its --set for the paths that look like that layout, or for the last if none does.
 func optionsForEach(paths []string, o OpenOptions) ([]OpenOptions, error) {
 	options := slices.Repeat([]OpenOptions{o}, len(paths))
 	if o.From == "" {
