@@ -31,7 +31,7 @@ func (l *Layout) arrange(m *matching, sizes grid, p *params) ([]*rankFile, error
 	for _, at := range sizes.along(rank{}, l.file.axes) {
 		files = append(files, &rankFile{path: l.file.name(sizes, at), rank: at})
 	}
-	owners, shards := map[string]*group{}, 0
+	owners, shards := map[string]member{}, 0
 	for _, g := range m.groups {
 		s, err := m.steps(g, sizes, p)
 		if err == nil {
@@ -95,7 +95,7 @@ func (s *steps) inRatio(part int) bool {
 	return first[s.chunkAxis]/s.chunks[0] == shape[s.chunkAxis]/s.chunks[part]
 }
 
-func (l *Layout) addShards(files []*rankFile, s *steps, owners map[string]*group) error {
+func (l *Layout) addShards(files []*rankFile, s *steps, owners map[string]member) error {
 	stacked := l.stacked(s.varies())
 	for _, file := range files {
 		if !s.storedOn(file.rank) {
@@ -126,7 +126,7 @@ func (l *Layout) addShards(files []*rankFile, s *steps, owners map[string]*group
 	return nil
 }
 
-func (l *Layout) addOffsets(files []*rankFile, s *steps, owners map[string]*group) error {
+func (l *Layout) addOffsets(files []*rankFile, s *steps, owners map[string]member) error {
 	for i, split := range s.splits {
 		if split.offset == nil {
 			continue
@@ -155,11 +155,13 @@ func (l *Layout) addOffsets(files []*rankFile, s *steps, owners map[string]*grou
 }
 
 // reserve gives a stored name to one group, and proves that a merge would trace it back there.
-func (l *Layout) reserve(name string, want member, owners map[string]*group) error {
-	switch owner := owners[name]; {
-	case owner == nil:
-		owners[name] = want.group
-	case owner != want.group:
+func (l *Layout) reserve(name string, want member, owners map[string]member) error {
+	switch owner, taken := owners[name]; {
+	case !taken:
+		owners[name] = want
+	case owner == want: // proved already, for another rank
+		return nil
+	case owner.group != want.group:
 		return fmt.Errorf("it would be stored as %s, as would %s by the rule at line %d", name, owner.logicalName(0, 0), owner.at.line)
 	}
 	got, err := l.claim(name, (*rule).byStoredName)
