@@ -22,7 +22,12 @@ func TestMain(m *testing.M) {
 }
 
 func TestScripts(t *testing.T) {
-	root := fixtures.Path(t, ".")
+	root := t.TempDir()
+	for _, topic := range []string{"dense", "fsdp", "hf", "megatron", "mindspeed", "nanotron", "tp", "tp2d", "trained"} {
+		if err := os.Symlink(fixtures.Path(t, topic), filepath.Join(root, topic)); err != nil {
+			t.Fatal(err)
+		}
+	}
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata",
 		Setup: func(env *testscript.Env) error {

@@ -30,7 +30,8 @@ func viewsIn(value any, keys ...string) map[string]tensor.View {
 }
 
 func TestReadEveryFixture(t *testing.T) {
-	for _, name := range fixtures.Glob(t, "m*/*/iter_*/mp_rank_*/model_optim_rng.pt") {
+	const rankFiles = "/*/iter_*/mp_rank_*/model_optim_rng.pt"
+	for _, name := range append(fixtures.Glob(t, "megatron"+rankFiles), fixtures.Glob(t, "mindspeed"+rankFiles)...) {
 		f := testfile.Load(t, fixtures.Path(t, name))
 		data, root := f.Bytes(), testfile.Must(Read(f))(t)
 		views := viewsIn(root, "model")
