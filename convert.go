@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -207,7 +208,12 @@ func (c *conversion) makePlan() (err error) {
 	if slices.ContainsFunc(files, func(f shard.File) bool { return f.Path == manifest.Name }) {
 		return fmt.Errorf("the name %s is reserved", manifest.Name)
 	}
-	c.plan, err = shard.NewPlan(c.model.Values, files)
+	values := c.model.Values
+	if len(c.output.Extra) > 0 {
+		values = maps.Clone(values)
+		maps.Copy(values, c.output.Extra)
+	}
+	c.plan, err = shard.NewPlan(values, files)
 	return err
 }
 

@@ -28,6 +28,7 @@ type Dialect struct {
 	Experts         string            `json:"experts,omitempty"`
 	Impl            string            `json:"impl,omitempty"`
 	VocabMultiple   int               `json:"vocab_multiple,omitempty"`
+	VocabPadding    string            `json:"vocab_padding,omitempty"`
 	TPExtendEP      *bool             `json:"tp_extend_ep,omitempty"`
 	NanotronVersion string            `json:"nanotron_version,omitempty"`
 	RopeInterleaved *bool             `json:"rope_interleaved,omitempty"`

@@ -60,6 +60,8 @@ type Checkpoint struct {
 	Layout  string
 	Grid    Grid
 	Dialect Dialect
+	// Iteration counts the training steps behind the checkpoint, or is 0 if it records none.
+	Iteration int
 	// Model's Config may be left nil; it is then derived from the Spec and the hints.
 	Model *model.Model
 	// Tensors lists every stored tensor that Model draws on, replicas included.
@@ -112,6 +114,8 @@ type Output struct {
 	Grid    Grid
 	Dialect Dialect
 	Files   []shard.File
+	// Extra holds the values that Files draw on besides the model's, such as padding rows.
+	Extra shard.Values
 	// Marker is the path of the file that makes the framework take the directory for a checkpoint.
 	// It is published last.
 	Marker string

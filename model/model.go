@@ -20,6 +20,9 @@ type Model struct {
 	Values shard.Values
 	// Carried names, in order, the tensors that lie outside Spec.
 	Carried []string
+	// Padding holds the rows that a training layout stores after the vocabulary, for the Embedding and
+	// the Head. They are no tokens, but the framework trains them and its loss counts them.
+	Padding map[Role]shard.Value
 	// Unknown names, by their config keys, the settings that the source could not record and nobody
 	// supplied. Spec holds placeholders for them.
 	Unknown []string

@@ -47,6 +47,8 @@ type Attention struct {
 	// Window is the number of positions that a token sees, itself included. Chunk confines
 	// attention to runs of that length. 0 is no limit.
 	Window, Chunk int
+	// Bidirectional lets a token see those after it too.
+	Bidirectional bool
 	Rope          Rope
 	// Temperature scales queries by 1 + Scale*log1p(floor((position+1)/Floor)).
 	Temperature Temperature

@@ -149,6 +149,7 @@ func (f flagSet) dialect(d *layouts.Dialect) {
 	f.choice("experts", "Megatron: how experts are stored", []string{"sequential", "te-grouped", "legacy-grouped"}, func(s string) { d.Experts = s })
 	f.choice("impl", "Megatron: whose tensor names to use", []string{"local", "te"}, func(s string) { d.Impl = s })
 	f.positive(&d.VocabMultiple, "vocab-multiple", "pad the vocabulary to a multiple of N x --tp (Megatron's default: 128)")
+	f.choice("vocab-padding", "how to fill padding rows if the source has none", []string{"zero", "mean"}, func(s string) { d.VocabPadding = s })
 	f.optionalBool(&d.TPExtendEP, "tp-extend-ep", "MindSpeed: deal whole experts over the tensor ranks too")
 	f.cmd.Flags().StringVar(&d.NanotronVersion, "nanotron-version", "", "nanotron: checkpoint `VERSION`; 1.2 has the doubled file names")
 	f.optionalBool(&d.RopeInterleaved, "rope-interleaved", "nanotron: rotate adjacent channels")
