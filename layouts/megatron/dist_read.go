@@ -19,11 +19,12 @@ const commonObject = "common_state/shard_0_1"
 
 // A savedDist is what a torch_dist directory holds.
 type savedDist struct {
-	index   string
-	state   stateDict
-	tensors []tensor.View
-	omitted []layouts.Omission
-	args    *args
+	index     string
+	state     stateDict
+	tensors   []tensor.View
+	omitted   []layouts.Omission
+	args      *args
+	iteration int
 }
 
 func (l *layout) openDist(dir layouts.Dir, hints layouts.Hints) (*layouts.Checkpoint, error) {
@@ -56,6 +57,7 @@ func (l *layout) openDist(dir layouts.Dir, hints layouts.Hints) (*layouts.Checkp
 		return nil, err
 	}
 	c.Tensors, c.Omitted = saved.tensors, append(c.Omitted, saved.omitted...)
+	c.Iteration = saved.iteration
 	c.Ranks = &distRanks{spec: r.spec, state: saved.state}
 	return c, nil
 }
@@ -161,6 +163,7 @@ func (s *savedDist) readCommon(dir layouts.Dir, objects []dcp.Object) (err error
 		return fmt.Errorf("%s: singleton_local_shards is set, and moeckpt does not read that naming; save without it", file)
 	}
 	s.args = argsOf(file, common)
+	s.iteration, _ = pickle.Get[int](common, "iteration")
 	if dir.Has(bridgeFile) {
 		if s.args, err = bridgeArgs(dir); err != nil {
 			return err

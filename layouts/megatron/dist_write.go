@@ -40,7 +40,7 @@ func (l *layout) distFiles(p *plan) ([]shard.File, error) {
 	s.te = true // latent attention has TE's names alone, since no other spec builds it
 	// The flags decide whether Megatron looks for a layer axis: it does if all layers are alike.
 	s.chunk, s.layerAxis = p.arch.wholeModel(), allEqual(p.arch.sparse())
-	globals, err := p.model.Values.Tensors(l.place(s))
+	globals, err := p.values().Tensors(l.place(s))
 	if err != nil {
 		return nil, err
 	}

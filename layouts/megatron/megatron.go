@@ -8,6 +8,7 @@ package megatron
 
 import (
 	"context"
+	"strings"
 
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
@@ -91,10 +92,13 @@ func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 		return nil, err
 	}
 	tracker, _ := l.kind.iteration()
+	dialect := p.dialect.public()
+	dialect.VocabPadding = strings.ToLower(target.Dialect.VocabPadding)
 	return &layouts.Output{
 		Grid:     p.grid.public(),
-		Dialect:  p.dialect.public(),
+		Dialect:  dialect,
 		Files:    append(files, shard.TextFile(flagsFile, p.flagsText()), shard.TextFile(trackerFile, []byte(tracker))),
+		Extra:    p.fill.Values,
 		Marker:   trackerFile,
 		Aside:    m.Carried,
 		Note:     noteFor(m.Spec),

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strconv"
 
+	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -26,6 +27,8 @@ type site struct {
 	dense, experts, width share
 	// vocabRows counts the embedding's rows on all ranks, padding included.
 	vocabRows int
+	// fill holds the padding rows when writing.
+	fill padding.Fill
 	// layerAxis stacks the layers instead of numbering them.
 	layerAxis bool
 	// stored is what the site was found to hold. It is nil when writing.
@@ -117,7 +120,10 @@ func (p *placer) norm(role model.Role, module, linear string, fuse bool) {
 func (p *placer) vocabulary(role model.Role) shard.Expr {
 	rows := ceilDiv(p.vocabRows, p.dense.of)
 	start := p.dense.index * rows
-	padded := shard.Pad(p.spec.Expr(model.Param{Role: role}), 0, p.vocabRows)
+	padded := p.fill.Expr(p.spec, role, p.vocabRows)
+	if p.stored != nil {
+		padded = padding.Stored(p.spec, role, p.vocabRows)
+	}
 	return shard.Slice(padded, 0, start, min(rows, p.vocabRows-start))
 }
 

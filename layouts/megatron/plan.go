@@ -3,11 +3,15 @@ package megatron
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -18,6 +22,7 @@ type plan struct {
 	dialect   dialect
 	grid      grid
 	vocabRows int
+	fill      padding.Fill
 	settings  settings
 	// inherited are the source's args, where they apply.
 	inherited map[string]any
@@ -60,13 +65,16 @@ func newPlan(k kind, m *model.Model, target layouts.Target) (*plan, error) {
 	if ceilDiv(p.vocabRows, p.grid.tp)*(p.grid.tp-1) >= p.vocabRows {
 		return nil, fmt.Errorf("--tp %d leaves a rank none of %d tokens; pad them with --vocab-multiple 1", p.grid.tp, p.vocabRows)
 	}
-	p.warnings = append(p.arch.differences(k), p.caveats()...)
+	if p.fill, err = padding.Plan(m, p.vocabRows, target.Dialect.VocabPadding); err != nil {
+		return nil, err
+	}
+	p.warnings = slices.Concat(p.arch.differences(k), p.caveats(), p.fill.Warnings)
 	p.describe(target.Dialect.Impl != "" || target.Dialect.Experts != "")
 	return p, nil
 }
 
 func checkRequest(k kind, m *model.Model, target layouts.Target) error {
-	flags := []string{"tp", "pp", "vpp", "ep", "etp", "pp-layers", "experts", "impl", "vocab-multiple"}
+	flags := []string{"tp", "pp", "vpp", "ep", "etp", "pp-layers", "experts", "impl", "vocab-multiple", "vocab-padding"}
 	if k == kindMindSpeed {
 		flags = append(flags, "tp-extend-ep")
 	}
@@ -201,7 +209,14 @@ func torchDType(dtype tensor.DType) string {
 
 // site returns what all of the checkpoint's sites have in common.
 func (p *plan) site() site {
-	return site{spec: p.arch.Spec, dialect: p.dialect, vocabRows: p.vocabRows, dense: whole, experts: whole, width: whole}
+	return site{spec: p.arch.Spec, dialect: p.dialect, vocabRows: p.vocabRows, fill: p.fill, dense: whole, experts: whole, width: whole}
+}
+
+// values returns all that the files draw on.
+func (p *plan) values() shard.Values {
+	values := maps.Clone(p.model.Values)
+	maps.Copy(values, p.fill.Values)
+	return values
 }
 
 // common returns the top-level dictionary, less the weights.

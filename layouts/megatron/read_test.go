@@ -165,24 +165,6 @@ func TestBuffersAreDroppedByRule(t *testing.T) {
 	wantText(t, fmt.Sprint(c.Omitted), "buffer that is computed again mp_rank_00/"+name+" 16")
 }
 
-func TestTrainedPaddingDoesNotLeak(t *testing.T) {
-	source := variant(t, "deepseek_v3-mtp", map[string]any{"vocab_size": 1001})
-	out := convert(t, source, options{To: "megatron", Grid: grid{TP: 4, PP: 2}})
-	copies := 0
-	editState(rankFiles(out)[6:], func(state *pickle.Dict) {
-		for _, name := range []string{"embedding.word_embeddings.weight", "output_layer.weight"} {
-			if block, ok := pickle.Get[tensor.Block](state, name); ok {
-				copies++
-				block.Data[len(block.Data)-1] = byte(copies)
-			}
-		}
-	})
-	if copies != 3 {
-		t.Fatalf("the last tensor rank has %d vocabulary matrices; want the embedding, MTP's copy and the head", copies)
-	}
-	wantSame(t, open(t, source, ""), open(t, convert(t, foreign(out), options{To: "hf"}), ""), tensorsOnly)
-}
-
 func TestTiedCopies(t *testing.T) {
 	source := open(t, variant(t, "qwen3_moe", map[string]any{"tie_word_embeddings": true}), "")
 	for _, pp := range []int{1, 2, 4} {

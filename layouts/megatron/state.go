@@ -6,6 +6,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -154,7 +155,7 @@ func (r *reading) checkpoint(binder *shard.Binder, d dialect, g grid, vocabRows 
 	}
 	c := &layouts.Checkpoint{
 		Layout: string(r.kind), Grid: g.public(), Dialect: d.public(), Warnings: r.warnings,
-		Model:  &model.Model{Spec: r.spec, Values: values, Unknown: r.unknown},
+		Model:  &model.Model{Spec: r.spec, Values: values, Padding: padding.Take(values), Unknown: r.unknown},
 		Native: &native{dialect: d, grid: g, args: r.args},
 	}
 	for _, end := range []struct {

@@ -198,6 +198,10 @@ func (l *layout) bindTorch(a *args, g grid, stages [][]*savedRank, hints layouts
 	if err != nil {
 		return nil, err
 	}
+	// MindSpeed's converter calls its untrained output iteration 1.
+	if c.Iteration = all[0].iteration; c.Iteration == 1 && a.knows("qkv_type") {
+		c.Iteration = 0
+	}
 	for _, saved := range all {
 		c.Tensors, c.Omitted = append(c.Tensors, saved.tensors...), append(c.Omitted, saved.omitted...)
 	}

@@ -17,14 +17,14 @@ import (
 
 // torchFiles lays out a file for every rank that loads one, which can be more than Megatron saves.
 func (l *layout) torchFiles(p *plan) ([]shard.File, error) {
-	ranks, common := p.grid.ranks(), p.common()
+	ranks, common, values := p.grid.ranks(), p.common(), p.values()
 	files, errs := make([]shard.File, p.grid.pp*len(ranks)), make([]error, p.grid.pp*len(ranks))
 	var group errgroup.Group
 	group.SetLimit(cores.Count())
 	for i := range files {
 		group.Go(func() error {
 			defer crash.Catch()
-			files[i], errs[i] = l.torchFile(p, i/len(ranks), ranks[i%len(ranks)], common.Clone())
+			files[i], errs[i] = l.torchFile(p, values, i/len(ranks), ranks[i%len(ranks)], common.Clone())
 			return nil
 		})
 	}
@@ -32,7 +32,7 @@ func (l *layout) torchFiles(p *plan) ([]shard.File, error) {
 }
 
 // torchFile lays out one rank's file, adding its weights to root.
-func (l *layout) torchFile(p *plan, stage int, r rank, root *pickle.Dict) (shard.File, error) {
+func (l *layout) torchFile(p *plan, values shard.Values, stage int, r rank, root *pickle.Dict) (shard.File, error) {
 	_, iteration := l.kind.iteration()
 	g := p.grid
 	var placed []shard.Placement
@@ -47,6 +47,6 @@ func (l *layout) torchFile(p *plan, stage int, r rank, root *pickle.Dict) (shard
 		}
 		root.Add(g.stateKey(v), pickle.OrderedDict(state))
 	}
-	return p.model.Values.File(path.Join(iteration, g.directory(stage, r), rankFile), placed,
+	return values.File(path.Join(iteration, g.directory(stage, r), rankFile), placed,
 		func(infos []tensor.Info) (formats.Image, error) { return torchzip.Image(root, infos) })
 }
