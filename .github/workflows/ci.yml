@@ -25,4 +25,5 @@ jobs:
         with:
           path: ~/.cache/moeckpt-ci
           key: tools-${{ hashFiles('.ci/run') }}
+      # The runner has passwordless sudo, so this installs bindfs and tests on a real FUSE mount.
       - run: .ci/run
