@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/internal/units"
@@ -181,15 +180,11 @@ func checkGrid(g layouts.Grid) error {
 }
 
 func (c *Checkpoint) errNoFamily() error {
-	var names []string
-	for _, family := range model.Families() {
-		names = append(names, family.Name)
+	const limit = "can go only to hf, hf-fused or a rule file"
+	if c.baseConfig == nil {
+		return fmt.Errorf("%s has no config (give one with --config), so it %s: %w", c.Path, limit, model.ErrUnknownFamily)
 	}
-	what := "has no config (give one with --config)"
-	if c.baseConfig != nil {
-		what = fmt.Sprintf("is of the unknown family %q", c.baseConfig.Family())
-	}
-	return fmt.Errorf("%s %s, so it can go only to hf, hf-fused or a rule file; known families: %s", c.Path, what, strings.Join(names, " "))
+	return fmt.Errorf("%s %s: %w", c.Path, limit, &model.UnknownFamilyError{ModelType: c.baseConfig.Family()})
 }
 
 // makePlan adds the side files to the layout's, and has the planner prove the whole.

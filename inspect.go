@@ -2,6 +2,7 @@ package moeckpt
 
 import (
 	"context"
+	"path"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/layouts"
@@ -14,17 +15,21 @@ type Inspection struct {
 	Description
 	// Architecture is nil if the family is unknown.
 	Architecture *Architecture `json:"architecture,omitempty"`
+	// Iteration counts the training steps behind the checkpoint, if it records any.
+	Iteration int `json:"iteration,omitempty"`
 	// Parameters counts logical weights: no replicas, padding or scales.
 	Parameters int64 `json:"parameters"`
 	// DTypes gives the bytes stored in each type, replicas included.
 	DTypes map[tensor.DType]int64 `json:"dtypes"`
 	// Files lists the files that hold weights, and Bytes is their total.
-	Files   []FileSize         `json:"files"`
-	Bytes   int64              `json:"bytes"`
-	Tensors []StoredTensor     `json:"tensors,omitempty"`
-	Carried []string           `json:"carried"`
-	Omitted []layouts.Omission `json:"omitted"`
-	Assets  []string           `json:"assets"`
+	Files []FileSize `json:"files"`
+	Bytes int64      `json:"bytes"`
+	// TotalBytes also counts the files beside them, such as the optimizer's.
+	TotalBytes int64              `json:"total_bytes"`
+	Tensors    []StoredTensor     `json:"tensors,omitempty"`
+	Carried    []string           `json:"carried"`
+	Omitted    []layouts.Omission `json:"omitted"`
+	Assets     []string           `json:"assets"`
 	// Problems lists what is doubtful or missing but did not stop the checkpoint from opening.
 	Problems []string `json:"problems"`
 }
@@ -67,7 +72,7 @@ func Inspect(ctx context.Context, path string, o OpenOptions) (*Inspection, erro
 		m = c.Model // It is still worth describing, though its scales count as parameters.
 	}
 	in := &Inspection{
-		Description: c.describe(), DTypes: map[tensor.DType]int64{},
+		Description: c.describe(), Iteration: c.Iteration, DTypes: map[tensor.DType]int64{},
 		Carried: []string{}, Omitted: orEmpty(c.Omitted), Assets: []string{}, Problems: c.problems(),
 	}
 	for _, value := range m.Values {
@@ -89,7 +94,33 @@ func Inspect(ctx context.Context, path string, o OpenOptions) (*Inspection, erro
 	for _, asset := range c.Assets {
 		in.Assets = append(in.Assets, asset.Path)
 	}
+	in.TotalBytes = max(in.Bytes, c.savedBytes(in.Files))
 	return in, nil
+}
+
+// savedBytes sums the files that were saved with the weights: not other iterations, nor what lies in
+// the subdirectories of a Hugging Face model.
+func (c *Checkpoint) savedBytes(weights []FileSize) int64 {
+	save := "."
+	if len(weights) > 0 {
+		if first, _, nested := strings.Cut(weights[0].Path, "/"); nested && iteration.MatchString(first) {
+			save = first
+		}
+	}
+	return treeBytes(c.dir, save, !c.layout.Traits().Published)
+}
+
+func treeBytes(dir layouts.Dir, name string, descend bool) (total int64) {
+	entries, _ := dir.List(name) // What cannot be listed is not counted.
+	for _, entry := range entries {
+		child := path.Join(name, entry.Name())
+		if entry.IsDir() && descend {
+			total += treeBytes(dir, child, true)
+		} else if info, err := dir.Stat(child); err == nil && info.Mode().IsRegular() {
+			total += info.Size()
+		}
+	}
+	return total
 }
 
 func (c *Checkpoint) problems() []string {

@@ -111,6 +111,7 @@ func (c *Checkpoint) load(ctx context.Context, o OpenOptions, plain bool) error 
 		return err
 	}
 	c.Model.Config, _ = configOf(c.Model, c.baseConfig) // A model that no family describes can still be resharded.
+	c.warnOfConfig()
 	return nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
@@ -68,7 +69,7 @@ func (c *conversion) summarise(dst string) *Summary {
 		Source:      &source,
 		Destination: Description{dst, c.target.Name(), source.Family, c.output.Grid, c.output.Dialect},
 		Carried:     c.output.Aside,
-		Omitted:     slices.Concat(c.source.Omitted, c.model.dropped),
+		Omitted:     slices.Concat(c.omittedOfSource(), c.model.dropped),
 		Rules:       c.output.Rules,
 		Warnings:    distinct(slices.Concat(c.source.Warnings, c.model.lossy, c.output.Warnings)),
 	}
@@ -88,6 +89,25 @@ func (c *conversion) summarise(dst string) *Summary {
 		s.Carried = c.model.Carried
 	}
 	return s
+}
+
+// omittedOfSource takes the padding rows that the output keeps off the list of what the source's model leaves out.
+func (c *conversion) omittedOfSource() (omitted []layouts.Omission) {
+	var stored, kept int64
+	for role, rows := range c.source.Model.Padding {
+		if written := c.output.Extra[model.Param{Role: role}.String()+" padding"]; written != nil {
+			stored, kept = int64(rows.Shape()[0]), int64(min(rows.Shape()[0], written.Shape()[0]))
+		}
+	}
+	for _, o := range c.source.Omitted {
+		if o.Rule == "vocabulary padding" && kept > 0 {
+			if o.Bytes = o.Bytes / stored * (stored - kept); o.Bytes == 0 {
+				continue
+			}
+		}
+		omitted = append(omitted, o)
+	}
+	return omitted
 }
 
 // distinct keeps the first of each text.

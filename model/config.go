@@ -90,18 +90,27 @@ func (c *Config) Family() string {
 // ErrUnknownFamily says that no registered family has a config's model_type.
 var ErrUnknownFamily = errors.New("unknown model family")
 
+// UnknownFamilyError is ErrUnknownFamily with the model_type that was found.
+type UnknownFamilyError struct{ ModelType string }
+
+func (e *UnknownFamilyError) Error() string {
+	names := mapped(Families(), func(f Family) string { return f.Name })
+	return fmt.Sprintf("%v %q; known families: %s", ErrUnknownFamily, e.ModelType, strings.Join(names, " "))
+}
+
+// Unwrap returns ErrUnknownFamily.
+func (e *UnknownFamilyError) Unwrap() error { return ErrUnknownFamily }
+
 func (c *Config) family() (*Family, error) {
 	modelType, _ := c.root.values["model_type"].(string)
 	architectures, _ := c.root.values["architectures"].([]any)
-	var names []string
 	for _, family := range Families() {
 		// Some configs that come with their own code name only the class.
 		if slices.Contains(family.ModelTypes, modelType) || modelType == "" && slices.Contains(architectures, any(family.Architecture)) {
 			return &family, nil
 		}
-		names = append(names, family.Name)
 	}
-	return nil, fmt.Errorf("%w %q; known families: %s", ErrUnknownFamily, modelType, strings.Join(names, " "))
+	return nil, &UnknownFamilyError{modelType}
 }
 
 // Spec returns the architecture that the config describes.
@@ -162,7 +171,12 @@ func newConfig(spec *Spec) (*Config, error) {
 	case len(fitting) > 1:
 		return nil, fmt.Errorf("the architecture fits several families (%s); %s", strings.Join(fitting, ", "), advice)
 	case nearest == "":
-		return nil, fmt.Errorf("the architecture fits no known family; %s", advice)
+		return nil, noFamilyFits(fmt.Sprintf("the architecture fits no known family; %s", advice))
 	}
-	return nil, fmt.Errorf("the architecture fits no known family (%s is the nearest, but %s); %s", nearest, nearestMisfits[0], advice)
+	return nil, noFamilyFits(fmt.Sprintf("the architecture fits no known family (%s is the nearest, but %s); %s", nearest, nearestMisfits[0], advice))
 }
+
+type noFamilyFits string
+
+func (e noFamilyFits) Error() string { return string(e) }
+func (e noFamilyFits) Unwrap() error { return ErrUnknownFamily }

@@ -38,13 +38,14 @@ func (s *Spec) Differences(other *Spec) []string {
 
 // usualKeys gives the config key of the settings that are most often lost.
 var usualKeys = map[string]string{
-	".NormEps":                       "rms_norm_eps",
-	".Layers.Attention.Window":       "sliding_window",
-	".Layers.Attention.Rope.Theta":   "rope_theta",
-	".Layers.Attention.Rope.Scaling": "rope_scaling",
-	".Layers.MoE.Router.TopK":        "num_experts_per_tok",
-	".Layers.MoE.Router.Renormalise": "norm_topk_prob",
-	".Layers.MoE.Router.Scale":       "routed_scaling_factor",
+	".NormEps":                        "rms_norm_eps",
+	".Layers.Attention.Bidirectional": "is_causal",
+	".Layers.Attention.Window":        "sliding_window",
+	".Layers.Attention.Rope.Theta":    "rope_theta",
+	".Layers.Attention.Rope.Scaling":  "rope_scaling",
+	".Layers.MoE.Router.TopK":         "num_experts_per_tok",
+	".Layers.MoE.Router.Renormalise":  "norm_topk_prob",
+	".Layers.MoE.Router.Scale":        "routed_scaling_factor",
 }
 
 func keyNote(field string) string {

@@ -19,6 +19,7 @@ var gptOSS = Family{
 		k.Size("num_local_experts|num_experts", &b.MoE.Experts)
 		k.Size("num_experts_per_tok", &b.MoE.Router.TopK)
 		k.Derived("experts_per_token", b.MoE.Router.TopK)
+		k.Harmless("hidden_act", "initial_context_length")
 		k.Require("swiglu_limit", 7.0) // transformers would ignore another value, and other engines obey it
 		b.MoE.Activation = Activation{Kind: ClampedSwiGLU, Alpha: 1.702, Limit: 7}
 		b.MoE.Bias, b.MoE.Router.LogitBias, b.MoE.Router.Renormalise = true, true, true

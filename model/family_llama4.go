@@ -39,6 +39,7 @@ func llama4Attention(k *Keys, b *Blueprint) {
 	k.Optional("attention_chunk_size", &a.Chunk)
 	k.LayerTypes(b, "chunked_attention", func(i int) bool { return slices.Contains(b.NoRopeLayers, i) })
 
+	k.Harmless("floor_scale", "attn_scale", "for_llm_compressor")
 	tuned, floor := a.Temperature.Scale != 0, int(a.Temperature.Floor)
 	if k.Bool("attn_temperature_tuning", &tuned); tuned {
 		bind(k, "floor_scale", &floor, integers(1, maxLength, false))

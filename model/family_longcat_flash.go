@@ -19,6 +19,8 @@ var longcatFlash = Family{
 		b.Attention.Latent.Rescale, b.Attention.Rope.Interleaved = true, true
 
 		k.Require("hidden_act", "silu", "swish")
+		k.Require("attention_method", "MLA")
+		k.Require("router_bias", false)
 		k.Require("zero_expert_type", "identity")
 		k.Require("norm_topk_prob", false)
 		k.Size("ffn_hidden_size|intermediate_size", &b.Dense)

@@ -22,6 +22,8 @@ const maxJSONDepth = 64
 type object struct {
 	keys   []string
 	values map[string]any
+	// asked records the keys that get was called with, once watch has been.
+	asked map[string]bool
 }
 
 func newObject() *object { return &object{values: map[string]any{}} }
@@ -30,8 +32,17 @@ func (o *object) get(key string) (any, bool) {
 	if o == nil {
 		return nil, false
 	}
+	if o.asked != nil {
+		o.asked[key] = true
+	}
 	value, ok := o.values[key]
 	return value, ok
+}
+
+func (o *object) watch() {
+	if o != nil {
+		o.asked = map[string]bool{}
+	}
 }
 
 func (o *object) has(key string) bool {
@@ -65,7 +76,7 @@ func (o *object) delete(key string) {
 
 // clone copies nested objects too. Lists are never changed in place, so they are shared.
 func (o *object) clone() *object {
-	clone := &object{slices.Clone(o.keys), maps.Clone(o.values)}
+	clone := &object{keys: slices.Clone(o.keys), values: maps.Clone(o.values)}
 	for key, value := range clone.values {
 		if child, ok := value.(*object); ok {
 			clone.values[key] = child.clone()

@@ -175,7 +175,7 @@ func (k *Keys) refuseOthers(key string, allowed ...any) {
 
 // Derived writes a key that follows from the others, and is never read.
 func (k *Keys) Derived(key string, value int) {
-	if k.mode == creating || k.mode == updating && k.object.has(key) {
+	if has := k.object.has(key); k.mode == creating || k.mode == updating && has {
 		k.put(key, value)
 	}
 }

@@ -13,6 +13,8 @@ func (k *Keys) Decoder(b *Blueprint, depthKey string) {
 	bind(k, "max_position_embeddings", &b.MaxPositions, integers(0, maxLength, false))
 	k.Float("rms_norm_eps", &b.NormEps)
 
+	k.causal(&b.Attention.Bidirectional)
+
 	const tied = "tie_word_embeddings"
 	outer := *k
 	outer.object = k.root
@@ -20,6 +22,17 @@ func (k *Keys) Decoder(b *Blueprint, depthKey string) {
 		outer.Bool(tied, &b.Tied)
 	} else if bind(k, tied, &b.Tied, booleans) {
 		outer.put(tied, b.Tied)
+	}
+}
+
+// causal ties is_causal, which transformers obeys in every family and saves only when it was set.
+func (k *Keys) causal(bidirectional *bool) {
+	const key = "is_causal"
+	stated := k.object.has(key) && !get(k, key, booleans)
+	if k.mode == reading {
+		*bidirectional = stated
+	} else if stated != *bidirectional {
+		k.put(key, !*bidirectional)
 	}
 }
 
@@ -62,6 +75,7 @@ func (k *Keys) SlidingWindow(b *Blueprint) {
 
 // SwitchedWindow ties Qwen's attention window, which counts only if a flag says so, and returns the flag.
 func (k *Keys) SwitchedWindow(b *Blueprint) bool {
+	k.Harmless("sliding_window", "max_window_layers")
 	on := len(b.GlobalLayers) < b.Depth
 	if k.Bool("use_sliding_window", &on); on {
 		k.Optional("sliding_window", &b.Attention.Window)
@@ -103,6 +117,7 @@ func (k *Keys) GroupedRouter(b *Blueprint) {
 // predictionLayers lets the two spellings disagree, since the stored tensors have the last word.
 func (k *Keys) predictionLayers(count *int) {
 	const key, alias = "num_nextn_predict_layers", "num_mtp_layers"
+	k.Harmless(alias)
 	spelling := key
 	if !k.object.has(key) && k.object.has(alias) {
 		spelling = alias

@@ -21,6 +21,7 @@ func (k *Keys) within(settings *object) *Keys {
 
 // ropeFloat ties a number that may stand inside the RoPE object or beside it.
 func (k *Keys) ropeFloat(key string, n *float64) {
+	k.Harmless(key)
 	if _, settings := k.ropeObject(); !settings.has(key) || settings.values[key] == nil {
 		k.Float(key, n)
 	} else if bind(k.within(settings), key, n, floats(false)) && k.object.has(key) {

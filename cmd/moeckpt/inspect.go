@@ -44,6 +44,9 @@ func writeInspection(w io.Writer, in *moeckpt.Inspection) error {
 	t.row("path", in.Path)
 	t.row("layout", joinSet(in.Layout, describeDialect(in.Dialect)))
 	t.row("family", cmp.Or(in.Family, "unknown"))
+	if in.Iteration > 0 {
+		t.row("iteration", in.Iteration)
+	}
 	if a == nil {
 		t.row("parameters", units.Count(in.Parameters))
 	} else {
@@ -62,7 +65,8 @@ func writeInspection(w io.Writer, in *moeckpt.Inspection) error {
 	}
 	if len(in.Files) > 0 {
 		largest := slices.MaxFunc(in.Files, func(a, b moeckpt.FileSize) int { return cmp.Compare(a.Size, b.Size) })
-		t.row("files", fmt.Sprintf("%d, %s in all; the largest %s", len(in.Files), units.Bytes(in.Bytes), units.Bytes(largest.Size)))
+		t.row("files", fmt.Sprintf("%s in all; the weights are in %s, the largest of %s",
+			units.Bytes(in.TotalBytes), count(len(in.Files), "file"), units.Bytes(largest.Size)))
 	}
 	if len(in.Carried) > 0 {
 		t.row("carried", count(len(in.Carried), "tensor")+": "+some(in.Carried))

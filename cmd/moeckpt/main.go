@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"runtime/debug"
 	"strings"
 	"syscall"
 	"time"
@@ -17,9 +16,6 @@ import (
 	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/crash"
 )
-
-// version is set by the release build.
-var version string
 
 // stopTime is how long a command has to stop by itself. Any moment is a safe one to die at.
 const stopTime = 800 * time.Millisecond
@@ -90,7 +86,7 @@ Exit codes: 0 done or equal, 1 a difference was found, 2 anything else, 130 inte
 	})
 	cobra.EnableCommandSorting = false
 	root.AddCommand(inspectCommand(t), convertCommand(t), reshardCommand(t), diffCommand(t), verifyCommand(t),
-		checkCommand(t), rulesCommand(t), synthCommand(t))
+		checkCommand(t), rulesCommand(t), synthCommand(t), versionCommand(t))
 	for _, cmd := range root.Commands() {
 		cmd.Flags().SortFlags = false
 	}
@@ -100,13 +96,6 @@ Exit codes: 0 done or equal, 1 a difference was found, 2 anything else, 130 inte
 	// Only a command that runs checks its arguments. A script should not take the help for completions.
 	completion.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
 	return root
-}
-
-func buildVersion() string {
-	if info, ok := debug.ReadBuildInfo(); version == "" && ok {
-		return info.Main.Version
-	}
-	return version
 }
 
 // operands accepts from least to most arguments, and otherwise shows how the command is used.

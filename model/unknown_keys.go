@@ -1,0 +1,76 @@
+package model
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// A key of a config is mapped (the family ties it to the Spec), refused (the family requires one value),
+// harmless (listed here, or by the family), or unknown.
+
+// harmlessKeys never change what a model computes from its weights.
+var harmlessKeys = strings.Fields(`
+	architectures auto_map model_type transformers_version name_or_path dtype torch_dtype tokenizer_class custom_pipelines
+	quantization_config compression_config unsloth_version unsloth_fixed
+
+	attn_implementation experts_implementation use_cache cache_implementation pretraining_tp ep_size chunk_size_feed_forward
+	return_dict output_attentions output_hidden_states output_router_logits torchscript use_bfloat16 gradient_checkpointing
+	tf_legacy_loss use_flash_attention keys_to_ignore_at_inference
+
+	initializer_range attention_dropout hidden_dropout classifier_dropout router_aux_loss_coef router_jitter_noise
+	aux_loss_alpha seq_aux loss_type
+
+	id2label label2id num_labels problem_type finetuning_task task_specific_params prefix
+
+	max_length min_length max_new_tokens do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature top_k
+	top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids
+	num_return_sequences output_scores return_dict_in_generate remove_invalid_values exponential_decay_length_penalty
+	suppress_tokens begin_suppress_tokens`)
+
+// harmlessPattern matches transformers' private keys, token ids and parallel plans.
+var harmlessPattern = regexp.MustCompile(`^_|_token_(id|index)$|^base_model_\w+_plan$`)
+
+// Harmless declares keys that the family's configs may have, and that change nothing in its models.
+func (k *Keys) Harmless(keys ...string) {
+	for _, key := range keys {
+		k.object.get(key)
+	}
+}
+
+// Warnings names the settings that are switched on but mean nothing to the config's family. Code that
+// came with the model may obey them, and no other layout would. A config of an unknown family has none.
+func (c *Config) Warnings() []string {
+	family, err := c.family()
+	if err != nil {
+		return nil
+	}
+	watched := c.edit()
+	ropeKey, rope := family.keys(watched, reading).ropeObject()
+	watched.text().watch()
+	rope.watch()
+	if _, err := family.read(watched); err != nil {
+		return nil
+	}
+	unknown := append(unknownSettings("", watched.text()), unknownSettings(ropeKey+".", rope)...)
+	if len(unknown) == 0 {
+		return nil
+	}
+	return []string{fmt.Sprintf("the config has settings that are not known for %s, so they are neither converted nor verified: %s",
+		family.Name, strings.Join(unknown, ", "))}
+}
+
+func unknownSettings(prefix string, settings *object) (unknown []string) {
+	if settings == nil {
+		return nil
+	}
+	for _, key := range settings.keys {
+		value := settings.values[key]
+		off := slices.Contains([]string{"null", "false", "0", "0.0", `""`, "[]", "{}"}, showJSON(value))
+		if !off && !settings.asked[key] && !slices.Contains(harmlessKeys, key) && !harmlessPattern.MatchString(key) {
+			unknown = append(unknown, prefix+key+" "+showJSON(value))
+		}
+	}
+	return unknown
+}
