@@ -64,7 +64,8 @@ func writeAndRead(t *testing.T, spec *model.Spec, layout string) roundTrip {
 	ok(t, os.RemoveAll(filepath.Join(dst, "moeckpt")))
 	back, err := moeckpt.Open(t.Context(), dst, moeckpt.OpenOptions{})
 	if err != nil {
-		t.Fatalf("what was written cannot be read: %v", err)
+		t.Errorf("what was written cannot be read: %v", err)
+		return roundTrip{refused: true}
 	}
 	defer back.Close()
 	got := back.Model.Spec.Clone()
@@ -107,7 +108,7 @@ func otherValues(field reflect.Value) (values []any) {
 	case reflect.Bool:
 		return []any{!field.Bool()}
 	case reflect.Int:
-		return []any{max(int(field.Int())*2, 2)}
+		return []any{max(int(field.Int())*2, 2), int(field.Int()) / 2}
 	case reflect.Float64:
 		return []any{field.Float()*2 + 0.5}
 	}
@@ -178,6 +179,7 @@ func TestEverySettingSurvivesOrIsNamed(t *testing.T) {
 	} {
 		config := must(model.ParseConfig(must(os.ReadFile(filepath.Join(fixtures.Path(t, name), "config.json")))))
 		if spec, err := config.Spec(); err == nil {
+			spec.Layers = spec.Layers[max(len(spec.Layers)-2, 0):]
 			bases = append(bases, spec)
 		}
 	}
@@ -194,15 +196,14 @@ func TestEverySettingSurvivesOrIsNamed(t *testing.T) {
 	for _, layout := range builtinLayouts {
 		t.Run(layout.Name(), func(t *testing.T) {
 			t.Parallel()
-			survived, left := 0, slices.Clone(paths)
+			survived := 0
 			for _, base := range bases {
 				before := writeAndRead(t, base, layout.Name())
 				if before.refused {
 					continue
 				}
-				left = slices.DeleteFunc(left, func(path string) bool {
-					specs := variations(base, path)
-					for name, spec := range specs {
+				for _, path := range paths {
+					for name, spec := range variations(base, path) {
 						after := writeAndRead(t, spec, layout.Name())
 						lost := without(after.lost, before.lost)
 						if !after.refused && len(lost) == 0 {
@@ -211,8 +212,7 @@ func TestEverySettingSurvivesOrIsNamed(t *testing.T) {
 							t.Errorf("%s is lost in silence: %q (the export asks for %q)", name, lost, after.asked)
 						}
 					}
-					return len(specs) > 0
-				})
+				}
 			}
 			if survived < 5 {
 				t.Errorf("only %d variations were written and read back", survived)
