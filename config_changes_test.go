@@ -35,7 +35,7 @@ func TestEveryKeyThatTheCheckpointOverrulesIsNamed(t *testing.T) {
 	})
 	_, summary, err := tryConvert(t, src, o)
 	ok(t, err)
-	for _, change := range []string{"norm_topk_prob is true, not false", "num_experts_per_tok is", "rms_norm_eps is", "tie_word_embeddings is false", "rope_parameters.rope_theta is"} {
+	for _, change := range []string{"norm_topk_prob is true, not false", "num_experts_per_tok is", "rms_norm_eps is", "tie_word_embeddings is false", "rope_theta is"} {
 		if !warningWith(summary.Warnings, "overrules", change) {
 			t.Errorf("no warning that %s: %q", change, summary.Warnings)
 		}

@@ -32,6 +32,10 @@ var harmlessKeys = strings.Fields(`
 // harmlessPattern matches transformers' private keys, token ids and parallel plans.
 var harmlessPattern = regexp.MustCompile(`^_|_token_(id|index)$|^base_model_\w+_plan$`)
 
+func isHarmless(key string) bool {
+	return slices.Contains(harmlessKeys, key) || harmlessPattern.MatchString(key)
+}
+
 // Harmless declares keys that the family's configs may have, and that change nothing in its models.
 func (k *Keys) Harmless(keys ...string) {
 	for _, key := range keys {
@@ -68,7 +72,7 @@ func unknownSettings(prefix string, settings *object) (unknown []string) {
 	for _, key := range settings.keys {
 		value := settings.values[key]
 		off := slices.Contains([]string{"null", "false", "0", "0.0", `""`, "[]", "{}"}, showJSON(value))
-		if !off && !settings.asked[key] && !slices.Contains(harmlessKeys, key) && !harmlessPattern.MatchString(key) {
+		if !off && !settings.asked[key] && !isHarmless(key) {
 			unknown = append(unknown, prefix+key+" "+showJSON(value))
 		}
 	}

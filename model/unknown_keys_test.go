@@ -52,3 +52,15 @@ func TestUnknownFamilyIsTyped(t *testing.T) {
 		t.Errorf("got %#v", err)
 	}
 }
+
+func TestConfigDifferencesIgnoreSpelling(t *testing.T) {
+	old := must(model.ParseConfig([]byte(`{"top": 2, "rope_theta": 10000.0, "rope_scaling": null, "torch_dtype": "float32", "eos_token_id": 1}`)))
+	same := must(model.ParseConfig([]byte(`{"text_config": {"top": 2, "rope_parameters": {"rope_type": "default", "rope_theta": 10000}}}`)))
+	other := must(model.ParseConfig([]byte(`{"top": 3, "rope_theta": 1e4, "rope_scaling": {"type": "dynamic"}}`)))
+	if differences := old.Differences(same); differences != nil {
+		t.Errorf("differences: %q", differences)
+	}
+	if got, want := strings.Join(other.Differences(old), "; "), `rope_scaling.rope_type is "dynamic", not unset; top is 3, not 2`; got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
