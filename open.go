@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"path/filepath"
+	"slices"
 
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
@@ -111,6 +113,11 @@ func (c *Checkpoint) load(ctx context.Context, o OpenOptions, plain bool) error 
 		return err
 	}
 	c.Model.Config, _ = configOf(c.Model, c.baseConfig) // A model that no family describes can still be resharded.
+	if c.baseConfig == nil && c.Model.Config != nil {
+		for _, key := range slices.Sorted(maps.Keys(c.ConfigKeys)) {
+			c.Model.Config = c.Model.Config.With(key, c.ConfigKeys[key])
+		}
+	}
 	c.warnOfConfig()
 	return nil
 }

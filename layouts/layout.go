@@ -64,6 +64,9 @@ type Checkpoint struct {
 	Iteration int
 	// Model's Config may be left nil; it is then derived from the Spec and the hints.
 	Model *model.Model
+	// ConfigKeys holds the training settings that the checkpoint records, such as attention_dropout, under
+	// their Hugging Face keys. They go into a config that has to be made from the Spec alone.
+	ConfigKeys map[string]float64
 	// Tensors lists every stored tensor that Model draws on, replicas included.
 	Tensors []tensor.View
 	// Omitted accounts for everything else that is stored.

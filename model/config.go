@@ -56,6 +56,13 @@ func (c *Config) text() *object {
 
 func (c *Config) edit() *Config { return &Config{root: c.root.clone()} }
 
+// With returns the config with one of the language model's keys set to a number.
+func (c *Config) With(key string, value float64) *Config {
+	edited := c.edit()
+	edited.text().set(key, value)
+	return edited
+}
+
 // Get returns the value of a key as the file spells it, looking in text_config first. A value is
 // nil, bool, int, float64, string, []any or map[string]any.
 func (c *Config) Get(key string) (any, bool) {
