@@ -148,6 +148,7 @@ func (c *Checkpoint) recognise() {
 		if len(c.Modules) > 0 {
 			c.stateDict = c.subject()
 		}
+		found.Model.Padding = c.Model.Padding
 		c.Model, c.Ranks, c.Modules = found.Model, found.Ranks, nil
 		c.Omitted, c.Warnings = append(c.Omitted, found.Omitted...), append(c.Warnings, found.Warnings...)
 	}

@@ -24,7 +24,7 @@ var harmlessKeys = strings.Fields(`
 
 	id2label label2id num_labels problem_type finetuning_task task_specific_params prefix
 
-	max_length min_length max_new_tokens do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature top_k
+	max_length min_length max_new_tokens do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature
 	top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids
 	num_return_sequences output_scores return_dict_in_generate remove_invalid_values exponential_decay_length_penalty
 	suppress_tokens begin_suppress_tokens`)
@@ -53,6 +53,7 @@ func (c *Config) Warnings() []string {
 	watched := c.edit()
 	ropeKey, rope := family.keys(watched, reading).ropeObject()
 	watched.text().watch()
+	watched.text().get("top_k") // Here it is generation's. Only a family that we do not know may mean its router's.
 	rope.watch()
 	if _, err := family.read(watched); err != nil {
 		return nil
