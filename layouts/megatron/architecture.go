@@ -91,6 +91,8 @@ func (arch *architecture) check(k kind) error {
 		return errors.New("it has biases on some linear layers only, and those can be on all of them or on grouped-query QKV alone")
 	case (arch.dense > 0 || m.Shared > 0) && (biased || m.Activation.Kind != model.SwiGLU):
 		return errors.New("its dense or shared MLPs differ from its experts in activation or biases")
+	case a.Bidirectional:
+		return errors.New("its attention is bidirectional (is_causal is false), and GPTModel's is causal")
 	case a.Rope.Dim == 0:
 		return errors.New("it has no rotary positions")
 	case m.Router.Groups > 0 && !m.Router.Sigmoid && (m.Router.Renormalise || k == kindMindSpeed):
@@ -131,34 +133,52 @@ func (arch *architecture) skipsShared() bool { return arch.moe.ZeroExperts > 0 &
 
 const skipsSharedText = "MindSpeed skips the shared experts of a model that has zero experts"
 
-// differences lists the ways in which the framework computes another function from the same weights.
-func (arch *architecture) differences(k kind) []string {
+// A gap is a way in which the framework computes another function from the same weights.
+type gap struct {
+	// field is the part of the Spec that args lose by it, if they lose any.
+	field   string
+	applies bool
+	text    string
+}
+
+// differences returns the texts of the gaps that apply.
+func (arch *architecture) differences(k kind) (texts []string) {
+	for _, gap := range arch.gaps(k) {
+		if gap.applies {
+			texts = append(texts, gap.text)
+		}
+	}
+	return texts
+}
+
+func (arch *architecture) gaps(k kind) []gap {
 	a, m, r, who := &arch.attention, &arch.moe, &arch.moe.Router, k.framework()
-	gap, perGroup := scalingGap(a.Rope.Scaling, k, a.IsLatent()), r.TopK/max(r.TopGroups, 1)
-	return applying(
-		caveat{arch.skipsShared(), skipsSharedText},
-		caveat{r.Sigmoid && r.Renormalise != (r.TopK > 1),
+	scaling, perGroup := scalingGap(a.Rope.Scaling, k, a.IsLatent()), r.TopK/max(r.TopGroups, 1)
+	return []gap{
+		{"", arch.skipsShared(), skipsSharedText},
+		{"Router.Renormalise", r.Sigmoid && r.Renormalise != (r.TopK > 1),
 			who + " renormalises sigmoid scores when top-k is above 1 and only then, and the model does otherwise"},
-		caveat{a.IsLatent() && !a.Rope.Interleaved, who + "'s latent attention rotates adjacent channels together, and the model's rotates halves"},
-		caveat{a.Latent.Rescale && k != kindMindSpeed, who + " does not rescale the latents of its attention, and the model does"},
-		caveat{r.Groups > 0 && perGroup != 2,
+		{"Rope.Interleaved", a.IsLatent() && !a.Rope.Interleaved, who + "'s latent attention rotates adjacent channels together, and the model's rotates halves"},
+		{"Latent.Rescale", a.Latent.Rescale && k != kindMindSpeed, who + " does not rescale the latents of its attention, and the model does"},
+		{"", r.Groups > 0 && perGroup != 2,
 			fmt.Sprintf("%s scores a group of experts by its best %d (topk / group_topk) and the model by its best 2, so they route some tokens differently", who, perGroup)},
-		caveat{a.QKNorm == model.QKNormWeightless && slices.Contains(arch.noRope(), 1),
+		{"", a.QKNorm == model.QKNormWeightless && slices.Contains(arch.noRope(), 1),
 			who + " applies the QK norm in layers without RoPE too, and the model does not"},
-		caveat{a.QKNorm == model.QKNormAllHeads && a.Heads > 1,
+		{"", a.QKNorm == model.QKNormAllHeads && a.Heads > 1,
 			"the QK norm spans all heads, which Megatron-Bridge can run and plain " + who + " cannot"},
-		caveat{a.Chunk > 0, fmt.Sprintf("%s has no chunked attention, so it differs from the model beyond %d tokens", who, a.Chunk)},
-		caveat{a.Temperature.Scale != 0, fmt.Sprintf("%s has no attention temperature, so it differs from the model from %v tokens on", who, a.Temperature.Floor)},
-		caveat{a.ClipQKV != 0, fmt.Sprintf("%s does not clip queries, keys and values, which the model does at %v", who, a.ClipQKV)},
-		caveat{a.IsLatent() && a.Latent.NormEps != arch.NormEps,
+		{"Chunk", a.Chunk > 0, fmt.Sprintf("%s has no chunked attention, so it differs from the model beyond %d tokens", who, a.Chunk)},
+		{"Temperature", a.Temperature.Scale != 0,
+			fmt.Sprintf("%s has no attention temperature, so it differs from the model, whose attn_scale is %v, from %v tokens on", who, a.Temperature.Scale, a.Temperature.Floor)},
+		{"ClipQKV", a.ClipQKV != 0, fmt.Sprintf("%s does not clip queries, keys and values, which the model does at %v", who, a.ClipQKV)},
+		{"Latent.NormEps", a.IsLatent() && a.Latent.NormEps != arch.NormEps,
 			fmt.Sprintf("%s gives the latent norms an epsilon of %v, and the model %v", who, arch.NormEps, a.Latent.NormEps)},
-		caveat{a.Rope.Theta != math.Trunc(a.Rope.Theta), fmt.Sprintf("--rotary-base is a whole number, and the model's is %v", a.Rope.Theta)},
-		caveat{gap != "", gap + "; it must be set in code"},
-		caveat{m.Activation.Kind == model.GELU, who + " computes the exact GELU and the model its tanh approximation; they differ by up to 5e-4"},
-		caveat{m.Activation.Kind == model.ClampedSwiGLU && m.Activation.Alpha != quickGELUAlpha,
+		{"Rope.Theta", a.Rope.Theta != math.Trunc(a.Rope.Theta), fmt.Sprintf("--rotary-base is a whole number, and the model's is %v", a.Rope.Theta)},
+		{"Rope.Scaling", scaling != "", scaling + "; it must be set in code"},
+		{"", m.Activation.Kind == model.GELU, who + " computes the exact GELU and the model its tanh approximation; they differ by up to 5e-4"},
+		{"Activation.Alpha", m.Activation.Kind == model.ClampedSwiGLU && m.Activation.Alpha != quickGELUAlpha,
 			fmt.Sprintf("%s's activation has alpha %v, and the model's %v", who, quickGELUAlpha, m.Activation.Alpha)},
-		caveat{r.ScaleInput && r.TopK > 1, fmt.Sprintf("%s runs --moe-apply-probs-on-input with top-1 only, and the model has top-%d", who, r.TopK)},
-		caveat{r.TopK == 1 && !r.Sigmoid && r.Renormalise && k != kindMindSpeed,
+		{"", r.ScaleInput && r.TopK > 1, fmt.Sprintf("%s runs --moe-apply-probs-on-input with top-1 only, and the model has top-%d", who, r.TopK)},
+		{"", r.TopK == 1 && !r.Sigmoid && r.Renormalise && k != kindMindSpeed,
 			who + " refuses a renormalised top-1 softmax, and --moe-router-pre-softmax would change the experts' weights"},
-	)
+	}
 }

@@ -27,6 +27,8 @@ const (
 type args struct {
 	file   string
 	values map[string]any
+	// bridge says that they are the model section of Megatron-Bridge's run_config.yaml.
+	bridge bool
 	err    error
 }
 

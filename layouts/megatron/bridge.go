@@ -6,6 +6,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/layouts"
 )
 
@@ -28,6 +29,7 @@ func bridgeArgs(dir layouts.Dir) (*args, error) {
 		return nil, err
 	}
 	a := newArgs(dir.Path(bridgeFile), nil)
+	a.bridge = true
 	if len(text) > maxBridgeFile {
 		return nil, fmt.Errorf("%s: %d bytes; the limit is %d", a.file, len(text), maxBridgeFile)
 	}
@@ -41,8 +43,15 @@ func bridgeArgs(dir layouts.Dir) (*args, error) {
 	for key, value := range provider {
 		if plain, ok := fromPlain(value); ok && key != "_target_" {
 			a.values[key] = plain
+		} else if section, _ := value.(map[string]any); len(section) > 0 && !knownKeys()[key] {
+			a.values[key] = &pickle.Object{} // on, but not to be copied
+		} else if value == nil && key == "moe_router_dtype" {
+			a.values[key] = nil
 		}
 	}
+	// Bridge interleaves gate and up in memory only, and saves them one after the other.
+	delete(a.values, "moe_mlp_glu_interleave_size")
+	delete(a.values, "moe_shared_expert_glu_interleave_size")
 	for key, name := range bridgeNames {
 		a.values[key] = a.values[name]
 	}

@@ -22,7 +22,7 @@ type savedDist struct {
 	index     string
 	state     stateDict
 	tensors   []tensor.View
-	omitted   []layouts.Omission
+	omitted   omissions
 	args      *args
 	iteration int
 }
@@ -107,15 +107,24 @@ func readDist(dir layouts.Dir) (*savedDist, error) {
 	}
 	saved.omitObjects(metadata.Objects)
 	var weights []*dcp.Tensor
+	used := map[string]bool{dcp.MetadataName: true, backendFile: true, commonFile: true}
+	for _, object := range metadata.Objects {
+		used[object.Path] = true
+	}
 	for _, t := range metadata.Tensors {
+		var bytes int64 // The optimizer's flat buffers have gaps, which are not stored.
+		for _, chunk := range t.Chunks {
+			used[chunk.Path], bytes = true, bytes+int64(chunk.Box.Size.Elements()*t.DType.Size())
+		}
 		if rule := omissionRule(t.Name); rule != "" {
-			saved.omitted = append(saved.omitted, omission(rule, t.Name, t.Size()))
+			saved.omitted.add(rule, t.Name, bytes)
 		} else if err := checkWeight(saved.index, t.Info); err != nil {
 			return nil, err
 		} else {
 			weights = append(weights, t)
 		}
 	}
+	saved.omitted.addFiles(dir, ".", func(name string) bool { return used[name] })
 	return saved, saved.readWeights(dir, weights)
 }
 
@@ -163,6 +172,9 @@ func (s *savedDist) readCommon(dir layouts.Dir, objects []dcp.Object) (err error
 		return fmt.Errorf("%s: singleton_local_shards is set, and moeckpt does not read that naming; save without it", file)
 	}
 	s.args = argsOf(file, common)
+	if rest, _ := pickle.AsDict(common); rest != nil {
+		s.omitted.addState(pick(dir.Has(commonFile), commonFile, commonObject), rest)
+	}
 	s.iteration, _ = pickle.Get[int](common, "iteration")
 	if dir.Has(bridgeFile) {
 		if s.args, err = bridgeArgs(dir); err != nil {
@@ -182,7 +194,7 @@ func (s *savedDist) omitObjects(objects []dcp.Object) {
 		name, _, _ := strings.Cut(object.Name, "/")
 		if _, listed := at[name]; !listed {
 			at[name] = len(s.omitted)
-			s.omitted = append(s.omitted, omission(cmp.Or(omissionRule(name), ruleTraining), name, 0))
+			s.omitted.add(cmp.Or(omissionRule(name), ruleTraining), name, 0)
 		}
 		s.omitted[at[name]].Bytes += object.Length
 	}

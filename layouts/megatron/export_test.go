@@ -33,3 +33,14 @@ var Faulty = map[string]layouts.Layout{
 		return placed
 	}},
 }
+
+// UnknownKeys counts the args of a checkpoint, and lists those that have no class, on or not.
+func UnknownKeys(c *layouts.Checkpoint) (count int, unknown []string) {
+	values := nativeOf(c).args.values
+	for key := range values {
+		if !isKnown(key) {
+			unknown = append(unknown, key)
+		}
+	}
+	return len(values), unknown
+}

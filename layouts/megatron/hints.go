@@ -2,7 +2,6 @@ package megatron
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"math"
 	"slices"
@@ -21,36 +20,30 @@ const (
 	keyTemperature = "attn_temperature_tuning"
 )
 
-// note is what moeckpt.json keeps for us.
-type note struct {
-	// VocabAtMost is set if the true vocabulary was unknown. Rows past it are padding that we added.
-	VocabAtMost int `json:"vocab_at_most"`
-}
-
-func noteFor(spec *model.Spec) json.RawMessage {
-	if !spec.VocabPadded {
-		return nil
-	}
-	text, _ := json.Marshal(note{spec.Vocab}) // an int cannot fail
-	return text
-}
-
 // A reading is a model's architecture being pieced together from args, tensors and hints.
 type reading struct {
-	kind     kind
-	args     *args
-	spec     *model.Spec
-	unknown  []string
-	warnings []string
+	kind kind
+	args *args
+	spec *model.Spec
+	// fromConfig says that the checkpoint records no architecture, so the config speaks for it.
+	fromConfig bool
+	unknown    []string
+	warnings   []string
 }
 
 // readArchitecture takes all that it can from the checkpoint, and only the rest from the hints.
 func readArchitecture(k kind, a *args, stored stateDicts, vocabRows int, hints layouts.Hints) (*reading, error) {
 	r := &reading{kind: k, args: a}
 	var err error
-	if r.spec, err = r.recorded(stored, hints.Spec); err != nil {
+	hint := hints.Spec
+	r.fromConfig = !a.knows("moe_router_topk") && !a.knows("swiglu") && !a.fromMindSpeedConverter()
+	if r.fromConfig && hint != nil {
+		hint = r.toStoredDepth(hint, stored)
+	}
+	if r.spec, err = r.recorded(stored.find, hint); err != nil {
 		return nil, err
 	}
+	r.followTensors(stored)
 	if experts := (len(r.spec.Layers) + len(r.spec.MTP)) * summarise(r.spec).moe.Experts; experts < 1 || experts > maxExperts {
 		return nil, fmt.Errorf("%s: the layers have %d experts in all; want 1 to %d", a.file, experts, maxExperts)
 	}
@@ -65,19 +58,19 @@ func readArchitecture(k kind, a *args, stored stateDicts, vocabRows int, hints l
 	if err := r.spec.Normalise(); err != nil {
 		return nil, fmt.Errorf("%s: %w", a.file, err)
 	}
-	r.warnings = append(r.warnings, summarise(r.spec).differences(k)...)
+	r.warnings = slices.Concat(r.warnings, a.keyWarnings(), summarise(r.spec).differences(k), r.ignoredFlags())
 	return r, nil
 }
 
-func (r *reading) recorded(stored stateDicts, hint *model.Spec) (*model.Spec, error) {
+func (r *reading) recorded(stored shapeFinder, hint *model.Spec) (*model.Spec, error) {
 	a := r.args
-	if a.refuseInexpressible(); a.err != nil {
+	if a.refuseKeys(); a.err != nil {
 		return nil, a.err
 	}
 	if a.fromMindSpeedConverter() {
 		return a.converterSpec()
 	}
-	if !a.knows("moe_router_topk") && !a.knows("swiglu") {
+	if r.fromConfig {
 		// Megatron loads a checkpoint that has only a handful of args, or none.
 		if hint == nil {
 			return nil, fmt.Errorf("%s: the checkpoint does not record its architecture; give the model's Hugging Face config with --config", a.file)
@@ -136,9 +129,7 @@ func (r *reading) complete(hint *model.Spec) error {
 			return fmt.Errorf("%s: %s is %d, but %d in the config; give this model's own config with --config", r.args.file, size.key, size.have, size.want)
 		}
 	}
-	overrule(r, "the number of experts", have.moe.Experts, want.moe.Experts)
-	overrule(r, "num_experts_per_tok", have.moe.Router.TopK, want.moe.Router.TopK)
-	spec.NormEps = overrule(r, keyEps, spec.NormEps, hint.NormEps)
+	spec.NormEps = cmp.Or(spec.NormEps, hint.NormEps)
 	// The args hold the length of a training run, which says little of what the model can do.
 	if spec.MaxPositions > hint.MaxPositions {
 		r.warnf("the checkpoint was run with %s %d; keeping the config's %d", keyPositions, spec.MaxPositions, hint.MaxPositions)
@@ -156,15 +147,6 @@ func (r *reading) complete(hint *model.Spec) error {
 	return nil
 }
 
-// overrule returns the recorded value if there is one, with a warning if the hint disagrees.
-func overrule[T comparable](r *reading, what string, recorded, hinted T) T {
-	value := cmp.Or(recorded, hinted)
-	if value != hinted {
-		r.warnf("the checkpoint records %s as %+v, which wins over the config's %+v", what, recorded, hinted)
-	}
-	return value
-}
-
 // similarAttention returns that of the hint's layer i, or of another layer that also has or lacks RoPE.
 func similarAttention(hint *model.Spec, i int, a *model.Attention) *model.Attention {
 	layers := allLayers(hint)
@@ -180,6 +162,9 @@ func (r *reading) completeAttention(a, hint *model.Attention) {
 	a.Chunk, a.Temperature, a.ClipQKV = hint.Chunk, hint.Temperature, hint.ClipQKV
 	if !r.args.on("window_size") && !r.args.fromMindSpeedConverter() {
 		a.Window = hint.Window
+		if length, _ := r.args.values["seq_length"].(int); a.Window > 0 && length > a.Window {
+			r.warnf("the checkpoint was run with no attention window on %d tokens; keeping the config's sliding_window of %d", length, a.Window)
+		}
 	}
 	if a.Heads == 1 && a.QKNorm == model.QKNormPerHead && hint.QKNorm == model.QKNormAllHeads {
 		a.QKNorm = hint.QKNorm
@@ -195,39 +180,12 @@ func (r *reading) completeAttention(a, hint *model.Attention) {
 	if a.Rope.Theta == math.Trunc(hint.Rope.Theta) {
 		a.Rope.Theta = hint.Rope.Theta
 	}
-	a.Rope.Theta = overrule(r, keyTheta, a.Rope.Theta, hint.Rope.Theta)
+	a.Rope.Theta = cmp.Or(a.Rope.Theta, hint.Rope.Theta)
 	scaling, said := a.Rope.Scaling, throughFlags(hint.Rope.Scaling, r.kind, a.IsLatent())
 	switch {
 	case scaling == said || scaling.Kind == "yarn" && hint.Rope.Scaling.Kind == "yarn" && scaling == yarnFrom(hint.Rope.Scaling).scaling():
 		a.Rope.Scaling = hint.Rope.Scaling
-	case a.IsLatent() && r.args.text("rope_type", "") == "rope" && scaling.Kind == "":
-		r.warnf("the checkpoint records rope_type \"rope\", which wins over the config's %s", keyScaling)
-	default:
-		a.Rope.Scaling = overrule(r, keyScaling, scaling, hint.Rope.Scaling)
+	case !a.IsLatent() || r.args.text("rope_type", "") != "rope":
+		a.Rope.Scaling = cmp.Or(scaling, hint.Rope.Scaling)
 	}
-}
-
-// settleVocabulary decides how many of the stored rows are tokens.
-func (r *reading) settleVocabulary(rows int, hints layouts.Hints) {
-	spec := r.spec
-	if spec.Vocab = r.args.size("vocab_size", 0, maxSize); spec.Vocab > rows {
-		r.args.failf("vocab_size is %d, but the embedding has only %d rows", spec.Vocab, rows)
-	}
-	if spec.Vocab > 0 {
-		return
-	}
-	var noted note
-	if json.Unmarshal(hints.Note, &noted) != nil || noted.VocabAtMost < 1 || noted.VocabAtMost > rows {
-		noted.VocabAtMost = 0
-	}
-	if hint := hints.Spec; hint != nil && !hint.VocabPadded && hint.Vocab <= rows && hint.Vocab != noted.VocabAtMost {
-		spec.Vocab = hint.Vocab
-		step := r.args.size("make_vocab_size_divisible_by", defaultVocabMultiple, maxSize) * r.args.size("tensor_model_parallel_size", 1, maxSize)
-		if rows-spec.Vocab >= step && noted.VocabAtMost == 0 {
-			r.warnf("the embedding has %d rows, more than padding the config's vocab_size of %d explains; the rest are dropped", rows, spec.Vocab)
-		}
-		return
-	}
-	spec.Vocab, spec.VocabPadded = cmp.Or(noted.VocabAtMost, rows), true
-	r.warnf("the checkpoint does not record the true vocabulary size, so all %d rows are kept, padding included; a --config whose vocab_size fits removes it", spec.Vocab)
 }

@@ -74,6 +74,7 @@ func (l *layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints)
 	if err != nil {
 		return nil, err
 	}
+	nameFP8State(c.Omitted, nativeOf(c).args)
 	c.Assets, err = tokenizerFiles(iteration.Sub("tokenizer"))
 	return c, err
 }

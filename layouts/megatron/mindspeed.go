@@ -103,6 +103,8 @@ func configArgs(m *model.Model) map[string]any {
 			kept[key] = converted
 		}
 	}
+	// The family ignores these, but in args they would mean something.
+	(&args{values: kept}).switchedOn(refusedKeys, func(key, _, _ string) { delete(kept, key) })
 	return kept
 }
 

@@ -38,7 +38,7 @@ type site struct {
 // place says where everything sits.
 func place(s site) []shard.Placement {
 	p := &placer{site: s}
-	if s.embedding || s.mtp && len(s.spec.MTP) > 0 {
+	if s.embedding || s.mtp && len(s.spec.MTP) > 0 || s.mtp && p.found(embeddingName) {
 		p.add(embeddingName, p.vocabulary(model.Embedding))
 	}
 	if s.layerAxis {
@@ -55,7 +55,7 @@ func place(s site) []shard.Placement {
 	}
 	p.prefix, p.at = "", model.Param{}
 	if s.finalNorm {
-		p.replicate(pick(s.kind == kindMindSpeed && len(s.spec.MTP) > 0, "final_layernorm.weight", finalNormName), model.FinalNorm)
+		p.replicate(pick(s.kind == kindMindSpeed && (len(s.spec.MTP) > 0 && !p.found(finalNormName) || p.found("final_layernorm.weight")), "final_layernorm.weight", finalNormName), model.FinalNorm)
 	}
 	if s.head {
 		p.outputLayer()

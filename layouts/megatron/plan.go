@@ -45,8 +45,12 @@ func newPlan(k kind, m *model.Model, target layouts.Target) (*plan, error) {
 	}
 
 	kept := &native{dialect: defaultDialect(k)}
+	var recorded map[string]any
+	if source != nil {
+		recorded = source.args.plain()
+	}
 	if source != nil && (source.dialect.kind == kindMindSpeed) == (k == kindMindSpeed) {
-		p.inherited = source.args.plain()
+		p.inherited = recorded
 		if target.Reshard && source.dialect.kind == k {
 			kept = source
 		}
@@ -69,7 +73,16 @@ func newPlan(k kind, m *model.Model, target layouts.Target) (*plan, error) {
 		return nil, err
 	}
 	p.warnings = slices.Concat(p.arch.differences(k), p.caveats(), p.fill.Warnings)
+	if from := target.Source; from != nil && from.Iteration > 0 {
+		p.warnings = append(p.warnings, fmt.Sprintf("the source is at iteration %d, but the output holds weights only: "+
+			"a run from it starts over, at iteration 0 and the first sample, with a new optimizer and learning-rate schedule", from.Iteration))
+	}
 	p.describe(target.Dialect.Impl != "" || target.Dialect.Experts != "")
+	p.describeTraining(recorded)
+	p.resetCounters()
+	if err := p.readBack(); err != nil {
+		return nil, fmt.Errorf("%s cannot hold this model: %w", k, err)
+	}
 	return p, nil
 }
 
@@ -112,6 +125,9 @@ func (p *plan) caveats() []string {
 			"that the model lacks; use a release that does not, such as 0.13"},
 		caveat{p.vocabRows%p.grid.tp != 0, fmt.Sprintf("--tp %d does not divide %d tokens, so the last rank is short, as MindSpeed's converter leaves it; "+
 			"to train, pad them with --vocab-multiple 1", p.grid.tp, p.vocabRows)},
+		llama3Gap(a.Rope.Scaling, d.kind),
+		caveat{p.arch.VocabPadded && p.vocabRows > p.arch.Vocab && len(p.fill.Values) == 0,
+			"the source's padding rows cannot be told from its tokens, so the new ones are zeros, which raises the loss; with --config they repeat the source's"},
 		caveat{len(p.model.Unknown) > 0, fmt.Sprintf("the source does not record %s, so %s leaves that out; --config supplies it",
 			strings.Join(p.model.Unknown, ", "), flagsFile)},
 	)

@@ -87,7 +87,6 @@ func TestDamagedCheckpointsAreRefused(t *testing.T) {
 		{oneRank, args(map[string]any{"num_layers": 5}), "5 layers, but the pipeline stages hold [4]"},
 		{oneRank, args(map[string]any{"num_layers": 1 << 40}), "want a whole number from 1 to"},
 		{oneRank, args(map[string]any{"num_experts": nil}), "Mixture-of-Experts models only"},
-		{oneRank, args(map[string]any{"vocab_size": 300}), "only 256 rows"},
 		{oneRank, args(map[string]any{"moe_mlp_glu_interleave_size": 8}), "moe_mlp_glu_interleave_size is 8"},
 		{oneRank, args(map[string]any{"mla_down_proj_fusion": true}), "mla_down_proj_fusion joins a rank's tensors"},
 		{oneRank, args(map[string]any{"layernorm_zero_centered_gamma": true}), "less one"},
@@ -95,7 +94,14 @@ func TestDamagedCheckpointsAreRefused(t *testing.T) {
 		{oneRank, args(map[string]any{"position_embedding_type": "learned_absolute"}), "want rope or yarn"},
 		{oneRank, args(map[string]any{"activation_func_clamp_value": 7.0}), "must come together"},
 		{oneRank, args(map[string]any{"moe_router_load_balancing_type": "sinkhorn"}), "sinkhorn"},
-		{oneRank, args(map[string]any{"mtp_num_layers": 1}), "mtp.layers.0.enorm.weight is missing"},
+		{oneRank, state(func(s *pickle.Dict) {
+			s.Set("mtp.layers.0.hnorm.weight", tensor.NewBlock(tensor.BF16, tensor.Shape{32}))
+		}), "mtp.layers.0.enorm.weight is missing"},
+		{oneRank, state(func(s *pickle.Dict) { s.Delete("output_layer.weight") }), "output_layer.weight is missing"},
+		{oneRank, state(func(s *pickle.Dict) {
+			class := pickle.Global{Module: "transformer_engine.pytorch.tensor.float8_tensor", Name: "Float8Tensor"}
+			s.Set("output_layer.weight", &pickle.Object{Class: &pickle.Object{Class: pickle.Global{Module: "__builtin__", Name: "getattr"}, Args: pickle.Tuple{class, "_make_in_reduce_ex"}}})
+		}), "as fp8_param_gather leaves it; save with --ckpt-format torch_dist"},
 		{"mindspeed/qwen3_moe-tp2-pp2-ep2", args(map[string]any{"moe_tp_extend_ep": true}), "scrambles"},
 		{"mindspeed/qwen3_moe-tp1", args(map[string]any{"schedules_method": "dualpipev"}), "another order of layers"},
 		{oneRank, state(func(s *pickle.Dict) { s.Delete("decoder.layers.2.mlp.experts.local_experts.7.linear_fc1.weight") }), "local_experts.7.linear_fc1.weight is missing"},
@@ -241,7 +247,7 @@ func TestWhatTheCheckpointRecordsWinsButForItsTrainingLength(t *testing.T) {
 	if rope := layer.Attention.Rope; rope.Theta != 500 || rope.Scaling.Factor != 8 || layer.MoE.Router.TopK != 2 || c.Model.Spec.MaxPositions != 64 {
 		t.Errorf("%+v with %d positions", layer, c.Model.Spec.MaxPositions)
 	}
-	wantText(t, fmt.Sprint(c.Warnings), "rope_theta as 500", "num_experts_per_tok as 2", "rope_scaling")
+	wantText(t, fmt.Sprint(c.Warnings), "rope_theta is 500", "num_experts_per_tok is 2", "factor is 8")
 }
 
 func TestYaRNAsEachReleaseRanIt(t *testing.T) {

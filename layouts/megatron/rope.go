@@ -97,6 +97,9 @@ func (a *args) rope(dim int) model.Rope {
 
 func (a *args) yarn(keys yarnKeys) yarn {
 	d := defaultYarn
+	if keys == mindSpeedYarn { // their names in older releases
+		d.betaFast, d.betaSlow = a.number("rope_scaling_beta_fast", d.betaFast), a.number("rope_scaling_beta_slow", d.betaSlow)
+	}
 	return yarn{
 		factor:   cmp.Or(a.number(keys.factor, 0), d.factor),
 		betaFast: a.number(keys.betaFast, d.betaFast), betaSlow: a.number(keys.betaSlow, d.betaSlow),
@@ -194,4 +197,23 @@ func describeYarn(s *settings, y yarn, keys yarnKeys) {
 	if keys == groupedYarn && !y.truncate {
 		s.flag("--no-yarn-correction-range-round-to-int", true)
 	}
+}
+
+// llama3Gap says that pretrain_gpt.py parses and saves the factor, but never hands it to the model.
+func llama3Gap(s model.RopeScaling, k kind) caveat {
+	return caveat{k != kindMindSpeed && s.Kind == "llama3" && s.Factor != defaultLlama3.Factor,
+		fmt.Sprintf("pretrain_gpt.py ignores --rope-scaling-factor %v and gives Llama 3 RoPE a factor of 8, unless it is set in code", s.Factor)}
+}
+
+// ignoredFlags warns of recorded settings that the run may not have used. Megatron-Bridge uses them all.
+func (r *reading) ignoredFlags() []string {
+	a, scaling := r.args, summarise(r.spec).attention.Rope.Scaling
+	if a.bridge || r.fromConfig {
+		return nil
+	}
+	llama3 := llama3Gap(scaling, r.kind)
+	llama3.text += "; if this run did not set it, the factor in the config should be 8"
+	before019 := a.knows("train_iters") && !a.knows("mtp_detach_heads")
+	return applying(llama3, caveat{before019 && a.on("rotary_seq_len_interpolation_factor") && scaling.Kind == "linear",
+		"before release 0.19 pretrain_gpt.py ignores --rotary-seq-len-interpolation-factor; unless this run set it in code, the config should have no rope_scaling"})
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/tensor"
 )
 
 const (
@@ -14,49 +15,12 @@ const (
 	latentNormEps = 1e-6
 )
 
-// inexpressible lists the settings that change the layout or the function in a way that no Spec can say.
-var inexpressible = []struct {
-	what string
-	keys []string
-}{
-	{"gate and up rows that alternate in blocks", []string{"moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"}},
-	{"norm weights stored less one", []string{"layernorm_zero_centered_gamma", "apply_layernorm_1p", "add_rmsnorm_offset"}},
-	{"another kind of residual connection", []string{"apply_residual_connection_post_layernorm", "enable_mhc_connections", "post_norm"}},
-	{"another kind of attention", []string{
-		"attention_output_gate", "experimental_attention_variant", "linear_attention_freq", "softmax_scale",
-		"query_pre_attn_scalar", "enable_dsa_indexer", "mrope_section",
-	}},
-	{"layers of other kinds", []string{
-		"is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern", "heterogeneous_layers_config_path",
-		"heterogeneous_layers_config_encoded_json", "n_hash_layers", "mtp_use_repeated_layer",
-	}},
-	{"another activation function", []string{"squared_relu", "geglu"}},
-	{"groups of experts that follow the grid", []string{"moe_router_topk_limited_devices"}},
-	{"experts that work in a latent space", []string{"moe_latent_size"}},
-	{"scaled embeddings or logits", []string{"use_mup", "scale_emb", "scale_depth", "dim_model_base", "output_multiplier_scale", "output_logit_softcapping"}},
-	{"another order of layers in the pipeline", []string{"noop_layers", "schedules_method", "encoder_pipeline_model_parallel_size"}},
-	{"another way of splitting weights", []string{"moe_extended_tp", "mla_mm_split", "tp_2d"}},
-}
-
-func (a *args) refuseInexpressible() {
-	for _, group := range inexpressible {
-		for _, key := range group.keys {
-			if a.on(key) {
-				a.failf("%s is %s, which means %s; moeckpt cannot convert such a checkpoint", key, show(a.values[key]), group.what)
-			}
-		}
-	}
-	if a.text("normalization", "RMSNorm") != "RMSNorm" {
-		a.reject("normalization", "RMSNorm")
-	}
-	if a.number("embedding_multiplier_scale", 1) != 1 {
-		a.reject("embedding_multiplier_scale", "1")
-	}
-}
+// A shapeFinder returns the shape of a tensor whose name ends in suffix, or nil.
+type shapeFinder func(suffix string) tensor.Shape
 
 // spec returns the architecture that Megatron builds from the args, less its vocabulary. The stored
 // tensors tell what a custom layer spec would have changed.
-func (a *args) spec(stored stateDicts) *model.Spec {
+func (a *args) spec(stored shapeFinder) *model.Spec {
 	spec := &model.Spec{
 		Hidden:       a.need("hidden_size", maxSize),
 		Tied:         !a.on("untie_embeddings_and_output_weights"),
@@ -66,7 +30,7 @@ func (a *args) spec(stored stateDicts) *model.Spec {
 	}
 	count := len(spec.Layers)
 	attention, moe := a.attention(spec.Hidden, stored), a.moe()
-	double := stored.find(".self_attention_1.linear_proj.weight") != nil
+	double := stored(".self_attention_1.linear_proj.weight") != nil
 	sparse := a.pattern("moe_layer_freq", count, true, func(layer, period int) bool { return layer%period == 0 })
 	noRope := a.pattern("no_rope_freq", count, false, func(layer, period int) bool { return (layer+1)%period == 0 })
 	windowed := a.pattern("window_attn_skip_freq", count, true, func(layer, period int) bool { return (layer+1)%period != 0 })
@@ -103,7 +67,7 @@ func (a *args) addMTP(spec *model.Spec) {
 	}
 }
 
-func (a *args) attention(hidden int, stored stateDicts) model.Attention {
+func (a *args) attention(hidden int, stored shapeFinder) model.Attention {
 	heads := a.need("num_attention_heads", maxHeads)
 	at := model.Attention{Heads: heads, KVHeads: heads, Window: a.window()}
 	switch a.text("softmax_type", "vanilla") {
@@ -137,7 +101,7 @@ func (a *args) attention(hidden int, stored stateDicts) model.Attention {
 	at.QKVBias = at.OutBias || a.on("add_qkv_bias")
 	if a.on("qk_layernorm") {
 		at.QKNorm = model.QKNormPerHead
-		if shape := stored.find(".q_layernorm.weight"); heads > 1 && len(shape) > 0 && shape[len(shape)-1] == heads*at.HeadDim {
+		if shape := stored(".q_layernorm.weight"); heads > 1 && len(shape) > 0 && shape[len(shape)-1] == heads*at.HeadDim {
 			at.QKNorm = model.QKNormAllHeads
 		}
 	}
@@ -211,7 +175,7 @@ func (a *args) router(experts int) model.Router {
 		a.reject("moe_router_score_function", "softmax or sigmoid")
 	}
 	// Some kinds of load balancing change the routing. A list of kinds can hold only losses.
-	balancing, _ := a.values["moe_router_load_balancing_type"].(string)
+	balancing, _ := a.values[balancingKey].(string)
 	if balancing == softmaxTopK {
 		r.Sigmoid, r.Renormalise = false, a.on("norm_topk_prob")
 		return r

@@ -15,16 +15,6 @@ import (
 // checkpointVersion has been 3.0 since 2021. Older versions order the rows of QKV differently.
 const checkpointVersion = 3.0
 
-// The rules by which what is stored is left out of the model.
-const (
-	ruleOptimizer  = "optimizer state"
-	ruleRNG        = "RNG state"
-	ruleTraining   = "other training state"
-	ruleExtraState = "FP8 scaling state (_extra_state)"
-	ruleBuffer     = "buffer that is computed again"
-	rulePadding    = "vocabulary padding"
-)
-
 const (
 	embeddingName = "embedding.word_embeddings.weight"
 	finalNormName = "decoder.final_layernorm.weight"
@@ -39,17 +29,22 @@ type stateDicts []stateDict
 // find returns the shape of a tensor whose name ends in suffix, or nil.
 func (all stateDicts) find(suffix string) tensor.Shape {
 	for _, state := range all {
-		first := ""
-		for name := range state {
-			if strings.HasSuffix(name, suffix) && (first == "" || name < first) {
-				first = name
-			}
-		}
-		if first != "" {
-			return state[first].Shape()
+		if stored := findBySuffix(state, suffix); stored != nil {
+			return stored.Shape()
 		}
 	}
 	return nil
+}
+
+// findBySuffix returns the value of the first name that ends in suffix.
+func findBySuffix[T any](named map[string]T, suffix string) T {
+	first := ""
+	for name := range named {
+		if strings.HasSuffix(name, suffix) && (first == "" || name < first) {
+			first = name
+		}
+	}
+	return named[first]
 }
 
 func (s stateDict) hasPrefix(prefix string) bool {
@@ -70,61 +65,11 @@ func (s stateDict) embeddingRows(where string) (int, error) {
 	return embedding.Shape()[0], nil
 }
 
-// omissionRule says why what is stored under a name is no weight, or returns "" if it may be one.
-func omissionRule(name string) string {
-	first, _, _ := strings.Cut(name, ".")
-	switch {
-	case first == "optimizer" || strings.HasPrefix(first, "chained_") || strings.HasPrefix(first, "distrib_optim"):
-		return ruleOptimizer
-	case strings.HasPrefix(name, "rng_state"):
-		return ruleRNG
-	case strings.HasPrefix(name, "rerun_state_machine"):
-		return ruleTraining
-	case strings.Contains(name, "_extra_state"):
-		return ruleExtraState
-	case strings.HasSuffix(name, ".inv_freq") || strings.HasSuffix(name, ".local_tokens_per_expert"):
-		return ruleBuffer
-	}
-	return ""
-}
-
-func omission(rule, name string, bytes int64) layouts.Omission {
-	return layouts.Omission{Rule: rule, Name: name, Bytes: bytes, Optimizer: rule == ruleOptimizer}
-}
-
 func checkWeight(where string, info tensor.Info) error {
 	if !info.DType.IsFloat() || info.DType.Size() < 2 {
 		return fmt.Errorf("%s: %s is %v; want BF16, F16 or F32 weights", where, info.Name, info.DType)
 	}
 	return nil
-}
-
-// tensorBytes adds up the tensors inside a value, but for those in containers already seen.
-func tensorBytes(value any, seen map[any]bool) (total int64) {
-	for queue := []any{value}; len(queue) > 0; queue = queue[1:] {
-		identity, inside := queue[0], []any(nil)
-		switch v := queue[0].(type) {
-		case tensor.View:
-			total += v.Size()
-		case pickle.Tuple:
-			if len(v) > 0 {
-				identity, inside = &v[0], v
-			}
-		case *pickle.List:
-			inside = v.Items
-		case *pickle.Dict, *pickle.Object:
-			if dict, _ := pickle.AsDict(v); dict != nil && !seen[dict] {
-				identity = dict
-				for _, entry := range dict.Entries {
-					inside = append(inside, entry.Value)
-				}
-			}
-		}
-		if len(inside) > 0 && !seen[identity] {
-			seen[identity], queue = true, append(queue, inside...)
-		}
-	}
-	return total
 }
 
 // argsOf returns the args of a top-level dictionary.
@@ -155,8 +100,9 @@ func (r *reading) checkpoint(binder *shard.Binder, d dialect, g grid, vocabRows 
 	}
 	c := &layouts.Checkpoint{
 		Layout: string(r.kind), Grid: g.public(), Dialect: d.public(), Warnings: r.warnings,
-		Model:  &model.Model{Spec: r.spec, Values: values, Padding: padding.Take(values), Unknown: r.unknown},
-		Native: &native{dialect: d, grid: g, args: r.args},
+		Model:      &model.Model{Spec: r.spec, Values: values, Padding: padding.Take(values), Unknown: r.unknown},
+		ConfigKeys: r.args.configKeys(),
+		Native:     &native{dialect: d, grid: g, args: r.args},
 	}
 	for _, end := range []struct {
 		role model.Role
@@ -164,7 +110,7 @@ func (r *reading) checkpoint(binder *shard.Binder, d dialect, g grid, vocabRows 
 	}{{model.Embedding, embeddingName}, {model.Head, headName}} {
 		if value := values[model.Param{Role: end.role}.String()]; value != nil && vocabRows > r.spec.Vocab {
 			padding := tensor.Info{DType: value.DType(), Shape: tensor.Shape{vocabRows - r.spec.Vocab, r.spec.Hidden}}
-			c.Omitted = append(c.Omitted, omission(rulePadding, end.name, padding.Size()))
+			c.Omitted = append(c.Omitted, layouts.Omission{Rule: rulePadding, Name: end.name, Bytes: padding.Size()})
 		}
 	}
 	return c, nil

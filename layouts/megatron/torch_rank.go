@@ -1,7 +1,6 @@
 package megatron
 
 import (
-	"cmp"
 	"fmt"
 	"path"
 	"slices"
@@ -24,7 +23,7 @@ type savedRank struct {
 	iteration int
 	chunks    stateDicts // one for each virtual stage
 	tensors   []tensor.View
-	omitted   []layouts.Omission
+	omitted   omissions
 }
 
 func (r *savedRank) read(dir layouts.Dir) error {
@@ -52,8 +51,10 @@ func (r *savedRank) read(dir layouts.Dir) error {
 	if len(r.chunks) == 0 {
 		return fmt.Errorf("%s: it has neither \"model\" nor \"model0\", so it holds no weights", file)
 	}
-	r.omitState(rest)
-	return r.omitFiles(dir)
+	name := path.Join(r.directory, rankFile)
+	r.omitted.addState(name, rest)
+	r.omitted.addFiles(dir, r.directory, func(other string) bool { return other == name })
+	return nil
 }
 
 // stateKeys returns "model", or else the keys of the virtual stages.
@@ -78,9 +79,12 @@ func (r *savedRank) addChunk(dict *pickle.Dict) error {
 		view, isTensor := entry.Value.(tensor.View)
 		switch rule := omissionRule(name); {
 		case rule != "" && isTensor && view.Size() > 0:
-			r.omit(rule, name, view.Size())
+			r.omitted.add(rule, r.directory+"/"+name, view.Size())
 		case rule != "" || entry.Value == nil:
 		case isTensor && view.Shape.Elements() == 0: // TE's stand-in for a bias that is switched off
+		case !isTensor && isTETensor(entry.Value):
+			return fmt.Errorf("%s: %q is a quantised tensor of Transformer Engine, as fp8_param_gather leaves it; "+
+				"save with --ckpt-format torch_dist, which holds plain weights", r.file, name)
 		case !isTensor:
 			return fmt.Errorf("%s: %q is not a tensor; moeckpt reads the checkpoints of Megatron Core's GPTModel", r.file, name)
 		case state[name] != nil:
@@ -97,29 +101,14 @@ func (r *savedRank) addChunk(dict *pickle.Dict) error {
 	return nil
 }
 
-func (r *savedRank) omit(rule, name string, bytes int64) {
-	r.omitted = append(r.omitted, omission(rule, r.directory+"/"+name, bytes))
-}
-
-// omitState accounts for what the file holds beside the weights.
-func (r *savedRank) omitState(rest *pickle.Dict) {
-	seen := map[any]bool{}
-	for _, entry := range rest.Entries {
-		key, _ := entry.Key.(string)
-		if rule, bytes := omissionRule(key), tensorBytes(entry.Value, seen); entry.Value != nil && (rule != "" || bytes > 0) {
-			r.omit(cmp.Or(rule, ruleTraining), rankFile+": "+key, bytes)
+// isTETensor reports whether Transformer Engine would make the value, directly or for torch.
+func isTETensor(value any) bool {
+	object, _ := value.(*pickle.Object)
+	return object != nil && slices.ContainsFunc(append(pickle.Tuple{object.Class}, object.Args...), func(maker any) bool {
+		if call, ok := maker.(*pickle.Object); ok && len(call.Args) > 0 { // getattr(class, name), for a class method
+			maker = call.Args[0]
 		}
-	}
-}
-
-// omitFiles accounts for the rank's other files, such as the distributed optimizer's.
-func (r *savedRank) omitFiles(dir layouts.Dir) error {
-	entries, err := dir.List(r.directory)
-	for _, entry := range entries {
-		if info, err := dir.Stat(path.Join(r.directory, entry.Name())); err == nil && entry.Name() != rankFile && info.Mode().IsRegular() {
-			rule := pick(strings.Contains(entry.Name(), "optim"), ruleOptimizer, ruleTraining)
-			r.omit(rule, entry.Name(), info.Size())
-		}
-	}
-	return err
+		global, _ := maker.(pickle.Global)
+		return strings.HasPrefix(global.Module, "transformer_engine")
+	})
 }

@@ -26,7 +26,7 @@ func (l *layout) openTorch(ctx context.Context, dir layouts.Dir, hints layouts.H
 	}
 	a := argsOf(file, root)
 	g := a.grid()
-	a.refuseInexpressible()
+	a.refuseKeys()
 	for _, key := range []string{"moe_single_grouped_weight", "moe_single_grouped_bias", "mla_down_proj_fusion"} {
 		if a.on(key) {
 			a.failf("%s joins a rank's tensors in a form that moeckpt does not read; save it as torch_dist", key)
@@ -43,7 +43,11 @@ func (l *layout) openTorch(ctx context.Context, dir layouts.Dir, hints layouts.H
 		return nil, err
 	}
 	stages := slices.Collect(slices.Chunk(saved, len(saved)/g.pp))
-	return l.bindTorch(a, g, stages, hints)
+	c, err := l.bindTorch(a, g, stages, hints)
+	if err == nil {
+		(*omissions)(&c.Omitted).addFiles(dir, ".", rankDirName.MatchString)
+	}
+	return c, err
 }
 
 func readTorchFile(dir layouts.Dir, name string) (file string, root any, err error) {
@@ -128,10 +132,12 @@ func readRanks(ctx context.Context, dir layouts.Dir, saved []*savedRank) error {
 }
 
 // countLayers returns how many layers a state dict numbers. They restart at 0 in each.
-func (s stateDict) countLayers() int {
+func (s stateDict) countLayers() int { return s.countNumbered("decoder.layers.") }
+
+func (s stateDict) countNumbered(prefix string) int {
 	numbers := map[string]bool{}
 	for name := range s {
-		if rest, ok := strings.CutPrefix(name, "decoder.layers."); ok {
+		if rest, ok := strings.CutPrefix(name, prefix); ok {
 			number, _, _ := strings.Cut(rest, ".")
 			numbers[number] = true
 		}
@@ -140,16 +146,13 @@ func (s stateDict) countLayers() int {
 }
 
 // storedVocabulary returns the embedding's rows on all tensor ranks.
-func storedVocabulary(a *args, firstStage []*savedRank, tp int) (rows int, err error) {
+func storedVocabulary(firstStage []*savedRank, tp int) (rows int, err error) {
 	for _, r := range firstStage[:tp] {
 		own, err := r.chunks[0].embeddingRows(r.file)
 		if err != nil {
 			return 0, err
 		}
 		rows += own
-	}
-	if padded := a.size("padded_vocab_size", rows, maxSize); padded != rows {
-		return 0, fmt.Errorf("%s: padded_vocab_size is %d, but the ranks hold %d rows of %s", a.file, padded, rows, embeddingName)
 	}
 	return rows, nil
 }
@@ -165,7 +168,7 @@ func (l *layout) bindTorch(a *args, g grid, stages [][]*savedRank, hints layouts
 			g.chunkLayers = append(g.chunkLayers, stage[0].chunks[v].countLayers())
 		}
 	}
-	rows, err := storedVocabulary(a, stages[0], g.tp)
+	rows, err := storedVocabulary(stages[0], g.tp)
 	if err != nil {
 		return nil, err
 	}
