@@ -52,6 +52,9 @@ type Manifest struct {
 	Assets  string `json:"assets,omitempty"`
 	// PaddedVocab is the vocab_size of a Hugging Face output if that counts padding rows too.
 	PaddedVocab int `json:"padded_vocab,omitempty"`
+	// AbsentCopies names the MTP layers' copies of the embedding and the head that the Hugging Face
+	// source did not store, so that an export leaves them out too.
+	AbsentCopies []string `json:"absent_copies,omitempty"`
 	// Marker is the file by which the framework recognises the checkpoint.
 	Marker string `json:"marker,omitempty"`
 	Files  []File `json:"files"`
