@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -11,6 +12,8 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/safetensors"
+	"github.com/moeckpt/moeckpt/internal/errkind"
+	"github.com/moeckpt/moeckpt/internal/files"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/shard/run"
@@ -23,14 +26,17 @@ func locate(path string) (string, error) {
 		return "", err
 	}
 	if run.Unfinished(path) {
-		return "", fmt.Errorf("%s is an unfinished output of moeckpt; repeat its conversion with --resume", path)
+		return "", errkind.Errorf(ErrUnfinished, "%s is an unfinished output of moeckpt; repeat its conversion with --resume", path)
+	}
+	if _, err := os.Stat(path); err == nil {
+		path = files.Clean(path)
 	}
 	path, err := hf.Resolve(path)
 	if err != nil {
 		return "", err
 	}
 	if _, err = os.Stat(path); errors.Is(err, fs.ErrNotExist) {
-		err = fmt.Errorf("%s does not exist", path)
+		err = errkind.Errorf(fs.ErrNotExist, "%s does not exist", path)
 	}
 	return path, err
 }
@@ -45,23 +51,38 @@ func checkLocal(path string) error {
 	return nil
 }
 
-// checkApart refuses a destination whose writing or replacing would change the source.
+// checkApart refuses a destination whose writing or replacing would change the source. Directories
+// are compared by identity, since links and mounts give one many names.
 func checkApart(source *Checkpoint, dst string) error {
-	if contains(realPath(source.Path), realPath(dst)) {
-		return fmt.Errorf("%s is, or lies inside, the source %s, which is never changed; choose another destination", dst, source.Path)
+	for dir := range ancestors(realPath(dst)) {
+		if files.Same(dir, source.Path) {
+			return fmt.Errorf("%s is, or lies inside, the source %s, which is never changed; choose another destination", dst, source.Path)
+		}
 	}
-	for _, dir := range run.Territory(dst) {
-		resolved := realPath(dir)
-		if _, err := os.Stat(resolved); err != nil {
+	for _, territory := range run.Territory(dst) {
+		if !isDir(territory) {
 			continue
 		}
+		seen := map[string]bool{}
 		for _, file := range source.files() {
-			if contains(resolved, realPath(file.Name())) {
-				return fmt.Errorf("%s holds %s, which is part of the source; choose another destination", dir, file.Name())
+			for dir := range ancestors(filepath.Dir(realPath(file.Name()))) {
+				if !seen[dir] && files.Same(territory, dir) {
+					return fmt.Errorf("%s holds %s, which is part of the source; choose another destination", territory, file.Name())
+				}
+				seen[dir] = true
 			}
 		}
 	}
 	return nil
+}
+
+// ancestors yields a path and each directory above it.
+func ancestors(path string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		for yield(path) && path != filepath.Dir(path) {
+			path = filepath.Dir(path)
+		}
+	}
 }
 
 // checkDump lets --dump replace only an earlier recording: its name is like that of a file of weights.
@@ -83,23 +104,7 @@ func checkDump(path string) error {
 }
 
 // realPath resolves the links in as much of a path as exists.
-func realPath(path string) string {
-	if absolute, err := filepath.Abs(path); err == nil {
-		path = absolute
-	}
-	if resolved, err := filepath.EvalSymlinks(path); err == nil {
-		return resolved
-	}
-	if parent := filepath.Dir(path); parent != path {
-		return filepath.Join(realPath(parent), filepath.Base(path))
-	}
-	return path
-}
-
-func contains(dir, path string) bool {
-	relative, err := filepath.Rel(dir, path)
-	return err == nil && filepath.IsLocal(relative)
-}
+func realPath(path string) string { return files.Real(path) }
 
 func isDir(path string) bool {
 	info, err := os.Stat(path)

@@ -7,8 +7,12 @@ import (
 	"maps"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/files"
+	"github.com/moeckpt/moeckpt/internal/manifest"
+	"github.com/moeckpt/moeckpt/layouts/rules"
+	"github.com/moeckpt/moeckpt/shard/run"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -24,16 +28,54 @@ func (c *Checkpoint) files() []tensor.File {
 	return slices.SortedFunc(maps.Keys(seen), func(a, b tensor.File) int { return cmp.Compare(a.Name(), b.Name()) })
 }
 
-// sourceDigest changes when a source file does, but not with the path by which it is reached.
+// sourceDigest covers the names, sizes and modification times of the source's files, but not the
+// path by which they are reached. Stagings record it, so it must stay as it is.
 func sourceDigest(c *Checkpoint) string {
 	var lines []string
 	for _, file := range c.files() {
 		line := fmt.Sprint(filepath.Base(file.Name()), " ", file.Size())
 		if local, ok := file.(*files.File); ok {
-			line += fmt.Sprint(" ", local.ModTime().UnixNano())
+			line += fmt.Sprint(" ", local.Version().Modified)
 		}
 		lines = append(lines, line)
 	}
 	slices.Sort(lines)
 	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q", lines)))
+}
+
+// watchSource tells the run all that was read to make the plan, so that it notices a change.
+func (c *conversion) watchSource(o *run.Options) {
+	source := c.source
+	if ruleFile, ok := source.layout.(*rules.Layout); ok {
+		o.Settings += string(ruleFile.Text())
+	}
+	recorded := source.recordedFiles(source.Path)
+	if config, err := locate(c.options.Config); c.options.Config != "" && err == nil {
+		maps.Copy(recorded, source.recordedFiles(config))
+	}
+	for _, file := range source.dir.Opened() {
+		// A trainer that saves beside the iteration being read rewrites its pointer to the latest one.
+		if !strings.HasPrefix(filepath.Base(file.Name()), "latest") || slices.Contains(source.files(), file) {
+			o.Inputs = append(o.Inputs, run.Input{File: file, Recorded: recorded[file.(*files.File).Version()]})
+		}
+	}
+	o.Warn = c.options.Warn
+}
+
+// recordedFiles returns what moeckpt.json says of the files at a path, if moeckpt wrote them.
+func (c *Checkpoint) recordedFiles(path string) map[files.Version]*manifest.File {
+	dir, recorded := c.dir.At(path), map[files.Version]*manifest.File{}
+	if !isDir(path) {
+		dir = dir.Sub("..")
+	}
+	dir = rootOf(dir)
+	if m, _ := manifest.Read(dir.Path(".")); m != nil {
+		_, _ = dir.Open(manifest.Name) // It is an input too.
+		for i, file := range m.Files {
+			if version, err := files.VersionOf(dir.Path(file.Path)); err == nil {
+				recorded[version] = &m.Files[i]
+			}
+		}
+	}
+	return recorded
 }

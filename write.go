@@ -13,11 +13,24 @@ import (
 	"github.com/moeckpt/moeckpt/shard/run"
 )
 
+// The kinds of refusal that a program may want to handle, for errors.Is. A path that does not exist
+// is fs.ErrNotExist.
+var (
+	// ErrExists says that the destination holds something that may not be replaced. It is also fs.ErrExist.
+	ErrExists = run.ErrExists
+	// ErrUnfinished says that an unfinished output can be neither read nor, with these options, resumed.
+	ErrUnfinished = run.ErrUnfinished
+	// ErrBusy says that another process is writing the destination.
+	ErrBusy = run.ErrBusy
+	// ErrSourceChanged says that the source changed during the run, or since its output was begun.
+	ErrSourceChanged = run.ErrSourceChanged
+)
+
 // RunOptions say how an output is written. None of them changes its bytes.
 type RunOptions struct {
 	// DryRun plans, and writes nothing.
 	DryRun bool
-	// Overwrite replaces an earlier output, once the new one is whole, or an unfinished one.
+	// Overwrite replaces an unfinished output or, once the new one is whole, an unchanged earlier one.
 	Overwrite bool
 	// Resume goes on with an unfinished output.
 	Resume bool
@@ -34,7 +47,8 @@ type RunOptions struct {
 
 func (o RunOptions) resolve() (run.Options, error) {
 	resolved := run.Options{
-		Overwrite: o.Overwrite, Resume: o.Resume, Workers: o.Jobs, Memory: o.MaxMemory, NoSync: o.NoSync, Progress: o.Progress.of("writing"),
+		Overwrite: o.Overwrite, Resume: o.Resume, Workers: o.Jobs, Memory: o.MaxMemory, NoSync: o.NoSync,
+		Progress: o.Progress.of("writing"), Checking: o.Progress.of("checking"),
 	}
 	err := checkLimits(o.Jobs, o.MaxMemory)
 	if err == nil && o.Part != "" {
@@ -88,9 +102,15 @@ func (s *Summary) write(ctx context.Context, plan *shard.Plan, o run.Options, dr
 		}
 	}
 	if s.DryRun = dryRun; dryRun {
-		return run.CheckDestination(s.Destination.Path, o)
+		return run.DryRun(ctx, s.Destination.Path, o)
 	}
 
+	warn := o.Warn
+	o.Warn = func(warning string) {
+		if s.Warnings = append(s.Warnings, warning); warn != nil {
+			warn(warning)
+		}
+	}
 	start := time.Now()
 	if verifyOutput := o.Verify; verifyOutput != nil {
 		o.Verify = func(dir string) error {

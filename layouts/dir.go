@@ -23,7 +23,7 @@ type Dir struct {
 
 // OpenDir returns a Dir to be closed when its files have been read. However many of them are open,
 // it holds only a few descriptors.
-func OpenDir(path string) Dir { return Dir{filepath.Clean(path), files.NewPool(os.O_RDONLY)} }
+func OpenDir(path string) Dir { return Dir{files.Clean(path), files.NewPool(os.O_RDONLY)} }
 
 // Close closes the files of the Dir and of those derived from it.
 func (d Dir) Close() error { return d.pool.Close() }
@@ -32,10 +32,10 @@ func (d Dir) Close() error { return d.pool.Close() }
 func (d Dir) Path(name string) string { return filepath.Join(d.path, filepath.FromSlash(name)) }
 
 // Sub returns the Dir of a name that the program chose or listed, such as ".." or an iteration.
-func (d Dir) Sub(name string) Dir { return Dir{d.Path(name), d.pool} }
+func (d Dir) Sub(name string) Dir { return d.At(d.path + "/" + name) }
 
 // At returns the Dir of another path that the user named. It is closed with d.
-func (d Dir) At(path string) Dir { return Dir{filepath.Clean(path), d.pool} }
+func (d Dir) At(path string) Dir { return Dir{files.Clean(path), d.pool} }
 
 // Stat describes a name.
 func (d Dir) Stat(name string) (fs.FileInfo, error) {
@@ -69,6 +69,14 @@ func (d Dir) Open(name string) (tensor.File, error) {
 		return nil, err
 	}
 	return file, nil
+}
+
+// Opened returns the files that were opened through the Dir or those derived from it, sorted by path.
+func (d Dir) Opened() (opened []tensor.File) {
+	for _, file := range d.pool.Files() {
+		opened = append(opened, file)
+	}
+	return opened
 }
 
 // ReadFile returns the contents of a config or an index.

@@ -1,4 +1,5 @@
-// Package files lets a program treat thousands of files as open while it holds few descriptors.
+// Package files resolves paths as the system does, knows files by their identity, and lets a
+// program treat thousands of them as open while it holds few descriptors.
 package files
 
 import (
@@ -7,9 +8,12 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
+	"slices"
 	"sync"
-	"time"
+
+	"github.com/moeckpt/moeckpt/internal/errkind"
 )
 
 // A pool keeps at most maxIdle descriptors of files that nobody is using, and serves maxBusy users at
@@ -56,7 +60,7 @@ func (p *Pool) Open(path string) (*File, error) {
 	if file != nil {
 		return file, nil
 	}
-	info, err := os.Stat(path)
+	info, err := stat(path)
 	if err != nil {
 		return nil, err
 	}
@@ -69,6 +73,16 @@ func (p *Pool) Open(path string) (*File, error) {
 		p.files[path] = &File{pool: p, path: path, info: info}
 	}
 	return p.files[path], nil
+}
+
+// Files returns all the files that were opened, sorted by path.
+func (p *Pool) Files() (files []*File) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, path := range slices.Sorted(maps.Keys(p.files)) {
+		files = append(files, p.files[path])
+	}
+	return files
 }
 
 // Forget lets a path that is not in use stand for another file from now on.
@@ -108,8 +122,8 @@ func (f *File) Name() string { return f.path }
 // Size returns the file's size when it was first opened.
 func (f *File) Size() int64 { return f.info.Size() }
 
-// ModTime returns the time of the file's last change before it was first opened.
-func (f *File) ModTime() time.Time { return f.info.ModTime() }
+// Version returns the file's version when it was first opened.
+func (f *File) Version() Version { return versionOf(f.info) }
 
 // ReadAt implements io.ReaderAt.
 func (f *File) ReadAt(data []byte, offset int64) (n int, err error) {
@@ -118,7 +132,7 @@ func (f *File) ReadAt(data []byte, offset int64) (n int, err error) {
 		return err
 	})
 	if errors.Is(err, io.EOF) && offset+int64(len(data)) <= f.Size() {
-		return n, fmt.Errorf("%s shrank while it was being read", f.path)
+		return n, errkind.Errorf(ErrChanged, "%s shrank while it was being read", f.path)
 	}
 	if err == nil && f.Observe != nil {
 		f.Observe(offset, data)
@@ -155,7 +169,7 @@ func (f *File) acquire() (*os.File, error) {
 		}
 		if info, err := handle.Stat(); err != nil || !os.SameFile(info, f.info) {
 			handle.Close()
-			return nil, fmt.Errorf("%s was replaced while it was in use", f.path)
+			return nil, errkind.Errorf(ErrChanged, "%s was replaced while it was in use", f.path)
 		}
 		f.handle = handle
 	} else if f.idle != nil {

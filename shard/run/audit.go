@@ -1,73 +1,86 @@
 package run
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
 	"sort"
-	"sync"
 
 	"github.com/moeckpt/moeckpt/internal/files"
-	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-const auditWindow = 512 << 10
-
-// An audit checks the source's zip CRCs against the data as it passes. A storage that was read
-// exactly once needs no other read. Of one with padding, only the padding is read afterwards.
-// One that was read in any other way, or that seems wrong, is read again from end to end.
+// An audit checks the source against the CRCs that it records: those of its zip entries, and those
+// of whole files in a moeckpt.json. It sums the data as it passes, and afterwards reads only the rest.
 type audit struct {
-	storages []*audited // in the order in which the plan first uses them
-	byFile   map[*files.File][]*audited
+	// planned and storages are in the order in which the plan first uses them.
+	planned  []*files.File
+	storages []*auditedStorage
+	recorded []*auditedFile
+	byFile   map[*files.File]*auditedFile
 }
 
-type audited struct {
+type auditedFile struct {
+	*files.File
+	recorded        *manifest.File // or nil
+	planned, zipped bool
+	cuts            []int64
+	stretches       stretches // they tile the file, if it has any CRC
+}
+
+type auditedStorage struct {
 	tensor.Storage
-	view tensor.View // one that lies in it, to name it by
-	used []extent    // by the plan
-
-	mu              sync.Mutex
-	terms           uint32
-	seen            int64
-	touched, passed bool
+	name      string // of a tensor that lies in it
+	file      *auditedFile
+	inherited bool // an earlier process took data from it
 }
 
-type extent struct{ start, end int64 }
-
-func newAudit(sources []tensor.View) *audit {
-	a := &audit{byFile: map[*files.File][]*audited{}}
+func newAudit(sources []tensor.View, inputs []Input) *audit {
+	a := &audit{byFile: map[*files.File]*auditedFile{}}
+	for _, input := range inputs {
+		if file, ok := input.File.(*files.File); ok && input.Recorded != nil {
+			a.byFile[file] = &auditedFile{File: file, recorded: input.Recorded}
+			a.recorded = append(a.recorded, a.byFile[file])
+		}
+	}
 	type place struct {
 		file   *files.File
 		offset int64
 	}
-	known := map[place]*audited{}
+	known := map[place]bool{}
 	for _, view := range sources {
 		file, ok := view.File.(*files.File)
-		if !ok || view.Storage == nil || view.Size() == 0 {
+		if !ok || view.Size() == 0 {
 			continue
 		}
-		s := known[place{file, view.Storage.Offset}]
-		if s == nil {
-			s = &audited{Storage: *view.Storage, view: view}
-			known[place{file, s.Offset}] = s
-			a.storages, a.byFile[file] = append(a.storages, s), append(a.byFile[file], s)
+		if a.byFile[file] == nil {
+			a.byFile[file] = &auditedFile{File: file}
 		}
-		s.used = append(s.used, extent{view.Offset, view.Offset + int64(view.Shape.Span(view.Strides)*view.DType.Size())})
+		f := a.byFile[file]
+		if !f.planned {
+			f.planned, a.planned = true, append(a.planned, file)
+		}
+		if s := view.Storage; s != nil && !known[place{file, s.Offset}] {
+			known[place{file, s.Offset}], f.zipped = true, true
+			f.cuts, a.storages = append(f.cuts, s.Offset, s.Offset+s.Size), append(a.storages, &auditedStorage{Storage: *s, name: view.Name, file: f})
+		} else if s == nil && f.recorded != nil {
+			f.cuts = append(f.cuts, view.Offset) // Parts share out tensors, and pass on only whole stretches.
+		}
+	}
+	for _, f := range a.byFile {
+		if f.zipped || f.recorded != nil {
+			f.stretches, f.cuts = cutFile(f.Size(), f.cuts), nil
+		}
 	}
 	return a
 }
 
 // watch observes all reads of the source until stop is called.
 func (a *audit) watch() (stop func()) {
-	for file, storages := range a.byFile {
-		slices.SortFunc(storages, func(a, b *audited) int { return cmp.Compare(a.Offset, b.Offset) })
-		file.Observe = func(offset int64, data []byte) {
-			i := sort.Search(len(storages), func(i int) bool { return storages[i].Offset > offset }) - 1
-			if i >= 0 && offset+int64(len(data)) <= storages[i].Offset+storages[i].Size {
-				storages[i].add(offset, data)
-			}
+	for file, f := range a.byFile {
+		if f.stretches != nil {
+			file.Observe = f.stretches.add
 		}
 	}
 	return func() {
@@ -77,92 +90,105 @@ func (a *audit) watch() (stop func()) {
 	}
 }
 
-func (s *audited) add(offset int64, data []byte) {
-	t := term(data, s.Offset+s.Size-offset-int64(len(data)))
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.terms, s.seen, s.touched = s.terms^t, s.seen+int64(len(data)), true
-	s.passed = s.passed || s.seen == s.Size && checksum(s.terms, s.Size) == s.CRC32
+func (s *auditedStorage) stretches() stretches {
+	all := s.file.stretches
+	from := func(offset int64) int {
+		return sort.Search(len(all), func(i int) bool { return all[i].start >= offset })
+	}
+	return all[from(s.Offset):from(s.Offset+s.Size)]
 }
 
 // pending lists the storages from which data was taken and that have not passed yet.
-func (a *audit) pending() []int {
-	var pending []int
+func (a *audit) pending() (pending []int) {
 	for i, s := range a.storages {
-		s.mu.Lock()
-		if s.touched && !s.passed {
+		crc, summed := s.stretches().checksum()
+		if (summed > 0 || s.inherited) && (summed < s.Size || crc != s.CRC32) {
 			pending = append(pending, i)
 		}
-		s.mu.Unlock()
 	}
 	return pending
 }
 
-// inherit takes over what an earlier run left pending.
-func (a *audit) inherit(pending []int) {
-	for _, i := range pending {
+// sums returns what a journal keeps of the recorded files: see journal.Sums.
+func (a *audit) sums() (sums []uint32) {
+	var number uint32
+	for _, f := range a.recorded {
+		for i := range f.stretches {
+			if terms, summed := f.stretches[i].sum(); summed == f.stretches[i].size() {
+				sums = append(sums, number, terms)
+			}
+			number++
+		}
+	}
+	return sums
+}
+
+// inherit takes over what another process learnt from the same versions of the files.
+func (a *audit) inherit(j *journal) {
+	for _, i := range j.Unaudited {
 		if i >= 0 && i < len(a.storages) {
-			a.storages[i].touched = true
+			a.storages[i].inherited = true
+		}
+	}
+	number, sums := uint32(0), j.Sums
+	for _, f := range a.recorded {
+		for i := range f.stretches {
+			if s := &f.stretches[i]; len(sums) >= 2 && sums[0] == number {
+				s.terms, s.summed, s.unread, sums = sums[1], s.size(), nil, sums[2:]
+			}
+			number++
 		}
 	}
 }
 
-// finish settles every pending storage. Call it when watching has stopped.
-func (a *audit) finish(ctx context.Context, workers int) error {
-	return forEach(ctx, workers, a.pending(), func(i int) error { return a.storages[i].settle(ctx) })
-}
-
-func (s *audited) settle(ctx context.Context) error {
-	unused, missing := s.unused(), s.Size-s.seen
-	for _, gap := range unused {
-		missing -= gap.end - gap.start
-	}
-	for i := 0; missing == 0 && i < len(unused); i++ {
-		if err := readExtent(ctx, s.view.File, unused[i], s.add); err != nil {
+// checkStorages fails if data was taken from a zip entry whose CRC is wrong. Call it when watching has stopped.
+func (a *audit) checkStorages(ctx context.Context, workers int) error {
+	return forEach(ctx, workers, a.pending(), func(i int) error {
+		s := a.storages[i]
+		if err := s.stretches().readRest(ctx, s.file); err != nil {
 			return err
 		}
-	}
-	if s.passed {
+		if crc, _ := s.stretches().checksum(); crc != s.CRC32 {
+			return fmt.Errorf("%s: %s: the data has CRC-32 %08x, but the file records %08x; it was damaged after it was saved, so copy it again",
+				s.file.Name(), s.name, crc, s.CRC32)
+		}
 		return nil
-	}
-	crc, err := checksumOf(ctx, s.view.File, extent{s.Offset, s.Offset + s.Size})
-	if err == nil && crc != s.CRC32 {
-		err = fmt.Errorf("%v: the data has CRC-32 %08x, but the file records %08x; it was damaged after it was saved, so copy it again", s.view, crc, s.CRC32)
-	}
-	s.passed = err == nil
-	return err
+	})
 }
 
-// unused returns the parts of the storage in which the plan has no interest.
-func (s *audited) unused() []extent {
-	slices.SortFunc(s.used, func(a, b extent) int { return cmp.Compare(a.start, b.start) })
-	var gaps []extent
-	at := s.Offset
-	for _, used := range append(s.used, extent{s.Offset + s.Size, s.Offset + s.Size}) {
-		if used.start > at {
-			gaps = append(gaps, extent{at, used.start})
-		}
-		at = max(at, used.end)
+// checkFiles warns of each file that differs from its entry in moeckpt.json. People do edit and
+// retrain outputs, so that is no error.
+func (a *audit) checkFiles(ctx context.Context, workers int, warn func(string)) error {
+	worthwhile := slices.DeleteFunc(slices.Clone(a.recorded), func(f *auditedFile) bool { return f.Size() != f.recorded.Size || !f.worthReading() })
+	if err := forEach(ctx, workers, worthwhile, func(f *auditedFile) error { return f.stretches.readRest(ctx, f) }); err != nil {
+		return err
 	}
-	return gaps
-}
-
-func checksumOf(ctx context.Context, file tensor.File, e extent) (crc uint32, err error) {
-	err = readExtent(ctx, file, e, func(_ int64, data []byte) { crc = kernels.UpdateCRC32(crc, data) })
-	return crc, err
-}
-
-func readExtent(ctx context.Context, file tensor.File, e extent, use func(offset int64, data []byte)) error {
-	buffer := make([]byte, min(auditWindow, e.end-e.start))
-	for at := e.start; at < e.end; at += auditWindow {
-		if err := ctx.Err(); err != nil {
-			return err
+	var changed []string
+	for _, f := range a.recorded {
+		if crc, summed := f.stretches.checksum(); f.Size() != f.recorded.Size || summed == f.Size() && crc != uint32(f.recorded.CRC32) {
+			changed = append(changed, f.Name())
 		}
-		data := buffer[:min(auditWindow, e.end-at)]
-		if _, err := file.ReadAt(data, at); err != nil {
-			return err
-		}
-		use(at, data)
+	}
+	const most = 8
+	for _, name := range changed[:min(most, len(changed))] {
+		warn(fmt.Sprintf("%s does not have the checksum that %s records: it was edited or damaged after moeckpt wrote it", name, manifest.Name))
+	}
+	if len(changed) > most {
+		warn(fmt.Sprintf("%d more files do not have their recorded checksums; moeckpt check lists them", len(changed)-most))
 	}
 	return nil
+}
+
+// worthReading reports whether to read the rest of a file for its checksum. Much unread data is not
+// worth it where zip CRCs vouch for what was taken, as in ranks full of replicas, or where only a header was.
+func (f *auditedFile) worthReading() bool {
+	const largestIndex = 32 << 20
+	_, summed := f.stretches.checksum()
+	switch rest := f.Size() - summed; {
+	case f.zipped:
+		return rest <= 1<<20+f.Size()/64
+	case !f.planned:
+		return rest <= largestIndex
+	}
+	return true
 }

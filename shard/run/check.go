@@ -38,6 +38,7 @@ func Check(ctx context.Context, dir string, progress func(done, total int64)) (*
 	if _, err := os.Stat(dir); err != nil {
 		return nil, err
 	}
+	dir = files.Clean(dir)
 	m, err := manifest.Read(dir)
 	if err != nil {
 		return nil, err
@@ -45,11 +46,21 @@ func Check(ctx context.Context, dir string, progress func(done, total int64)) (*
 	if m == nil {
 		return nil, fmt.Errorf("%s has no %s; only an output of moeckpt has checksums to check", dir, manifest.Name)
 	}
+	result, err := compareFiles(ctx, dir, m.Files, cores.Count(), progress)
+	if err != nil {
+		return nil, err
+	}
+	result.Unlisted, err = unlistedFiles(dir, m)
+	return result, err
+}
+
+// compareFiles reads the listed files of a directory, and reports those that are not as listed.
+func compareFiles(ctx context.Context, dir string, listed []manifest.File, workers int, progress func(done, total int64)) (*Checked, error) {
 	pool := files.NewPool(os.O_RDONLY)
 	defer pool.Close()
-	result := &Checked{Files: len(m.Files), Problems: []Problem{}}
-	problems, spans := make([]string, len(m.Files)), []fileSpan(nil)
-	for i, want := range m.Files {
+	result := &Checked{Files: len(listed), Problems: []Problem{}}
+	problems, spans := make([]string, len(listed)), []fileSpan(nil)
+	for i, want := range listed {
 		file, err := pool.Open(filepath.Join(dir, filepath.FromSlash(want.Path)))
 		switch {
 		case errors.Is(err, fs.ErrNotExist):
@@ -71,8 +82,8 @@ func Check(ctx context.Context, dir string, progress func(done, total int64)) (*
 	}
 	var mu sync.Mutex
 	var done int64
-	crcs := make([]uint32, len(m.Files))
-	err = forEach(ctx, cores.Count(), spans, func(s fileSpan) error {
+	crcs := make([]uint32, len(listed))
+	err := forEach(ctx, workers, spans, func(s fileSpan) error {
 		crc, err := checksumOf(ctx, s.file, s.extent)
 		mu.Lock()
 		defer mu.Unlock()
@@ -85,7 +96,7 @@ func Check(ctx context.Context, dir string, progress func(done, total int64)) (*
 	if err != nil {
 		return nil, err
 	}
-	for i, want := range m.Files {
+	for i, want := range listed {
 		if problems[i] == "" && crcs[i] != uint32(want.CRC32) {
 			problems[i] = fmt.Sprintf("CRC-32 %08x, want %08x", crcs[i], uint32(want.CRC32))
 		}
@@ -93,8 +104,7 @@ func Check(ctx context.Context, dir string, progress func(done, total int64)) (*
 			result.Problems = append(result.Problems, Problem{want.Path, problems[i]})
 		}
 	}
-	result.Unlisted, err = unlistedFiles(dir, m)
-	return result, err
+	return result, nil
 }
 
 type fileSpan struct {

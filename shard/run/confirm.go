@@ -1,54 +1,92 @@
 package run
 
 import (
+	"cmp"
 	"context"
-	"fmt"
 	"path/filepath"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/errkind"
 	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/shard"
 )
 
-// confirm serves a run that is repeated after it has published. It works out what it would write,
-// without writing, and succeeds if dst records just that.
-func (r *runner) confirm(ctx context.Context, old *manifest.Manifest) (*Result, error) {
+// alreadyWritten serves a command that is repeated after it has published. It works out what the
+// command would write, and reports whether DST holds just that. Without Overwrite, anything else is an error.
+func (r *runner) alreadyWritten(ctx context.Context, old *manifest.Manifest) (done bool, err error) {
 	s, o := r.staging, r.options
-	if !slices.EqualFunc(old.Files, r.plan.Files, func(a manifest.File, b shard.File) bool { return a.Path == b.Path && a.Size == b.Image.Size }) {
-		return nil, errExists(s.dst)
+	switch {
+	case !o.Overwrite:
+		done, err = true, r.confirmShare(ctx, old)
+	case o.shared && s.spent():
+		done, err = r.needsNoReplacing(ctx, old)
 	}
-	for _, file := range old.Files {
-		// Training that saves into DST rewrites the marker.
-		if path := filepath.Join(s.dst, file.Path); !hasSize(path, file.Size) && (file.Path != old.Marker || !exists(path)) {
-			return nil, fmt.Errorf("%s has gone or changed since it was written; write %s again with --overwrite", path, s.dst)
-		}
+	if done && err == nil && o.Part.Index == 0 {
+		err = o.verify(s.dst)
 	}
-	w := newWriter(r.plan, o, noDisk{}, s.dst, o.Part, r.want.BandBytes)
-	w.save = func(*journal) error { return nil }
-	if err := inOrder(func() error { return w.begin(ctx) }, func() error { return w.finish(ctx) }); err != nil {
-		return nil, err
+	if done && err == nil {
+		err = r.checkInputs(ctx)
 	}
-	for file, crc := range w.journal.Checksums {
-		if uint32(old.Files[file].CRC32) != crc {
-			return nil, errExists(s.dst)
-		}
-	}
-	if o.Verify != nil && o.Part.Index == 0 {
-		if err := o.Verify(s.dst); err != nil {
-			return nil, err
-		}
-	}
-	return &Result{Part: o.Part, Published: true}, s.removeLeftovers()
+	return done, err
 }
 
-// removeLeftovers removes the empty staging of a run that was killed just after it published.
-func (s staging) removeLeftovers() error {
-	for _, s.dir = range []string{s.dir, s.dst + besideSuffix} {
-		if exists(s.dir) && s.checkOurs() == nil && len(entryNames(s.path(dataName))) == 0 && !s.busy() {
-			if err := s.remove(); err != nil {
-				return err
-			}
+func (r *runner) confirmShare(ctx context.Context, old *manifest.Manifest) error {
+	s, part := r.staging, r.options.Part
+	if !r.listsPlan(old) {
+		return errExists(s.dst)
+	}
+	var own []manifest.File
+	owner := owners(r.plan.Files, part.Count)
+	for i, file := range old.Files {
+		if path := filepath.Join(s.dst, file.Path); !exists(path) {
+			return errkind.Errorf(ErrExists, "%s has gone since it was written; write %s again with --overwrite", path, s.dst)
+		}
+		// Training that saves into DST rewrites the tracker.
+		if tracker := file.Path == old.Marker && len(r.plan.Files[i].Tensors) == 0; !tracker && owner[i] == part.Index {
+			own = append(own, file)
 		}
 	}
-	return nil
+	if same, err := r.wouldWrite(ctx, old, func(file int) bool { return owner[file] == part.Index }); err != nil || !same {
+		return cmp.Or(err, errExists(s.dst))
+	}
+	return s.checkUnchanged(ctx, r.options, own)
+}
+
+// needsNoReplacing looks at the whole output, since all parts must reach the same answer: one that
+// stood back would be waited for in vain. One file is tried first, which tells most other sources cheaply.
+func (r *runner) needsNoReplacing(ctx context.Context, old *manifest.Manifest) (bool, error) {
+	s := r.staging
+	if !r.listsPlan(old) || slices.ContainsFunc(old.Files, func(f manifest.File) bool { return !exists(filepath.Join(s.dst, f.Path)) }) {
+		return false, nil
+	}
+	largest := slices.MaxFunc(old.Files, func(a, b manifest.File) int { return cmp.Compare(a.Size, b.Size) })
+	for _, first := range []bool{true, false} {
+		if same, err := r.wouldWrite(ctx, old, func(file int) bool { return (old.Files[file] == largest) == first }); err != nil || !same {
+			return false, err
+		}
+	}
+	planned := r.options.Manifest
+	planned.Files = old.Files
+	want, errWant := planned.Encode()
+	got, errGot := old.Encode()
+	if err := cmp.Or(errWant, errGot); err != nil || !slices.Equal(want, got) {
+		return false, err
+	}
+	return true, s.checkUnchanged(ctx, r.options, old.Files)
+}
+
+func (r *runner) listsPlan(m *manifest.Manifest) bool {
+	same := func(a manifest.File, b shard.File) bool { return a.Path == b.Path && a.Size == b.Image.Size }
+	return len(m.Files) > 0 && slices.EqualFunc(m.Files, r.plan.Files, same)
+}
+
+// wouldWrite reports whether the wanted files would get the checksums that a manifest records.
+func (r *runner) wouldWrite(ctx context.Context, m *manifest.Manifest, wanted func(file int) bool) (bool, error) {
+	checksums, err := r.newWriter(noDisk{}, wanted).checksums(ctx)
+	for file, crc := range checksums {
+		if uint32(m.Files[file].CRC32) != crc {
+			return false, err
+		}
+	}
+	return err == nil, err
 }

@@ -22,6 +22,8 @@ type disk interface {
 	sync(path string) error
 	rename(from, to string) error
 	removeAll(path string) error
+	// removeEmpty removes a directory only if it is empty.
+	removeEmpty(path string) error
 	// writeBack asks that a range start on its way to storage and, if wait is set, waits for it.
 	writeBack(path string, offset, size int64, wait bool) error
 	// closeFiles ends the writing that came before it.
@@ -37,6 +39,8 @@ type osDisk struct {
 func (d *osDisk) mkdirAll(path string) error   { return os.MkdirAll(path, 0o777) }
 func (d *osDisk) rename(from, to string) error { return os.Rename(from, to) }
 func (d *osDisk) removeAll(path string) error  { return os.RemoveAll(path) }
+
+func (d *osDisk) removeEmpty(path string) error { return os.Remove(path) }
 
 func (d *osDisk) create(path string, size int64) error {
 	file, err := os.Create(path)
@@ -111,6 +115,7 @@ func (noDisk) writeAt(string, []byte, int64) error        { return nil }
 func (noDisk) sync(string) error                          { return nil }
 func (noDisk) rename(string, string) error                { return nil }
 func (noDisk) removeAll(string) error                     { return nil }
+func (noDisk) removeEmpty(string) error                   { return nil }
 func (noDisk) writeBack(string, int64, int64, bool) error { return nil }
 func (noDisk) closeFiles() error                          { return nil }
 

@@ -183,6 +183,10 @@ func (d *faultyDisk) removeAll(path string) error {
 	return d.call(path, func() error { return d.osDisk.removeAll(path) })
 }
 
+func (d *faultyDisk) removeEmpty(path string) error {
+	return d.call(path, func() error { return d.osDisk.removeEmpty(path) })
+}
+
 func (d *faultyDisk) create(path string, size int64) error {
 	return d.call(path, func() error { return d.osDisk.create(path, size) })
 }

@@ -3,21 +3,25 @@ package run
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/moeckpt/moeckpt/internal/errkind"
 )
 
 // journalVersion covers run.json and part-I.json. Bump it when the cutting of a plan into jobs changes.
-const journalVersion = 1
+// Version 1 has no Sample, Inputs or Sums.
+const journalVersion = 2
 
 // identity is run.json: what all parts of a run, and each resumption of it, must agree on.
 type identity struct {
 	Version int `json:"format_version"`
 	// Source and Plan are digests of the source's files and of what is to be written.
-	Source    string `json:"source"`
-	Plan      string `json:"plan"`
+	Source string `json:"source"`
+	Plan   string `json:"plan"`
+	// Sample is a digest of a few stretches of the source's contents.
+	Sample    string `json:"sample"`
 	Parts     int    `json:"parts"`
 	FirstTask int    `json:"first_task,omitempty"`
 	// BandBytes fixes the jobs, so that a resumed run may have other limits.
@@ -28,12 +32,16 @@ type identity struct {
 // that it speaks of has been synced.
 type journal struct {
 	Version int `json:"format_version"`
+	// Inputs is a digest of the versions of the files from which the jobs were done.
+	Inputs string `json:"inputs"`
 	// Done has a bit for each of the part's jobs.
 	Done []byte `json:"done"`
 	// Terms holds, for each tensor of each of the part's files, the CRC terms of the jobs done.
 	Terms map[int][]uint32 `json:"terms"`
 	// Unaudited lists the source storages that were read from and whose CRCs are not yet confirmed.
 	Unaudited []int `json:"unaudited,omitempty"`
+	// Sums holds pairs: the number of a stretch of the source that was read whole, and its CRC terms.
+	Sums []uint32 `json:"sums,omitempty"`
 	// Checksums holds the CRC-32 of each of the part's files, once all are whole.
 	Checksums map[int]uint32 `json:"checksums"`
 }
@@ -54,10 +62,19 @@ func load[T identity | journal](path string) (*T, error) {
 		Version int `json:"format_version"`
 	}
 	record := new(T)
-	if err := errors.Join(json.Unmarshal(data, &head), json.Unmarshal(data, record)); err != nil || head.Version != journalVersion {
-		return nil, fmt.Errorf("%s is damaged or from another release; remove %s to start again", path, filepath.Dir(path))
+	if err := errors.Join(json.Unmarshal(data, &head), json.Unmarshal(data, record)); err != nil || head.Version < 1 || head.Version > journalVersion {
+		return nil, errkind.Errorf(ErrUnfinished, "%s is damaged or from a newer release; %s", path, startAgain)
 	}
 	return record, nil
+}
+
+// loadJournal is load, but takes a damaged journal for none: its part is then written again.
+func loadJournal(path string) (*journal, error) {
+	j, err := load[journal](path)
+	if errors.Is(err, ErrUnfinished) {
+		return nil, nil
+	}
+	return j, err
 }
 
 func save(d disk, path string, record any) error {

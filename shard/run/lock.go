@@ -14,7 +14,6 @@ import (
 var errLocked = errors.New("locked")
 
 // tryLock takes a lock that the kernel, or the file server, releases when its holder dies.
-// Closing the file releases it too.
 func tryLock(path string) (*os.File, error) {
 	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o666)
 	if err != nil {
@@ -34,6 +33,12 @@ func tryLock(path string) (*os.File, error) {
 		return nil, errLocked
 	}
 	return file, nil
+}
+
+// unlock releases a lock before it closes the file, since FUSE tells its server of a close only later.
+func unlock(file *os.File) {
+	_ = unix.Flock(int(file.Fd()), unix.LOCK_UN)
+	file.Close()
 }
 
 // waitLock waits for a lock that is only ever held briefly.

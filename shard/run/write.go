@@ -21,12 +21,14 @@ const lastCheckpointTime = 500 * time.Millisecond
 
 // A writer fills one part's files, and keeps that part's journal.
 type writer struct {
-	plan    *shard.Plan
-	options *Options
-	disk    disk
-	paths   map[int]string // of the part's files
-	jobs    []shard.Job
-	audit   *audit
+	plan     *shard.Plan
+	options  *Options
+	disk     disk
+	paths    map[int]string // of the part's files
+	jobs     []shard.Job
+	audit    *audit
+	inputs   string // for the journal
+	progress func(done, total int64)
 	// save stores the journal.
 	save func(*journal) error
 
@@ -36,27 +38,36 @@ type writer struct {
 	done, total int64
 }
 
-func newWriter(plan *shard.Plan, o *Options, d disk, dir string, part Part, bandBytes int) *writer {
-	w := &writer{plan: plan, options: o, disk: d, paths: map[int]string{}, dirty: map[int]bool{}, audit: newAudit(plan.Sources())}
-	for file, owner := range owners(plan.Files, part.Count) {
-		if owner == part.Index {
-			w.paths[file] = filepath.Join(dir, filepath.FromSlash(plan.Files[file].Path))
+// newWriter returns a writer of the wanted files.
+func (r *runner) newWriter(d disk, wanted func(file int) bool) *writer {
+	w := &writer{
+		plan: r.plan, options: r.options, disk: d, audit: r.audit, inputs: r.inputs,
+		paths: map[int]string{}, dirty: map[int]bool{}, progress: r.options.Progress,
+	}
+	for i, file := range r.plan.Files {
+		if wanted(i) {
+			w.paths[i] = filepath.Join(r.staging.path(dataName), filepath.FromSlash(file.Path))
 		}
 	}
-	if !o.Sparse {
-		w.jobs = plan.Jobs(func(file int) bool { return w.paths[file] != "" }, bandBytes)
-	}
-	for _, job := range w.jobs {
-		w.total += job.Bytes
+	if !r.options.Sparse {
+		w.jobs = r.plan.Jobs(wanted, r.identity.BandBytes)
 	}
 	return w
+}
+
+// dry returns a writer that works out the checksums of the given jobs, and writes nothing.
+func (w *writer) dry(jobs []shard.Job) *writer {
+	return &writer{
+		plan: w.plan, options: w.options, disk: noDisk{}, audit: w.audit, jobs: jobs,
+		paths: w.paths, dirty: map[int]bool{}, progress: w.options.Checking, save: func(*journal) error { return nil },
+	}
 }
 
 func (w *writer) files() []int { return slices.Sorted(maps.Keys(w.paths)) }
 
 // begin makes the part's files anew, at their full size. What is never written stays zero.
 func (w *writer) begin(ctx context.Context) error {
-	w.journal = &journal{Version: journalVersion, Done: make([]byte, (len(w.jobs)+7)/8), Terms: map[int][]uint32{}}
+	w.journal = &journal{Version: journalVersion, Inputs: w.inputs, Done: make([]byte, (len(w.jobs)+7)/8), Terms: map[int][]uint32{}}
 	for file := range w.paths {
 		w.journal.Terms[file] = make([]uint32, len(w.plan.Files[file].Tensors))
 	}
@@ -84,8 +95,8 @@ func (w *writer) directories() []string {
 	return slices.Sorted(maps.Keys(set))
 }
 
-// resume goes on from a journal. It reports false if the journal or the files are not this part's.
-func (w *writer) resume(j *journal) bool {
+// fits reports whether a journal, and the files that it speaks of, are this part's.
+func (w *writer) fits(j *journal) bool {
 	if j == nil || len(j.Done) != (len(w.jobs)+7)/8 {
 		return false
 	}
@@ -95,14 +106,43 @@ func (w *writer) resume(j *journal) bool {
 			return false
 		}
 	}
-	w.journal = j
-	w.audit.inherit(j.Unaudited)
+	return true
+}
+
+// reproduces reports whether the source, as it is now, gives the bytes that a journal records.
+func (w *writer) reproduces(ctx context.Context, j *journal) (bool, error) {
+	if j.finished() {
+		checksums, err := w.checksums(ctx)
+		return maps.Equal(checksums, j.Checksums), err
+	}
+	var done []shard.Job
 	for i, job := range w.jobs {
 		if j.done(i) {
-			w.done += job.Bytes
+			done = append(done, job)
 		}
 	}
-	return true
+	dry := w.dry(done)
+	if err := inOrder(func() error { return dry.begin(ctx) }, func() error { return dry.move(ctx) }); err != nil {
+		return false, err
+	}
+	return maps.EqualFunc(dry.journal.Terms, j.Terms, slices.Equal), nil
+}
+
+// checksums returns the CRC-32 that each of the writer's files would have. It writes nothing.
+func (w *writer) checksums(ctx context.Context) (map[int]uint32, error) {
+	dry := w.dry(w.jobs)
+	err := inOrder(func() error { return dry.begin(ctx) }, func() error { return dry.finish(ctx) })
+	return dry.journal.Checksums, err
+}
+
+// bytes returns how much the jobs write that are done, and how much all do.
+func (w *writer) bytes() (done, total int64) {
+	for i, job := range w.jobs {
+		if total += job.Bytes; w.journal.done(i) {
+			done += job.Bytes
+		}
+	}
+	return done, total
 }
 
 // finish does the jobs that are left, completes the files, and records their checksums.
@@ -113,7 +153,7 @@ func (w *writer) finish(ctx context.Context) error {
 	if err := w.move(ctx); err != nil {
 		return err
 	}
-	if err := w.audit.finish(ctx, w.options.Workers); err != nil {
+	if err := w.audit.checkStorages(ctx, w.options.Workers); err != nil {
 		return err
 	}
 	checksums := make(map[int]uint32, len(w.paths))
@@ -130,13 +170,14 @@ func (w *writer) finish(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	w.journal.Checksums, w.journal.Unaudited = checksums, nil
+	w.journal.Checksums, w.journal.Unaudited, w.journal.Sums = checksums, nil, w.audit.sums()
 	return inOrder(w.disk.closeFiles, func() error { return w.save(w.journal) })
 }
 
 // move runs the jobs, with a checkpoint now and then and a last one if it fails.
 func (w *writer) move(ctx context.Context) error {
 	defer w.audit.watch()()
+	w.done, w.total = w.bytes()
 	w.report(0)
 	queue := newSchedule(w.jobs, len(w.plan.Files), w.journal.done)
 	ctx, stop := context.WithCancelCause(ctx)
@@ -189,8 +230,8 @@ func (w *writer) workers() (count, largest int) {
 func (w *writer) report(bytes int64) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.done += bytes; w.options.Progress != nil {
-		w.options.Progress(w.done, w.total)
+	if w.done += bytes; w.progress != nil {
+		w.progress(w.done, w.total)
 	}
 }
 
@@ -200,7 +241,7 @@ func (w *writer) checkpoint(ctx context.Context) error {
 		return nil
 	}
 	w.mu.Lock()
-	snapshot := &journal{Version: journalVersion, Done: slices.Clone(w.journal.Done), Terms: map[int][]uint32{}}
+	snapshot := &journal{Version: journalVersion, Inputs: w.inputs, Done: slices.Clone(w.journal.Done), Terms: map[int][]uint32{}}
 	for file, terms := range w.journal.Terms {
 		snapshot.Terms[file] = slices.Clone(terms)
 	}
@@ -210,7 +251,7 @@ func (w *writer) checkpoint(ctx context.Context) error {
 	if len(dirty) == 0 {
 		return nil
 	}
-	snapshot.Unaudited = w.audit.pending()
+	snapshot.Unaudited, snapshot.Sums = w.audit.pending(), w.audit.sums()
 
 	// A sync cannot be interrupted, so it is left behind if the run is stopped.
 	synced := make(chan error, 1)

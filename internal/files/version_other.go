@@ -1,0 +1,9 @@
+//go:build !linux
+
+package files
+
+import "syscall"
+
+func changeTime(stat *syscall.Stat_t) int64 { return stat.Ctimespec.Nano() }
+
+func refreshAttributes(string) {}
