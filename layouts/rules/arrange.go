@@ -26,7 +26,7 @@ type offsetTensor struct {
 }
 
 // arrange deals the matched tensors out to the files of a grid.
-func (l *Layout) arrange(m *matching, sizes grid, p *params) ([]*rankFile, error) {
+func (l *Layout) arrange(m *matching, sizes grid, p *params, fill filler) ([]*rankFile, error) {
 	var files []*rankFile
 	for _, at := range sizes.along(rank{}, l.file.axes) {
 		files = append(files, &rankFile{path: l.file.name(sizes, at), rank: at})
@@ -35,6 +35,7 @@ func (l *Layout) arrange(m *matching, sizes grid, p *params) ([]*rankFile, error
 	for _, g := range m.groups {
 		s, err := m.steps(g, sizes, p)
 		if err == nil {
+			s.fill = fill
 			shards, err = l.countShards(shards, g, sizes)
 		}
 		if err == nil {

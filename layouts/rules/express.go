@@ -13,6 +13,7 @@ import (
 type steps struct {
 	*group
 	grid      grid
+	fill      filler
 	shapes    []tensor.Shape // of each fused tensor
 	chunkAxis int
 	chunks    []int
@@ -105,17 +106,43 @@ func (s *steps) shard(expert int, at rank) shard.Expr {
 	}
 	for i := range chunks {
 		for _, d := range s.deals {
-			if d.axis == s.chunkAxis {
-				// Units grow with the chunk, so that every shard keeps the ratio.
-				d.multiple, d.pad = d.multiple*s.chunks[i], d.pad*s.chunks[i]
-			}
-			chunks[i] = d.take(chunks[i], s.grid, at)
+			chunks[i] = s.pad(chunks[i], s.scaled(d, i), expert, i)
+		}
+		for _, d := range s.deals {
+			chunks[i] = s.scaled(d, i).take(chunks[i], s.grid, at)
 		}
 	}
 	if len(chunks) == 1 {
 		return chunks[0]
 	}
 	return shard.Concat(s.chunkAxis, chunks...)
+}
+
+// scaled lets a deal's units grow with the chunk, so that every shard keeps the ratio.
+func (s *steps) scaled(d deal, chunk int) deal {
+	if d.axis == s.chunkAxis {
+		d.multiple, d.pad = d.multiple*s.chunks[chunk], d.pad*s.chunks[chunk]
+	}
+	return d
+}
+
+// pad lengthens a chunk until each rank's share is a multiple of the deal's.
+func (s *steps) pad(e shard.Expr, d deal, expert, chunk int) shard.Expr {
+	if e.Err() != nil || d.pad == 0 {
+		return e
+	}
+	if d.pad > maxNumber {
+		return shard.Invalid(fmt.Errorf("padding to a multiple of %d; the limit is %d", d.pad, maxNumber))
+	}
+	shape, unit := slices.Clone(e.Shape()), s.grid.count(d.over)*d.pad
+	if shape[d.axis] = (unit - shape[d.axis]%unit) % unit; shape[d.axis] == 0 {
+		return e
+	}
+	if expert > 0 {
+		return shard.Concat(d.axis, e, shard.Zeros(shape))
+	}
+	name := s.logicalName(min(chunk, len(s.shapes)-1), 0)
+	return shard.Concat(d.axis, e, s.fill(gap{name, chunk, d.axis, s.padsVocabulary()}, shape))
 }
 
 // take returns a rank's share of e.
@@ -127,11 +154,6 @@ func (d deal) take(e shard.Expr, sizes grid, at rank) shard.Expr {
 	switch {
 	case d.multiple > 0:
 		return shard.SplitUneven(e, d.axis, index, ranks, d.multiple)
-	case d.pad > maxNumber:
-		return shard.Invalid(fmt.Errorf("padding to a multiple of %d; the limit is %d", d.pad, maxNumber))
-	case d.pad > 0:
-		unit := ranks * d.pad
-		e = shard.Pad(e, d.axis, (length+unit-1)/unit*unit)
 	case length%ranks != 0:
 		return shard.Invalid(layouts.CheckDivides(timesOf(d.over), ranks, length, fmt.Sprintf("(axis %d of shape %v)", d.axis, e.Shape())))
 	}
@@ -141,7 +163,7 @@ func (d deal) take(e shard.Expr, sizes grid, at rank) shard.Expr {
 // starts returns the index at which each rank's share of a split begins.
 func (s *steps) starts(d deal) []int {
 	var starts []int
-	whole, next := shard.Zeros(s.shapes[0]), 0
+	whole, next := s.pad(shard.Zeros(s.shapes[0]), d, 1, 0), 0
 	for _, at := range s.grid.along(rank{}, d.over) {
 		starts = append(starts, next)
 		next += d.take(whole, s.grid, at).Shape()[d.axis]

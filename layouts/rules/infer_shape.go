@@ -185,7 +185,11 @@ func (r *reader) dropPadding(s *steps, shapes []tensor.Shape) error {
 	}
 	if padding -= totalElements(shapes); padding > 0 {
 		dtype := r.files[r.file.name(r.grid, rank{})][s.storedName(0, 0, 1)].DType
-		r.omit("padding", s.logicalName(0, 0), int64(padding*s.experts*dtype.Size()))
+		rule := "padding"
+		if s.padsVocabulary() {
+			rule = "vocabulary padding"
+		}
+		r.omit(rule, s.logicalName(0, 0), int64(padding*s.experts*dtype.Size()))
 	}
 	return nil
 }

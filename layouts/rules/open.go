@@ -49,7 +49,7 @@ func (l *Layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints)
 	if err != nil {
 		return nil, err
 	}
-	if err := r.bind(matched); err != nil {
+	if err := r.bind(matched, hints.Config); err != nil {
 		return nil, err
 	}
 	if r.result.Modules, err = r.rankModules(matched); err != nil {
@@ -175,8 +175,9 @@ func isReserved(path string) bool {
 }
 
 // bind requires the files to hold exactly what splitting the logical tensors would put there.
-func (r *reader) bind(m *matching) error {
-	files, err := r.arrange(m, r.grid, r.params)
+func (r *reader) bind(m *matching, config *model.Config) error {
+	pads := padReader{}
+	files, err := r.arrange(m, r.grid, r.params, pads.fill)
 	if err != nil {
 		return err
 	}
@@ -199,7 +200,12 @@ func (r *reader) bind(m *matching) error {
 		}
 	}
 	values, err := binder.Values()
-	r.result.Model = &model.Model{Values: values, Carried: slices.Sorted(maps.Keys(values))}
+	if err != nil {
+		return err
+	}
+	r.result.Model = &model.Model{Values: values, Padding: map[model.Role]shard.Value{}}
+	err = r.takePadding(r.result.Model, pads, config)
+	r.result.Model.Carried = slices.Sorted(maps.Keys(values))
 	return err
 }
 

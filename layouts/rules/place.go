@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
@@ -43,19 +44,20 @@ func (l *Layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 	if err := cmp.Or(l.checkCarried(matched), l.checkModules(matched)); err != nil {
 		return nil, err
 	}
-	files, err := l.arrange(matched, sizes, p)
+	out := &layouts.Output{Grid: sizes.public(), Extra: shard.Values{}, Aside: matched.carried, Rules: matched.explain()}
+	pads := padWriter{m, target, out, map[gap]shard.Expr{}}
+	files, err := l.arrange(matched, sizes, p, pads.fill)
 	if err != nil {
 		return nil, err
 	}
 	if err := matched.checkSizes(p); err != nil {
 		return nil, err
 	}
-	out := &layouts.Output{
-		Grid: sizes.public(), Dialect: layouts.Dialect{Set: p.settings()},
-		Marker: files[0].path, Aside: matched.carried, Rules: matched.explain(),
-	}
+	out.Marker, out.Dialect = files[0].path, layouts.Dialect{Set: p.settings(), VocabPadding: strings.ToLower(target.Dialect.VocabPadding)}
+	values := maps.Clone(m.Values)
+	maps.Copy(values, out.Extra)
 	for _, file := range files {
-		written, err := m.Values.File(file.path, file.contents(), l.image)
+		written, err := values.File(file.path, file.contents(), l.image)
 		if err != nil {
 			return nil, err
 		}
@@ -66,7 +68,11 @@ func (l *Layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 }
 
 func (l *Layout) targetGrid(target layouts.Target) (grid, error) {
-	if err := target.Allow(l.name, append(namesOf(l.axes), "set")...); err != nil {
+	flags := append(namesOf(l.axes), "set")
+	if slices.ContainsFunc(l.rules, (*rule).padsVocabulary) {
+		flags = append(flags, "vocab-padding")
+	}
+	if err := target.Allow(l.name, flags...); err != nil {
 		return grid{}, err
 	}
 	var kept, sizes grid

@@ -84,7 +84,7 @@ var usualSlips = []struct {
 }{
 	{regexp.MustCompile(`(?m)^[^#"'\n]*[-:\[,] *(\*[^\s,\]]*[.*{]|\{[\w,]+\}[\w.*])`), "put quotes around a pattern that begins with * or {"},
 	{regexp.MustCompile(`(?m)^ *\t\s*[^#\s]`), "YAML is indented with spaces, not tabs"},
-	{regexp.MustCompile("(?m)^```"), "remove the Markdown fence"},
+	{regexp.MustCompile("(?m)^```"), "this Markdown fence is not YAML"},
 }
 
 func syntaxError(name string, text []byte, err error) error {
