@@ -3,9 +3,7 @@ package nanotron
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
-	"strings"
 
 	"github.com/moeckpt/moeckpt/model"
 )
@@ -39,7 +37,7 @@ type modelConfig struct {
 
 	Llamoe llamoeConfig `yaml:",inline"`
 	Qwen   qwenConfig   `yaml:",inline"`
-	// Other holds the keys that do not change what the model computes.
+	// Other holds the remaining keys, which checkKeys classes.
 	Other document `yaml:",inline"`
 }
 
@@ -71,13 +69,6 @@ type moeConfig struct {
 	Layers      []int    `yaml:"layers"`
 	Other       document `yaml:",inline"`
 }
-
-// inertKeys are the other keys that nanotron defines. None changes the weights or the forward pass.
-var inertKeys = strings.Fields(`
-	bos_token_id eos_token_id pad_token_id initializer_range pretraining_tp use_cache rope_scaling
-	moe_capacity_factor z_loss_enabled z_loss_coefficient log_attn_probs flex_attention_mask
-	ring_attn_heads_k_stride _attn_implementation _fused_rotary_emb _fused_rms_norm _use_qkv_packed
-	_use_doc_masking router_aux_loss_coef token_dispatcher_type`)
 
 // parseModelConfig checks a model_config, and gives absent keys nanotron's defaults.
 func parseModelConfig(doc document) (*modelConfig, error) {
@@ -142,20 +133,6 @@ func (c *modelConfig) check() error {
 		return fmt.Errorf("hidden_size %d does not make %d heads of even width in %d equal groups", c.Hidden, c.Heads, c.KVHeads)
 	}
 	return c.spec().Normalise()
-}
-
-// checkKeys refuses a key that nanotron does not define: a fork may have given it a meaning.
-func (c *modelConfig) checkKeys() error {
-	others := c.Other
-	if c.Qwen.MoE != nil {
-		others = merged(others, c.Qwen.MoE.Other)
-	}
-	for _, key := range slices.Sorted(maps.Keys(others)) {
-		if !slices.Contains(inertKeys, key) {
-			return fmt.Errorf("%q is not a setting of nanotron's; remove it if it changes nothing that the model computes", key)
-		}
-	}
-	return nil
 }
 
 // interleaved reports whether RoPE turns adjacent rows of the stored queries and keys together.

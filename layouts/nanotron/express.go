@@ -26,7 +26,11 @@ func express(spec *model.Spec, allowLossy bool) (c *modelConfig, warnings []stri
 	if c.Llamoe.Is {
 		name = "nanotron's llamoe"
 	}
-	switch why := strings.Join(reasons, "; "); {
+	why := strings.Join(reasons, "; ")
+	if fits && len(reasons) > 0 { // the reasons are in plain words, but only this list is complete
+		why += " (" + strings.Join(lostSettings(spec, nearest), "; ") + ")"
+	}
+	switch {
 	case !fits:
 		return nil, nil, fmt.Errorf("%s cannot express this model: %s", name, why)
 	case len(reasons) > 0 && !allowLossy:
@@ -97,7 +101,17 @@ func differences(want, got *model.Spec) (reasons []string) {
 			}
 		}
 	}
+	if len(reasons) == 0 && len(lostSettings(want, got)) > 0 {
+		reasons = append(reasons, "its layers cannot have these settings, or differ from each other in this way")
+	}
 	return reasons
+}
+
+// lostSettings names every field of want that got lacks. Whether the vocabulary is padded is no setting.
+func lostSettings(want, got *model.Spec) []string {
+	got = got.Clone()
+	got.VocabPadded = want.VocabPadded
+	return want.Differences(got)
 }
 
 func layerDifferences(want, got model.Layer) (reasons []string) {
@@ -113,6 +127,7 @@ func layerDifferences(want, got model.Layer) (reasons []string) {
 		{m.Bias || m.Activation.Limit != 0, "its experts have no biases and no clamp"},
 		{m.Shared != n.Shared || m.SharedScale != n.SharedScale, "only its Qwen2-MoE has a shared expert, always behind a sigmoid gate"},
 		{want.Double || want.Dense != got.Dense, "it cannot have this pattern of dense MLPs"},
+		{a.Bidirectional, "its attention is always causal"},
 		{a.IsLatent(), "it has no latent attention"},
 		{a.HeadDim != b.HeadDim, "its heads are always hidden_size / num_attention_heads wide"},
 		{a.QKNorm != "" || a.ClipQKV != 0, "it neither norms nor clamps queries and keys"},
@@ -126,9 +141,6 @@ func layerDifferences(want, got model.Layer) (reasons []string) {
 		if test.differs {
 			reasons = append(reasons, test.reason)
 		}
-	}
-	if len(reasons) == 0 && want != got {
-		reasons = append(reasons, "its layers cannot have these settings, or differ from each other in this way")
 	}
 	return reasons
 }

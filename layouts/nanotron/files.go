@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io/fs"
+	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -31,8 +32,6 @@ type weightFile struct {
 type inventory struct {
 	// weights lists each parameter's files in the order of their ranks, with none missing.
 	weights map[string][]weightFile
-	// tensors has the views of all those files.
-	tensors []tensor.View
 	omitted []layouts.Omission
 	grid    layouts.Grid
 	doubled bool
@@ -53,7 +52,7 @@ func takeInventory(ctx context.Context, dir layouts.Dir) (*inventory, error) {
 		if name, ok := parseFileName(file); ok {
 			names = append(names, name)
 		} else if strings.HasSuffix(file, ".safetensors") {
-			return fmt.Errorf("%s: nanotron gives no weight file such a name; move it away if it is not part of the model", dir.Path(file))
+			return fmt.Errorf("%s: nanotron gives no weight file such a name, yet may take it for a shard; keep other files outside %s/", dir.Path(file), weightsDir)
 		} else {
 			inv.omitted = append(inv.omitted, layouts.Omission{Rule: "not a weight file", Name: file, Bytes: size})
 		}
@@ -123,7 +122,7 @@ func checkRanks(dir layouts.Dir, names []fileName) error {
 }
 
 func staleError(dir layouts.Dir, a, b fileName) error {
-	return fmt.Errorf("%s and %s come from different saves; remove the stale shards", dir.Path(a.path()), b.path())
+	return fmt.Errorf("%s and %s come from different saves; give each save a directory of its own", dir.Path(a.path()), b.path())
 }
 
 func (inv *inventory) read(dir layouts.Dir, name fileName) error {
@@ -144,8 +143,17 @@ func (inv *inventory) read(dir layouts.Dir, name fileName) error {
 		return fmt.Errorf("%v: dtype %v; want BF16, F16 or F32", view, view.DType)
 	}
 	inv.weights[name.parameter] = append(inv.weights[name.parameter], weightFile{name, view, header.Metadata})
-	inv.tensors = append(inv.tensors, view)
 	return nil
+}
+
+// tensors returns the views of all weight files.
+func (inv *inventory) tensors() (views []tensor.View) {
+	for _, name := range slices.Sorted(maps.Keys(inv.weights)) {
+		for _, file := range inv.weights[name] {
+			views = append(views, file.view)
+		}
+	}
+	return views
 }
 
 // walker visits files through symbolic links. It skips hidden entries, which editors and file managers leave.

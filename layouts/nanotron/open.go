@@ -9,6 +9,7 @@ import (
 	"strconv"
 
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -19,7 +20,7 @@ func (l layout) Open(ctx context.Context, root layouts.Dir, hints layouts.Hints)
 	if err != nil {
 		return nil, err
 	}
-	s, warnings, err := readSettings(dir)
+	s, copies, warnings, err := readSettings(dir)
 	if err != nil {
 		return nil, err
 	}
@@ -27,26 +28,32 @@ func (l layout) Open(ctx context.Context, root layouts.Dir, hints layouts.Hints)
 	if err != nil {
 		return nil, err
 	}
-	s.version.doubled = inv.doubled
-	if err := checkAllExpertsSaved(dir, s.model, inv); err != nil {
-		return nil, err
-	}
-	spec := s.model.spec()
-	warnings = append(warnings, findVocabulary(spec, inv.grid.TP*s.vocabMultiple(), hints)...)
-	values, err := bind(dir, placement{s.model, spec}, inv)
+	c, ofConfig, err := chooseCopy(dir, copies, inv)
 	if err != nil {
 		return nil, err
 	}
+	s.model, s.version.doubled = c, inv.doubled
+	if err := checkAllExpertsSaved(dir, c, inv); err != nil {
+		return nil, err
+	}
+	spec := c.spec()
+	warnings = slices.Concat(warnings, ofConfig, ignoreStoredHead(c, inv), findVocabulary(spec, s, inv, hints))
+	values, err := bind(dir, placement{config: c, spec: spec}, inv)
+	if err != nil {
+		return nil, err
+	}
+	m := &model.Model{Spec: spec, Values: values, Padding: padding.Take(values), Config: publishedConfig(spec, c, hints)}
 	return &layouts.Checkpoint{
-		Layout:   l.Name(),
-		Grid:     inv.grid,
-		Dialect:  dialect(s.model, s.version, s.vocabMultiple()),
-		Model:    &model.Model{Spec: spec, Values: values, Config: publishedConfig(spec, s.model, hints)},
-		Tensors:  inv.tensors,
-		Omitted:  append(inv.omitted, vocabularyPadding(spec, s.model.Vocab, values)...),
-		Warnings: warnings,
-		Ranks:    ranks{s.model, inv.weights},
-		Native:   s,
+		Layout:    l.Name(),
+		Grid:      inv.grid,
+		Dialect:   dialect(c, s.version, s.vocabMultiple()),
+		Iteration: s.step(),
+		Model:     m,
+		Tensors:   inv.tensors(),
+		Omitted:   append(inv.omitted, vocabularyPadding(m)...),
+		Warnings:  warnings,
+		Ranks:     ranks{c, inv.weights},
+		Native:    s,
 	}, nil
 }
 

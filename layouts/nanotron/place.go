@@ -5,18 +5,21 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 
 	"github.com/moeckpt/moeckpt/formats"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
 func (l layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, error) {
-	if err := target.Allow(l.Name(), "tp", "pp", "ep", "nanotron-version", "rope-interleaved", "vocab-multiple"); err != nil {
+	if err := target.Allow(l.Name(), "tp", "pp", "ep", "nanotron-version", "rope-interleaved", "vocab-multiple", "vocab-padding"); err != nil {
 		return nil, err
 	}
 	c, warnings, err := express(m.Spec, target.AllowLossy)
@@ -28,15 +31,22 @@ func (l layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, e
 	if err != nil {
 		return nil, err
 	}
+	fill, err := padding.Plan(m, c.Vocab, target.Dialect.VocabPadding)
+	if err != nil {
+		return nil, err
+	}
+	out.Extra, out.Dialect.VocabPadding = fill.Values, strings.ToLower(target.Dialect.VocabPadding)
+	values := maps.Clone(m.Values)
+	maps.Copy(values, fill.Values)
 	stage := stages(c, out.Grid.PP)
-	out.Warnings = append(out.Warnings, gridWarnings(c, out.Grid, stage)...)
-	for p := range (placement{c, m.Spec}).parameters() {
+	out.Warnings = slices.Concat(out.Warnings, fill.Warnings, gridWarnings(c, out.Grid, stage), trainingWarnings(m.Config, target.Source))
+	for p := range (placement{c, m.Spec, &fill}).parameters() {
 		name := p.fileName(out.Grid)
 		if name.sharded() {
 			name.pp.index, name.doubled = stage[p.block], s.version.doubled
 		}
 		for i := range name.shard().of {
-			file, err := placeShard(m.Values, p, name.withShard(i), s.version)
+			file, err := placeShard(values, p, name.withShard(i), s.version)
 			if err != nil {
 				return nil, fmt.Errorf("%s: %w", p.name, err)
 			}
@@ -144,6 +154,22 @@ func gridWarnings(c *modelConfig, grid layouts.Grid, stage []int) (warnings []st
 	return warnings
 }
 
+// trainingWarnings says how a run from the output would train differently from the source.
+func trainingWarnings(published *model.Config, source *layouts.Checkpoint) (warnings []string) {
+	if source != nil && source.Iteration > 0 {
+		warnings = append(warnings, fmt.Sprintf("the run starts over: nanotron goes on from step %d only with the state of its optimizer and scheduler, which is not written", source.Iteration))
+	}
+	if published == nil {
+		return warnings
+	}
+	for _, key := range []string{"attention_dropout", "router_jitter_noise", "output_router_logits"} {
+		if value, _ := published.Get(key); switchedOn(value) {
+			warnings = append(warnings, fmt.Sprintf("the config has %s %v, but nanotron trains with no dropout, router noise or auxiliary loss", key, value))
+		}
+	}
+	return warnings
+}
+
 func placeShard(values shard.Values, p parameter, name fileName, v version) (shard.File, error) {
 	e, pairs := p.share(name.shard())
 	if p.flipped(name) {
@@ -163,5 +189,27 @@ func configFiles(s *settings) ([]shard.File, error) {
 	metadata, metadataErr := formatJSON(s.metadata)
 	config, configErr := formatJSON(section(section(s.run, "model"), "model_config"))
 	files := []shard.File{shard.TextFile(runConfigFile, run), shard.TextFile(metadataFile, metadata), shard.TextFile(modelConfigFile, config)}
-	return files, cmp.Or(runErr, metadataErr, configErr)
+	if err := cmp.Or(runErr, metadataErr, configErr); err != nil {
+		return nil, err
+	}
+	return files, cmp.Or(readBack(s.model, run, "model", "model_config"), readBack(s.model, config))
+}
+
+// readBack proves that a file says, under some keys, what c says.
+func readBack(c *modelConfig, text []byte, keys ...string) error {
+	doc, err := parseDocument(text)
+	for _, key := range keys {
+		doc = section(doc, key)
+	}
+	var read *modelConfig
+	if err == nil {
+		read, err = parseModelConfig(doc)
+	}
+	if err != nil {
+		return fmt.Errorf("nanotron's config cannot be read back: %w", err)
+	}
+	if lost := c.spec().Differences(read.spec()); len(lost) > 0 || read.interleaved() != c.interleaved() {
+		return fmt.Errorf("nanotron's config cannot say %s", cmp.Or(strings.Join(lost, "; "), "rope_interleaved"))
+	}
+	return nil
 }

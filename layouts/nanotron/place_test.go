@@ -169,6 +169,8 @@ func TestAnotherFunctionNeedsAllowLossy(t *testing.T) {
 		{qwenTwin, func(l *model.Layer) { l.MoE.Router.Renormalise = true }, "does not renormalise"},
 		{qwenTwin, func(l *model.Layer) { l.MoE.Router.TopK = 1 }, "differ from each other"},
 		{qwenTwin, func(l *model.Layer) { l.Attention.Window = 8 }, "attention windows"},
+		{qwenTwin, func(l *model.Layer) { l.Attention.Bidirectional = true }, "always causal"},
+		{qwenTwin, func(l *model.Layer) { l.MoE.Router.Renormalise, l.Attention.Rope.Interleaved = true, true }, "Rope.Interleaved is true"},
 		{llamoeTwin, func(l *model.Layer) { l.Attention.Rope.Theta = 5e5 }, "RoPE base would be 10000, not 500000"},
 	} {
 		m := open(t, fixtures.Path(t, test.twin), "").Model

@@ -5,6 +5,7 @@ import (
 	"iter"
 
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -80,7 +81,14 @@ func (p parameter) share(r rank) (shard.Expr, []pair) {
 type placement struct {
 	config *modelConfig
 	spec   *model.Spec
+	// fill is the vocabulary's padding when writing. Reading leaves it nil, and binds the stored rows.
+	fill *padding.Fill
 }
+
+const (
+	embeddingName = "token_position_embeddings.pp_block.token_embedding.weight"
+	headName      = "lm_head.pp_block.weight"
+)
 
 // parameters goes block by block, so that a config which claims an enormous model costs nothing
 // beyond its first missing tensor.
@@ -100,18 +108,21 @@ func (pl placement) parameters() iter.Seq[parameter] {
 
 func (pl placement) block(block int) (prefix string, parameters []parameter) {
 	vocabulary := func(name string, role model.Role) parameter {
-		return split(name, 0, shard.Pad(pl.spec.Expr(model.Param{Role: role}), 0, pl.config.Vocab))
+		if pl.fill == nil {
+			return split(name, 0, padding.Stored(pl.spec, role, pl.config.Vocab))
+		}
+		return split(name, 0, pl.fill.Expr(pl.spec, role, pl.config.Vocab))
 	}
 	switch layer := block - 1; {
 	case block == 0:
-		return "model.", []parameter{vocabulary("token_position_embeddings.pp_block.token_embedding.weight", model.Embedding)}
+		return "model.", []parameter{vocabulary(embeddingName, model.Embedding)}
 	case layer < len(pl.spec.Layers):
 		l := layerPlacement{pl, layer}
 		return fmt.Sprintf("model.decoder.%d.pp_block.", layer), append(l.attention(), l.feedForward()...)
 	}
 	parameters = []parameter{whole("final_layer_norm.pp_block.weight", pl.spec.Expr(model.Param{Role: model.FinalNorm}))}
 	if !pl.spec.Tied {
-		parameters = append(parameters, vocabulary("lm_head.pp_block.weight", model.Head))
+		parameters = append(parameters, vocabulary(headName, model.Head))
 	}
 	return "model.", parameters
 }

@@ -2,7 +2,6 @@ package nanotron
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/layouts"
@@ -25,63 +24,30 @@ type version struct {
 
 var versions = []version{{"1.2", true}, {"1.3", true}, {"1.4", false}, {"1.5", false}}
 
-func readSettings(dir layouts.Dir) (s *settings, warnings []string, err error) {
+// readSettings returns the settings less the model's, and each copy of the model's config that can be read.
+func readSettings(dir layouts.Dir) (s *settings, copies []configCopy, warnings []string, err error) {
 	s = &settings{}
-	if s.run, err = readDocument(dir, runConfigFile); err != nil {
-		return nil, nil, err
+	var ofRun, ofMetadata []string
+	if s.run, ofRun, err = readDocument(dir, runConfigFile); err != nil {
+		return nil, nil, nil, err
 	}
-	if s.metadata, err = readDocument(dir, metadataFile); err != nil {
-		return nil, nil, err
-	}
-	saved, err := readDocument(dir, modelConfigFile)
-	if err != nil {
-		return nil, nil, err
-	}
-	if s.model, err = chooseModelConfig(dir, saved, section(section(s.run, "model"), "model_config")); err != nil {
-		return nil, nil, err
-	}
-	if saved == nil {
-		warnings = append(warnings, fmt.Sprintf("%s is missing: the save may have failed, and nanotron would not resume from it", dir.Path(modelConfigFile)))
-	}
-	if s.model.Other["rope_scaling"] != nil {
-		warnings = append(warnings, "rope_scaling is set, but nanotron ignores it; the model is read as it was trained, without")
+	if s.metadata, ofMetadata, err = readDocument(dir, metadataFile); err != nil {
+		return nil, nil, nil, err
 	}
 	if number, ok := s.metadata[versionKey]; ok {
 		s.version.number = fmt.Sprint(number)
 	}
-	return s, warnings, nil
+	copies, warnings, err = readCopies(dir, section(section(s.run, "model"), "model_config"))
+	return s, copies, slices.Concat(ofRun, ofMetadata, warnings), err
 }
 
-// chooseModelConfig takes either copy of the model's config. If there are two, they must agree on
-// what the model computes.
-func chooseModelConfig(dir layouts.Dir, saved, inRun document) (*modelConfig, error) {
-	var configs []*modelConfig
-	for _, source := range []struct {
-		file string
-		doc  document
-	}{{modelConfigFile, saved}, {runConfigFile, inRun}} {
-		if source.doc == nil {
-			continue
-		}
-		c, err := parseModelConfig(source.doc)
-		if err == nil {
-			err = c.checkKeys()
-		}
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", dir.Path(source.file), err)
-		}
-		configs = append(configs, c)
+// step returns the number of training steps behind the checkpoint.
+func (s *settings) step() int {
+	step, ok := wholeNumber(section(s.metadata, "metas")["last_train_step"])
+	if !ok {
+		step, _ = wholeNumber(section(s.run, "general")["step"])
 	}
-	if len(configs) == 0 {
-		return nil, fmt.Errorf("%s is missing, and no %s has model.model_config; copy either from the run", dir.Path(modelConfigFile), runConfigFile)
-	}
-	if a, b := configs[0], configs[len(configs)-1]; a.interleaved() != b.interleaved() || !a.spec().Equal(b.spec()) {
-		keys := slices.DeleteFunc(slices.Sorted(maps.Keys(merged(saved, inRun))), func(key string) bool {
-			return fmt.Sprint(saved[key]) == fmt.Sprint(inRun[key])
-		})
-		return nil, fmt.Errorf("%s and %s disagree on %q; correct the one that is wrong", dir.Path(modelConfigFile), runConfigFile, keys)
-	}
-	return configs[0], nil
+	return max(step, 0)
 }
 
 // vocabMultiple returns make_vocab_size_divisible_by, or 0 if it is unknown.

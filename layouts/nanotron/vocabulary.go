@@ -1,12 +1,12 @@
 package nanotron
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
-	"github.com/moeckpt/moeckpt/shard"
 )
 
 // note is what moeckpt.json keeps for this layout.
@@ -17,39 +17,62 @@ type note struct {
 	Rows        int  `json:"rows"`
 }
 
-// findVocabulary recovers the true vocabulary. The trainer rounds it up to a multiple, which is 0 if
-// unknown, and saves only the result. A hint is followed only if padding explains the rows that it
-// leaves out: tokens may have been added since.
-func findVocabulary(spec *model.Spec, multiple int, hints layouts.Hints) (warnings []string) {
-	rows := spec.Vocab
-	spec.VocabPadded = multiple != 1
+// findVocabulary sets the config's vocabulary to the rows that are stored, and spec's to the true one.
+// The trainer rounds that up and saves only the result. A hint is followed only if padding explains
+// the rows that it leaves out: tokens may have been added since.
+func findVocabulary(spec *model.Spec, s *settings, inv *inventory, hints layouts.Hints) (warnings []string) {
+	warnf := func(format string, args ...any) { warnings = append(warnings, fmt.Sprintf(format, args...)) }
+	multiple, rows := inv.grid.TP*s.vocabMultiple(), cmp.Or(storedRows(inv), spec.Vocab) // multiple is 0 if unknown
+	s.model.Vocab, spec.VocabPadded = rows, multiple != 1
+	if claimed := spec.Vocab; claimed < rows && rows-claimed < multiple {
+		spec.VocabPadded = false // nanotron would pad it to fit
+		warnf("vocab_size is %d, but %d rows are stored; the rest is taken for padding, as in nanotron", claimed, rows)
+	} else if claimed != rows {
+		spec.Vocab = rows
+		warnf("vocab_size is %d, but %d rows are stored; the rows are followed", claimed, rows)
+	}
 	var written note
-	if json.Unmarshal(hints.Note, &written) == nil && written.Rows == rows && written.Vocab > 0 && written.Vocab <= rows {
-		spec.Vocab, spec.VocabPadded = written.Vocab, written.VocabPadded
-		if hints.Spec == nil || hints.Spec.Vocab == written.Vocab {
-			return nil
-		}
-		if written.VocabPadded {
-			multiple = 0
+	noted := json.Unmarshal(hints.Note, &written) == nil && written.Rows == rows && written.Vocab > 0 && written.Vocab <= rows
+	if noted {
+		if spec.Vocab, spec.VocabPadded = written.Vocab, written.VocabPadded; written.VocabPadded {
+			multiple = 0 // the padding is that of an earlier grid
 		}
 	}
-	if hints.Spec == nil {
-		return nil
+	if hints.Spec == nil || hints.Spec.Vocab == spec.Vocab && noted {
+		return warnings
 	}
-	if padding := rows - hints.Spec.Vocab; padding < 0 || multiple > 0 && padding >= multiple {
-		return []string{fmt.Sprintf("the config's vocab_size is %d, but padding cannot have made that the %d rows that are stored; keeping %d",
-			hints.Spec.Vocab, rows, spec.Vocab)}
+	// An unknown multiple is taken to be a power of two times the tensor ranks.
+	perRank := rows / inv.grid.TP
+	hinted, spare := hints.Spec.Vocab, rows-hints.Spec.Vocab
+	switch {
+	case spare < 0 || spare >= cmp.Or(multiple, inv.grid.TP*(perRank&-perRank)):
+		warnf("the config's vocab_size is %d, but padding cannot have made that the %d rows that are stored; keeping %d", hinted, rows, spec.Vocab)
+		return warnings
+	case hinted < spec.Vocab && !spec.VocabPadded:
+		warnf("the config's vocab_size is %d, but the checkpoint records %d tokens; keeping those", hinted, spec.Vocab)
+		return warnings
+	case multiple == 0 && spare >= inv.grid.TP:
+		warnf("the config's vocab_size is %d, so the last %d stored rows are taken for padding; the checkpoint does not say how it was padded", hinted, spare)
 	}
-	spec.Vocab, spec.VocabPadded = hints.Spec.Vocab, hints.Spec.VocabPadded
-	return nil
+	spec.Vocab, spec.VocabPadded = hinted, hints.Spec.VocabPadded
+	return warnings
+}
+
+// storedRows counts the embedding's rows. It returns 0 if its shards are not sound, which bind reports.
+func storedRows(inv *inventory) int {
+	files := inv.weights["model."+embeddingName]
+	if len(files) == 0 || len(files[0].view.Shape) != 2 || files[0].view.Shape[0] > maxVocab/len(files) {
+		return 0
+	}
+	return len(files) * files[0].view.Shape[0]
 }
 
 // vocabularyPadding accounts for the rows past the true vocabulary.
-func vocabularyPadding(spec *model.Spec, rows int, values shard.Values) (omitted []layouts.Omission) {
+func vocabularyPadding(m *model.Model) (omitted []layouts.Omission) {
 	for _, role := range []model.Role{model.Embedding, model.Head} {
-		name := model.Param{Role: role}.String()
-		if v, ok := values[name]; ok && rows > spec.Vocab {
-			omitted = append(omitted, layouts.Omission{Rule: "vocabulary padding", Name: name, Bytes: int64((rows - spec.Vocab) * spec.Hidden * v.DType().Size())})
+		if rows := m.Padding[role]; rows != nil {
+			size := int64(rows.Shape().Elements() * rows.DType().Size())
+			omitted = append(omitted, layouts.Omission{Rule: "vocabulary padding", Name: model.Param{Role: role}.String(), Bytes: size})
 		}
 	}
 	return omitted
