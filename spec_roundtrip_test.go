@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -73,8 +74,14 @@ func writeAndRead(t *testing.T, spec *model.Spec, layout string) roundTrip {
 		got.Vocab = spec.Vocab
 	}
 	got.VocabPadded = spec.VocabPadded
-	return roundTrip{lost: spec.Differences(got), told: summary.Warnings, asked: back.Model.Unknown}
+	result := roundTrip{told: summary.Warnings, asked: back.Model.Unknown}
+	for _, difference := range spec.Differences(got) {
+		result.lost = append(result.lost, layerNumber.ReplaceAllString(difference, ""))
+	}
+	return result
 }
+
+var layerNumber = regexp.MustCompile(`^(Layers|MTP)\[\d+\]`)
 
 // leaves yields the path of every number, flag and word in a struct.
 func leaves(structure reflect.Type) iter.Seq[string] {
