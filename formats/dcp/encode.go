@@ -2,7 +2,7 @@ package dcp
 
 import (
 	raw "github.com/moeckpt/moeckpt/formats/internal/rawpickle"
-	"github.com/moeckpt/moeckpt/formats/internal/torchtype"
+	"github.com/moeckpt/moeckpt/internal/torchtype"
 )
 
 const (

@@ -27,7 +27,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats/internal/input"
 	raw "github.com/moeckpt/moeckpt/formats/internal/rawpickle"
-	"github.com/moeckpt/moeckpt/formats/internal/torchtype"
+	"github.com/moeckpt/moeckpt/internal/torchtype"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/moeckpt/moeckpt/formats/internal/torchtype"
 	"github.com/moeckpt/moeckpt/formats/pickle"
+	"github.com/moeckpt/moeckpt/internal/torchtype"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 

@@ -7,8 +7,8 @@ import (
 	"strconv"
 
 	"github.com/moeckpt/moeckpt/formats"
-	"github.com/moeckpt/moeckpt/formats/internal/torchtype"
 	"github.com/moeckpt/moeckpt/formats/pickle"
+	"github.com/moeckpt/moeckpt/internal/torchtype"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
