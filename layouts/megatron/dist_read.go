@@ -174,6 +174,7 @@ func (s *savedDist) readCommon(dir layouts.Dir, objects []dcp.Object) (err error
 	s.args = argsOf(file, common)
 	if rest, _ := pickle.AsDict(common); rest != nil {
 		s.omitted.addState(pick(dir.Has(commonFile), commonFile, commonObject), rest)
+		s.omitted = slices.DeleteFunc(s.omitted, func(o layouts.Omission) bool { return o.Bytes == 0 })
 	}
 	s.iteration, _ = pickle.Get[int](common, "iteration")
 	if dir.Has(bridgeFile) {

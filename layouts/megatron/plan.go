@@ -125,6 +125,7 @@ func (p *plan) caveats() []string {
 			"that the model lacks; use a release that does not, such as 0.13"},
 		caveat{p.vocabRows%p.grid.tp != 0, fmt.Sprintf("--tp %d does not divide %d tokens, so the last rank is short, as MindSpeed's converter leaves it; "+
 			"to train, pad them with --vocab-multiple 1", p.grid.tp, p.vocabRows)},
+		respelledYarn(a.Rope.Scaling),
 		llama3Gap(a.Rope.Scaling, d.kind),
 		caveat{p.arch.VocabPadded && p.vocabRows > p.arch.Vocab && len(p.fill.Values) == 0,
 			"the source's padding rows cannot be told from its tokens, so the new ones are zeros, which raises the loss; with --config they repeat the source's"},

@@ -143,7 +143,11 @@ func scalingGap(s model.RopeScaling, k kind, latent bool) string {
 		return fmt.Sprintf("no flag gives Llama 3 RoPE original_max_position_embeddings=%d, low_freq_factor=%v and high_freq_factor=%v",
 			s.OriginalPositions, s.LowFreqFactor, s.HighFreqFactor)
 	}
-	return fmt.Sprintf("no flag gives this attention RoPE scaling of type %q with factor %v", s.Kind, s.Factor)
+	text := fmt.Sprintf("no flag gives this attention RoPE scaling of type %q with factor %v", s.Kind, s.Factor)
+	if s.Kind == "llama3" {
+		text += fmt.Sprintf(", original_max_position_embeddings=%d, low_freq_factor=%v and high_freq_factor=%v", s.OriginalPositions, s.LowFreqFactor, s.HighFreqFactor)
+	}
+	return text
 }
 
 func describeRope(s *settings, a *model.Attention, k kind) {
@@ -216,4 +220,11 @@ func (r *reading) ignoredFlags() []string {
 	before019 := a.knows("train_iters") && !a.knows("mtp_detach_heads")
 	return applying(llama3, caveat{before019 && a.on("rotary_seq_len_interpolation_factor") && scaling.Kind == "linear",
 		"before release 0.19 pretrain_gpt.py ignores --rotary-seq-len-interpolation-factor; unless this run set it in code, the config should have no rope_scaling"})
+}
+
+// respelledYarn says that args hold other numbers than the config for the same attention factor.
+func respelledYarn(s model.RopeScaling) caveat {
+	y := yarnFrom(s)
+	return caveat{s.Kind == "yarn" && y.scaling() != s, fmt.Sprintf("the args give YaRN's attention factor as mscale %v and mscale_all_dim %v, "+
+		"which compute the same as the model's settings; an export without --config spells it that way", y.mscale, y.mscaleAllDim)}
 }
