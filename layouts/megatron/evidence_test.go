@@ -37,7 +37,7 @@ func TestVocabularyIsTheLargestClaimThatTheRowsAllow(t *testing.T) {
 		if c.config > 0 {
 			o.Config = filepath.Join(variant(t, "qwen3_moe", map[string]any{"vocab_size": c.config}), "config.json")
 		}
-		source := withArgs(t, oneRank, map[string]any{"vocab_size": c.args})
+		source := withArgs(t, map[string]any{"vocab_size": c.args})
 		wantText(t, warningsOf(t, source, o.Config), c.says)
 		got := open(t, convert(t, source, o), "")
 		if got.Model.Spec.Vocab != c.want {
@@ -54,7 +54,7 @@ func TestStaleArgsGiveWayToTensors(t *testing.T) {
 		"padded_vocab_size is 128":      {"padded_vocab_size": 128},
 		"is stored, and is kept as the": {"untie_embeddings_and_output_weights": false},
 	} {
-		source := withArgs(t, oneRank, args)
+		source := withArgs(t, args)
 		wantText(t, warningsOf(t, source, ""), says)
 		for _, o := range []options{{To: "hf"}, {Grid: grid{PP: 2}}} {
 			wantSame(t, open(t, twin(t, "qwen3_moe"), ""), open(t, convert(t, source, o), ""), tensorsOnly)
@@ -135,7 +135,7 @@ func TestOmittedHasTrueNamesAndEveryFile(t *testing.T) {
 			t.Errorf("%s: %s", name, omitted)
 		}
 	}
-	dir := withArgs(t, oneRank, map[string]any{"fp8": "hybrid"})
+	dir := withArgs(t, map[string]any{"fp8": "hybrid"})
 	editState(rankFiles(dir), func(state *pickle.Dict) {
 		state.Set("output_layer._extra_state", tensor.NewBlock(tensor.U8, tensor.Shape{9}))
 	})

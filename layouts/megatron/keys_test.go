@@ -16,8 +16,8 @@ import (
 	"github.com/moeckpt/moeckpt/model"
 )
 
-func withArgs(t *testing.T, fixture string, values map[string]any) string {
-	dir := fixtures.Copy(t, fixture)
+func withArgs(t *testing.T, values map[string]any) string {
+	dir := fixtures.Copy(t, oneRank)
 	setArgs(dir, values)
 	return dir
 }
@@ -72,7 +72,7 @@ func TestSettingsWithNoTensorAreRefusedOrNamed(t *testing.T) {
 		{"moe_shortcut_connection", false, silent},
 		{"log_something_new", true, silent},
 	} {
-		for _, path := range []string{withArgs(t, oneRank, map[string]any{c.key: c.value}), asBridge(t, fmt.Sprint(c.key, ": ", c.value))} {
+		for _, path := range []string{withArgs(t, map[string]any{c.key: c.value}), asBridge(t, fmt.Sprint(c.key, ": ", c.value))} {
 			got, says := silent, ""
 			if opened, err := moeckpt.Open(t.Context(), path, moeckpt.OpenOptions{}); err != nil {
 				got, says = refused, err.Error()
@@ -84,7 +84,7 @@ func TestSettingsWithNoTensorAreRefusedOrNamed(t *testing.T) {
 			}
 		}
 	}
-	if warnings := warningsOf(t, withArgs(t, oneRank, map[string]any{"team": "x", "rollouts": 4}), ""); warnings != "" {
+	if warnings := warningsOf(t, withArgs(t, map[string]any{"team": "x", "rollouts": 4}), ""); warnings != "" {
 		t.Errorf("a fork's settings for its run: %s", warnings)
 	}
 	wantText(t, warningsOf(t, asBridge(t, "novelty: {size: 4}"), ""), "novelty")
@@ -137,7 +137,7 @@ func TestLlama3FactorThatPretrainGPTIgnores(t *testing.T) {
 }
 
 func TestLinearRopeThatOldReleasesIgnore(t *testing.T) {
-	dir := withArgs(t, oneRank, map[string]any{"rotary_seq_len_interpolation_factor": 2})
+	dir := withArgs(t, map[string]any{"rotary_seq_len_interpolation_factor": 2})
 	if warnings := warningsOf(t, dir, ""); warnings != "" {
 		t.Errorf("release 0.20: %s", warnings)
 	}

@@ -34,7 +34,7 @@ func TestTrainingFlagsFollowTheConfig(t *testing.T) {
 }
 
 func TestTrainingFlagsFollowTheSourcesRun(t *testing.T) {
-	source := withArgs(t, oneRank, map[string]any{
+	source := withArgs(t, map[string]any{
 		"hidden_dropout": 0.1, "attention_dropout": 0.2, "moe_router_dtype": "fp64", "moe_z_loss_coeff": "1\n--injected",
 		"moe_router_load_balancing_type": &pickle.List{Items: []any{"aux_loss", "seq_aux_loss"}}, "moe_aux_loss_coeff": &pickle.List{Items: []any{0.01, 0.001}},
 	})
@@ -49,7 +49,7 @@ func TestTrainingFlagsFollowTheSourcesRun(t *testing.T) {
 }
 
 func TestExportWithNoConfigKeepsDropoutAndAuxiliaryLoss(t *testing.T) {
-	source := withArgs(t, oneRank, map[string]any{"attention_dropout": 0.2, "moe_aux_loss_coeff": 0.01})
+	source := withArgs(t, map[string]any{"attention_dropout": 0.2, "moe_aux_loss_coeff": 0.01})
 	config := open(t, convert(t, source, options{To: "hf"}), "").Model.Config
 	for key, want := range map[string]any{"attention_dropout": 0.2, "router_aux_loss_coef": 0.01, "hidden_dropout": nil} {
 		if got, _ := config.Get(key); got != want {
@@ -67,7 +67,7 @@ func TestReleaseStartsOver(t *testing.T) {
 	wantText(t, fmt.Sprint(warnings), "at iteration 7", "starts over")
 
 	counters := map[string]any{"consumed_valid_samples": 5, "skipped_train_samples": 5, "iteration": 5, "curr_iteration": 5, "num_floating_point_operations_so_far": 5e9}
-	out := convert(t, withArgs(t, oneRank, counters), options{})
+	out := convert(t, withArgs(t, counters), options{})
 	for key := range counters {
 		wantArgs(t, out, map[string]any{key: 0})
 	}
