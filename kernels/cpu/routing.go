@@ -66,12 +66,19 @@ func sequence(first, n int) []int {
 	return numbers
 }
 
-// best reorders candidates and returns up to k with the highest scores: NaN first, and of equals the lower.
+// best overwrites candidates and returns up to k with the highest scores: NaN first, and of equals the lower.
 func best(candidates []int, scores []float32, k int) []int {
-	slices.SortFunc(candidates, func(a, b int) int {
-		return cmp.Or(cmp.Compare(-scores[a], -scores[b]), a-b)
-	})
-	return candidates[:min(k, len(candidates))]
+	order := func(a, b int) int { return cmp.Or(cmp.Compare(-scores[a], -scores[b]), a-b) }
+	top := candidates[:min(k, len(candidates))]
+	slices.SortFunc(top, order)
+	for _, e := range candidates[len(top):] {
+		if len(top) > 0 && order(e, top[len(top)-1]) < 0 {
+			i, _ := slices.BinarySearchFunc(top, e, order)
+			copy(top[i+1:], top[i:])
+			top[i] = e
+		}
+	}
+	return top
 }
 
 // weigh sets the weights of one token's experts from their scores, or with ChooseFirst their logits.

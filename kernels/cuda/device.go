@@ -64,7 +64,10 @@ func newDevice(drv driver, gpu hardware) (*Device, error) {
 		if gpu.major < 8 {
 			return fmt.Errorf("compute capability is %d.%d; 8.0 or later is needed", gpu.major, gpu.minor)
 		}
-		d.compute, err = drv.newStream()
+		if d.compute, err = drv.newStream(); err == nil {
+			// The smallest module shows whether the driver can compile at all, while the caller can still choose the CPU.
+			_, err = d.module("rows")()
+		}
 		return err
 	})
 	if err != nil {

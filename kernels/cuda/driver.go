@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"errors"
 	"fmt"
 	"unsafe"
 )
@@ -54,7 +55,21 @@ type grid struct {
 	sharedBytes int
 }
 
+// ErrNoGPU says that there is no NVIDIA GPU to see, as opposed to one that cannot be used.
+var ErrNoGPU = errors.New("no NVIDIA GPU is visible")
+
+// checkVersion takes what cuDriverGetVersion says. An older driver opens, but cannot compile our PTX.
+func checkVersion(version int) error {
+	if version < 12000 {
+		return fmt.Errorf("the NVIDIA driver is for CUDA %d.%d; 12.0 or later is needed", version/1000, version%1000/10)
+	}
+	return nil
+}
+
 func checkIndex(index, count int) error {
+	if count == 0 {
+		return ErrNoGPU
+	}
 	if index < 0 || index >= count {
 		return fmt.Errorf("no GPU %d: the driver sees %d, numbered from 0", index, count)
 	}

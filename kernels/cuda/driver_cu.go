@@ -21,7 +21,7 @@ type cuDriver struct {
 
 func openDriver(index int) (driver, hardware, error) {
 	count, err := cu.NumDevices()
-	if err := cmp.Or(err, checkIndex(index, count)); err != nil {
+	if err := cmp.Or(checkVersion(cu.Version()), err, checkIndex(index, count)); err != nil {
 		return nil, hardware{}, err
 	}
 	device, err := cu.GetDevice(index)

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
+	"os"
 	"sync"
 	"unsafe"
 
@@ -17,6 +18,7 @@ const (
 	attributeMajor          = 75
 	attributeMinor          = 76
 	attributeMaxSharedBytes = 8
+	statusNoDevice          = 100
 	streamNonBlocking       = 1
 	eventDisableTiming      = 2
 )
@@ -27,6 +29,7 @@ type status int32
 // library is libcuda, loaded at run time so that neither cgo nor a driver is needed to build or start.
 type library struct {
 	getErrorString     func(s status, text **byte) status
+	driverGetVersion   func(version *int32) status
 	init               func(flags uint32) status
 	deviceGetCount     func(count *int32) status
 	deviceGet          func(device *int32, index int32) status
@@ -56,7 +59,10 @@ type library struct {
 var loadLibrary = sync.OnceValues(func() (*library, error) {
 	handle, err := purego.Dlopen("libcuda.so.1", purego.RTLD_NOW)
 	if err != nil {
-		return nil, fmt.Errorf("no NVIDIA driver: %w", err)
+		if _, absent := os.Stat("/dev/nvidiactl"); absent != nil {
+			return nil, fmt.Errorf("%w: no NVIDIA driver: %w", ErrNoGPU, err)
+		}
+		return nil, fmt.Errorf("the NVIDIA driver's library is missing: %w", err)
 	}
 	l := new(library)
 	for name, field := range l.symbols() {
@@ -66,15 +72,22 @@ var loadLibrary = sync.OnceValues(func() (*library, error) {
 		}
 		purego.RegisterFunc(field, symbol)
 	}
-	if err := l.check(l.init(0)); err != nil {
+	if s := l.init(0); s == statusNoDevice {
+		return nil, ErrNoGPU
+	} else if err := l.check(s); err != nil {
 		return nil, fmt.Errorf("the NVIDIA driver does not start: %w", err)
 	}
-	return l, nil
+	var version int32
+	if err := l.check(l.driverGetVersion(&version)); err != nil {
+		return nil, err
+	}
+	return l, checkVersion(int(version))
 })
 
 func (l *library) symbols() map[string]any {
 	return map[string]any{
 		"cuGetErrorString":     &l.getErrorString,
+		"cuDriverGetVersion":   &l.driverGetVersion,
 		"cuInit":               &l.init,
 		"cuDeviceGetCount":     &l.deviceGetCount,
 		"cuDeviceGet":          &l.deviceGet,

@@ -81,7 +81,7 @@ func (d *Device) module(name string) func() (module, error) {
 
 // compileAhead starts on the modules that most runs need, while the caller reads its first weights.
 func (d *Device) compileAhead() {
-	for _, name := range []string{"rows", gemmHiLo.module, "routing", "attention"} {
+	for _, name := range []string{gemmHiLo.module, "routing", "attention"} {
 		compile := d.module(name)
 		d.compiling.Go(func() {
 			defer crash.Catch()
