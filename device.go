@@ -1,6 +1,7 @@
 package moeckpt
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strconv"
@@ -9,6 +10,7 @@ import (
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/kernels/cpu"
 	"github.com/moeckpt/moeckpt/kernels/cuda"
+	"github.com/moeckpt/moeckpt/verify"
 )
 
 // deviceChoice is what --device says.
@@ -36,6 +38,21 @@ func (d deviceChoice) open(jobs int) (kernels.Device, error) {
 		return gpu, nil
 	case d.kind == "cuda":
 		return nil, fmt.Errorf("--device %s: %w; --device cpu needs no GPU", d.name, err)
+	case errors.Is(err, cuda.ErrNoGPU):
+		return cpu.New(jobs), nil
 	}
-	return cpu.New(jobs), nil
+	return fallback{cpu.New(jobs), err}, nil
+}
+
+// fallback is the CPU in place of a GPU that cannot be used.
+type fallback struct {
+	*cpu.Device
+	reason error
+}
+
+// warnOfFallback says why a forward pass did not run on the GPU.
+func warnOfFallback(report *verify.Report, device kernels.Device) {
+	if f, ok := device.(fallback); ok && report != nil && report.Forward != nil {
+		report.Warnings = append(report.Warnings, fmt.Sprintf("the GPU cannot be used, so the CPU was: %v", f.reason))
+	}
 }

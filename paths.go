@@ -8,16 +8,11 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"slices"
-	"strings"
 
-	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/internal/errkind"
 	"github.com/moeckpt/moeckpt/internal/files"
-	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/shard/run"
-	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // locate returns where the checkpoint or the config that the user named lies.
@@ -83,24 +78,6 @@ func ancestors(path string) iter.Seq[string] {
 			path = filepath.Dir(path)
 		}
 	}
-}
-
-// checkDump lets --dump replace only an earlier recording: its name is like that of a file of weights.
-func checkDump(path string) error {
-	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
-		return nil
-	}
-	dir := layouts.OpenDir(path)
-	defer dir.Close()
-	file, err := dir.Open(".")
-	if err != nil {
-		return err
-	}
-	isInput := func(v tensor.View) bool { return v.Name == "input_ids" || strings.HasSuffix(v.Name, ".moe.input") }
-	if header, err := safetensors.Read(file); err != nil || !slices.ContainsFunc(header.Tensors, isInput) {
-		return fmt.Errorf("--dump %s: the file exists and is no recording, so it is not replaced; choose another name", path)
-	}
-	return nil
 }
 
 // realPath resolves the links in as much of a path as exists.

@@ -40,7 +40,7 @@ func Diff(ctx context.Context, a, b string, o OpenOptions) (*verify.Report, erro
 // checked alone or against o.Expect. A difference is no error: see the report's OK.
 func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, error) {
 	choice, err := parseDevice(o.Device)
-	if err = cmp.Or(err, checkLimits(o.Jobs, o.MaxMemory), checkDump(o.Dump)); err != nil {
+	if err = cmp.Or(err, checkLimits(o.Jobs, o.MaxMemory)); err != nil {
 		return nil, err
 	}
 	options := verify.Options{
@@ -66,6 +66,7 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 		return nil, deviceErr
 	}
 	device.Close()
+	warnOfFallback(report, device)
 	return report, err
 }
 
@@ -103,38 +104,11 @@ func (p pair) verify(ctx context.Context, o verify.Options) (*verify.Report, err
 		return nil, err
 	}
 	report.Warnings = distinct(append(warnings, report.Warnings...))
-	if err := p.addModules(ctx, report, o); err != nil {
-		return nil, err
-	}
 	return report, nil
 }
 
-// addModules runs the modules of the rule-file checkpoints that were given a Spec. The forward pass
-// sees only their merged weights, in which a wrong split does not show.
-func (p pair) addModules(ctx context.Context, report *verify.Report, o verify.Options) error {
-	var stateDicts []*verify.Subject
-	for _, c := range p {
-		if c.stateDict != nil {
-			stateDicts = append(stateDicts, c.stateDict)
-		}
-	}
-	if len(stateDicts) == 0 || onlyTensors(o.Checks) {
-		return nil
-	}
-	modules, err := verify.Run(ctx, stateDicts[0], append(stateDicts, nil)[1], verify.Options{
-		Checks: []verify.Check{verify.CheckMoE}, // On a state dict, any forward check means its modules.
-		Tokens: o.Tokens, Seed: o.Seed, Tolerance: o.Tolerance, Jobs: o.Jobs,
-	})
-	if err != nil {
-		return err
-	}
-	report.Passed, report.Modules = report.Passed && modules.Passed, modules.Modules
-	report.Checks, report.Findings = append(report.Checks, modules.Checks...), append(report.Findings, modules.Findings...)
-	return nil
-}
-
 func (c *Checkpoint) subject() *verify.Subject {
-	return &verify.Subject{Name: c.Path, Model: c.Model, Ranks: c.Ranks, Modules: c.Modules}
+	return &verify.Subject{Name: c.Path, Model: c.Model, Ranks: c.Ranks, Modules: c.Modules, StateDict: c.stateDict}
 }
 
 // verify holds the staged output in dir against the source, with the edits that were asked for.
@@ -156,8 +130,24 @@ func (c *conversion) verify(ctx context.Context, dir, dst string, device kernels
 		Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: o.Progress.ofChecks(),
 	}
 	report, err := verify.Run(ctx, a, b, options)
-	if err == nil {
-		err = pair{c.source}.addModules(ctx, report, options)
+	if err != nil {
+		return nil, err
 	}
-	return report, err
+	warnOfFallback(report, device)
+	if len(report.Findings) == 1 && report.Findings[0].NotFinite {
+		return report, notFiniteError{report.Findings[0]}
+	}
+	return report, nil
+}
+
+// notFiniteError is the ErrDifferent of a conversion whose source cannot be run, and so cannot be compared.
+type notFiniteError struct{ verify.Finding }
+
+func (notFiniteError) Is(target error) bool { return target == ErrDifferent }
+
+func (e notFiniteError) Error() string {
+	if e.Tensor == "" {
+		return "the output cannot be verified: the source computes NaN or infinity in " + e.Place()
+	}
+	return fmt.Sprintf("the output cannot be verified: the source holds NaN or infinity, in %s: %s", e.File, e.Tensor)
 }

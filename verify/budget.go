@@ -12,6 +12,9 @@ const (
 	// forcedTokens is how many tokens each expert is sure to get. With fewer, one wrong weight can
 	// hide in the rounding noise.
 	forcedTokens = 16
+	// routedForced is how many of the forced tokens the router scores too. Scoring all would take memory
+	// that grows with the square of the experts.
+	routedForced = 256
 
 	mostWeightBytes  = 256 << 20
 	leastWeightBytes = 8 << 20
@@ -33,7 +36,12 @@ func (r *run) chooseWorkload() error {
 	full := workload{cmp.Or(r.Tokens, defaultTokens), forcedTokens, cmp.Or(r.weightLimit, mostWeightBytes)}
 	shortest := cmp.Or(r.Tokens, leastTokens)
 	if ids := r.recordedIDs(); len(ids) > 0 {
-		full.tokens, shortest = len(ids), len(ids)
+		full.tokens, shortest, r.length = len(ids), len(ids), r.expect.length
+	} else if r.runs(CheckLogits) {
+		r.length = sequenceLength(r.a.Model.Spec, full.tokens)
+		if full.tokens = r.length * ceilDiv(full.tokens, r.length); r.Tokens > 0 {
+			shortest = full.tokens
+		}
 	}
 	if r.workload = full; r.MaxMemory <= 0 {
 		return nil
@@ -57,7 +65,7 @@ func (r *run) chooseWorkload() error {
 			count(w.tokens, "token"), w.perExpert, full.tokens, full.perExpert, mebibytes(r.memoryFor(full)))
 	}
 	w.weightBytes = min(r.weightBytes, leastWeightBytes+(r.MaxMemory-r.memoryFor(w))/2)
-	r.workload = w
+	r.workload, r.length = w, min(r.length, w.tokens)
 	return nil
 }
 
@@ -85,7 +93,9 @@ func (r *run) activationBytes(w workload) int64 {
 	for i, layer := range spec.Layers {
 		// Each choice has a row of input, a row of output on each side, and rows of gate and up.
 		choices := (tokens+r.recordedMoE(i).input.rows())*layer.MoE.Router.TopK + w.perExpert*layer.MoE.Experts
-		most = max(most, choices*((1+sides)*spec.Hidden+2*layer.MoE.Width), tokens*2*layer.Dense)
+		// Each side's router has logits, scores, and a copy of those on the host.
+		scores := 3 * sides * (tokens + r.recordedMoE(i).input.rows() + min(routedForced, w.perExpert*layer.MoE.Experts)) * layer.MoE.Experts
+		most = max(most, scores+choices*((1+sides)*spec.Hidden+2*layer.MoE.Width), tokens*2*layer.Dense)
 	}
 	return 4 * int64(most+streams*tokens*spec.Hidden)
 }

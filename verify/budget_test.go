@@ -1,6 +1,7 @@
 package verify_test
 
 import (
+	"fmt"
 	"sync"
 	"testing"
 
@@ -18,6 +19,8 @@ type metered struct {
 	kernels.Device
 	mu                                                 sync.Mutex
 	weights, peakWeights, activations, peakActivations int
+	// attended counts pairs of positions, in sequences of up to longest.
+	attended, longest int
 }
 
 func (d *metered) hold(w kernels.Weights, sign int) {
@@ -99,5 +102,32 @@ func TestMaxMemoryIsKeptOrRefused(t *testing.T) {
 	} {
 		_, err = verify.Run(t.Context(), a, a, o)
 		wantError(t, err, "is too little to verify this checkpoint; it needs")
+	}
+}
+
+func (d *metered) Attend(dst kernels.Heads, a kernels.Attention) {
+	d.attended += dst.Rows * a.Length
+	d.longest = max(d.longest, a.Length)
+	d.Device.Attend(dst, a)
+}
+
+func TestWorkGrowsLinearly(t *testing.T) {
+	measure := func(changes keys, tokens int) *metered {
+		changes["num_hidden_layers"], changes["moe_intermediate_size"] = 1, 8
+		a, device := open(t, synth(t, editedConfig(t, "hf/qwen3_moe", changes), 0, 1), ""), &metered{Device: cpu.New(0)}
+		last := a.Model.Spec.Layers[0].MoE.Experts - 1
+		faulty := withLayer(a, 0, func(l *verify.Layer) { e := shares(l, last/2)[0]; e.Up = swapped(e.Up, 0, 2) })
+		wantText(t, run(t, a, faulty, verify.Options{Device: on(device), Tokens: tokens}), false, fmt.Sprint("layer 0 moe expert ", last/2, ","))
+		return device
+	}
+	few, many := measure(keys{"num_local_experts": 256}, 16), measure(keys{"num_local_experts": 2048}, 16)
+	if many.peakActivations > 8*few.peakActivations {
+		t.Errorf("8 times the experts take %d bytes, after %d", many.peakActivations, few.peakActivations)
+	}
+	if short, long := measure(keys{}, 256), measure(keys{}, 1021); long.attended > 4*short.attended {
+		t.Errorf("4 times the tokens attend to %d positions, after %d", long.attended, short.attended)
+	}
+	if windowed := measure(keys{"use_sliding_window": true, "sliding_window": 300}, 400); windowed.longest != 400 {
+		t.Errorf("sequences of %d cannot show a window of 300", windowed.longest)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -24,6 +25,8 @@ const (
 
 	// checkModules stands in for the two forward checks where a state dict has Modules.
 	checkModules Check = "modules"
+	// checkConfig is listed only if it fails: it takes the differences in settings that no forward check could.
+	checkConfig Check = "config"
 )
 
 // chooseChecks lists in the report the checks that will run, and those that cannot.
@@ -37,7 +40,7 @@ func (r *run) chooseChecks() error {
 	modules := slices.ContainsFunc(r.subjects(), func(s *Subject) bool { return len(s.Modules) > 0 })
 	reason := errors.New("--checks names neither moe nor logits")
 	for _, check := range all {
-		if len(r.Checks) > 0 && !slices.Contains(r.Checks, check) {
+		if !r.asked(check) || len(r.Checks) == 0 && r.needless(check) {
 			continue
 		}
 		if check != CheckTensors && modules {
@@ -84,11 +87,45 @@ func (s *Subject) obstacle(check Check) error {
 	case s.Ranks == nil:
 		return errors.New("its layout does not say how its ranks compute")
 	case check == CheckLogits:
-		return cmp.Or(s.Model.Require(contextLength), checkRopes(spec))
-	case !slices.ContainsFunc(spec.Layers, func(l model.Layer) bool { return l.MoE.Experts > 0 }):
+		return cmp.Or(s.Model.Require(contextLength), checkRopes(spec), checkCausal(spec))
+	case !hasMoE(spec):
 		return errors.New("it has no MoE layer")
 	}
-	return s.Model.Require(settingsOutsideMoE...)
+	return s.Model.Require(slices.Collect(maps.Keys(settingsOutsideMoE))...)
+}
+
+func checkCausal(spec *model.Spec) error {
+	if slices.ContainsFunc(spec.Layers, func(l model.Layer) bool { return l.Attention.Bidirectional }) {
+		return errors.New("its attention is bidirectional (is_causal is false), and the forward pass has only causal attention")
+	}
+	return nil
+}
+
+func hasMoE(spec *model.Spec) bool {
+	return slices.ContainsFunc(spec.Layers, func(l model.Layer) bool { return l.MoE.Experts > 0 })
+}
+
+// needless reports whether a check has nothing to look at, as the MoE check in dense models.
+func (r *run) needless(check Check) bool {
+	return check == CheckMoE && !slices.ContainsFunc(r.subjects(), func(s *Subject) bool { return s.Model.Spec == nil || hasMoE(s.Model.Spec) })
+}
+
+func (r *run) asked(check Check) bool { return len(r.Checks) == 0 || slices.Contains(r.Checks, check) }
+
+// conclude settles each check's status, and the verdict.
+func (r *run) conclude() {
+	report := r.report
+	report.Passed = len(report.Findings) == 0
+	for _, f := range report.Findings {
+		report.result(f.Check).Status = Failed
+	}
+	for _, check := range []Check{CheckTensors, CheckMoE, CheckLogits} {
+		result := report.result(check)
+		if result == nil && !r.needless(check) || result != nil && (result.Status == Skipped || result.Status == Stopped) {
+			report.NotShown = append(report.NotShown, check)
+		}
+	}
+	report.Verdict = report.verdict()
 }
 
 func (r *run) runs(check Check) bool {

@@ -16,13 +16,25 @@ func (s *side) outer(role model.Role) (matrix, norm Weight) {
 	if err != nil {
 		s.failf("%w", err)
 	}
-	shards := view.Embedding
-	if role == model.Head {
-		shards = view.Head
-	}
-	matrix = Join(0, shards...).Narrow(0, 0, s.spec.Vocab)
+	matrix = view.joined(role).Narrow(0, 0, s.spec.Vocab)
 	s.fits(matrix, role, s.spec.Vocab, s.spec.Hidden)
 	return matrix, view.Norm
+}
+
+func (o Outer) joined(role model.Role) Weight {
+	if role == model.Head {
+		return Join(0, o.Head...)
+	}
+	return Join(0, o.Embedding...)
+}
+
+func (s *side) outerSuspect(role model.Role, vocabulary int) suspect {
+	matrix, norm := s.outer(role)
+	rows := part{role, "", matrix.Narrow(0, 0, vocabulary)}
+	if role == model.Embedding {
+		return suspect{parts: []part{rows}}
+	}
+	return suspect{parts: []part{{model.FinalNorm, stageNorm, norm}, rows}, settings: s.spec.NormEps}
 }
 
 // embed starts the stream.
@@ -36,7 +48,7 @@ func (p *pass) embed() {
 	suspects := make([]suspect, len(p.sides))
 	for i, s := range p.sides {
 		embedding, _ := s.outer(model.Embedding)
-		suspects[i] = suspect{parts: []part{{model.Embedding, "", embedding.Narrow(0, 0, p.vocabulary())}}}
+		suspects[i] = s.outerSuspect(model.Embedding, p.vocabulary())
 		rows := table{make([]float32, p.tokens*hidden), hidden}
 		for t, id := range p.ids {
 			if p.loader.err() != nil {
@@ -69,7 +81,7 @@ func (p *pass) head() step {
 	for i, s := range p.sides {
 		head, norm := s.outer(model.Head)
 		heads[i], norms[i] = head.Narrow(0, 0, vocabulary), s.vector(norm, model.FinalNorm, hidden)
-		suspects[i] = suspect{parts: []part{{model.FinalNorm, stageNorm, norm}, {model.Head, "", heads[i]}}, settings: s.spec.NormEps}
+		suspects[i] = s.outerSuspect(model.Head, vocabulary)
 	}
 	var runs [][]*stack
 	for first := 0; first < vocabulary; first += headRows {
@@ -78,6 +90,7 @@ func (p *pass) head() step {
 			return s.linear(heads[i].Narrow(0, first, rows), Weight{}, model.Head, rows, hidden)
 		}))
 	}
+	meters := each(p.sides, func(_ int, s *side) *paddingMeter { return p.paddingMeter(s) })
 	return func() {
 		defer p.scope()()
 		inputs := each(p.sides, func(i int, s *side) matrix {
@@ -89,8 +102,19 @@ func (p *pass) head() step {
 		var d logitDistances
 		for n, stacks := range runs {
 			end := p.scope()
-			p.measureLogits(&d, n*headRows, each(stacks, func(i int, head *stack) matrix { return head.product(inputs[i]) }))
+			p.measureLogits(&d, n*headRows, each(stacks, func(i int, head *stack) matrix {
+				logits := head.product(inputs[i])
+				if meters[i] != nil {
+					meters[i].add(logits)
+				}
+				return logits
+			}))
 			end()
+		}
+		for i, meter := range meters {
+			if meter != nil {
+				p.judgePadding(meter, inputs[i])
+			}
 		}
 		p.judge(Finding{Check: CheckLogits, Block: blockHead}, &p.forward.Outer, d.head, suspects)
 		p.judgeLogits(d)
@@ -117,7 +141,11 @@ func (p *pass) measureLogits(d *logitDistances, first int, logits []matrix) {
 	}
 	want := p.upload(recorded)
 	for i, got := range logits {
-		d.recorded[i].add(p.distance(want, p.own(got).ColRange(0, recorded.cols)))
+		// Where A follows the recorded stream, B's logits for A's input do too.
+		if len(p.expect.streams) == 0 {
+			got = p.own(got)
+		}
+		d.recorded[i].add(p.distance(want, got.ColRange(0, recorded.cols)))
 	}
 }
 
@@ -125,11 +153,7 @@ func (p *pass) judgeLogits(d logitDistances) {
 	place := Finding{Check: CheckLogits, Block: blockLogits}
 	if p.b != nil {
 		err := d.endToEnd.error()
-		ok := err.within(p.limits.logits) || p.AllowRerouting && err.finite()
-		p.forward.Outer = append(p.forward.Outer, Block{blockLogits, err, p.limits.logits, ok})
-		if !ok {
-			p.report.add(place.saying("%s", differsBy(err, p.limits.logits)))
-		}
+		p.forward.Outer = append(p.forward.Outer, Block{blockLogits, err, p.limits.logits, p.judgeDrift(err)})
 		if _, ok := commonVocabulary(p.spec(), p.last().spec); !ok {
 			p.report.add(place.saying("%s has %d tokens, want %d", p.b.Name, p.last().spec.Vocab, p.spec().Vocab))
 		}

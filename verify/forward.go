@@ -18,6 +18,7 @@ const (
 	blockShared         = "shared expert"
 	blockMoE            = "moe"
 	blockRecordedMoE    = "recorded moe"
+	blockRecordedLayer  = "recorded layer"
 	blockHead           = "head"
 	blockLogits         = "logits"
 	blockRecordedLogits = "recorded logits"
@@ -35,14 +36,12 @@ type pass struct {
 	// whole says that attention and the rest run too. Otherwise each MoE block gets random input.
 	whole bool
 	// ids holds sequences of one length.
-	ids    []int
-	length int
+	ids []int
 	// noise is normal numbers, drawn as they are needed.
 	noise  []float32
 	random *rand.Rand
 	// stream is the residual stream.
 	stream  matrix
-	dump    *recording
 	forward *Forward
 	// diagnoses counts those made, and broken says that A's activations are no longer finite.
 	diagnoses int
@@ -81,10 +80,10 @@ func (r *run) checkForward(ctx context.Context) error {
 		return err
 	}
 	p.summarise()
-	if p.dump == nil || p.broken {
-		return nil
+	if p.broken {
+		r.dump = nil
 	}
-	return p.dump.write(r.Dump)
+	return nil
 }
 
 // failForward fails both forward checks for a difference in the architectures.
@@ -179,6 +178,9 @@ func (p *pass) layer(i int) step {
 		if p.stream.Rows > p.tokens {
 			result.Drift = new(p.distance(p.stream.RowRange(0, p.tokens), p.own(p.stream)).error())
 		}
+		if p.whole {
+			p.followRecordedStream(result)
+		}
 		p.forward.Layers = append(p.forward.Layers, *result)
 		p.forward.Routing.add(result.Routing)
 	}
@@ -219,7 +221,7 @@ func (p *pass) sublayers(result *LayerResult, views []Layer) step {
 			return s.attention(attention, view, p.length), attentionSuspect(attention, s.spec.NormEps, view)
 		})
 		all[n].norm = pair(blockNorm, func(s *side, view Sublayer) (block, suspect) {
-			return s.norm(view.MLPNorm, model.MLPNorm), suspect{parts: []part{{model.MLPNorm, stageNorm, view.MLPNorm}}, settings: s.spec.NormEps}
+			return s.norm(view.MLPNorm, model.MLPNorm), normSuspect(view.MLPNorm, s.spec.NormEps)
 		})
 		if spec.Dense > 0 {
 			all[n].dense = pair(blockDense, func(s *side, view Sublayer) (block, suspect) { return s.mlp(view.Dense), mlpSuspect(view.Dense) })
@@ -289,10 +291,14 @@ func (p *pass) fail(place Finding, d distance, suspects []suspect) {
 	switch {
 	case !Measure(d.norm).finite():
 		place, p.broken = place.saying("NaN or infinity in %s", p.a.Name), true
+		place.NotFinite = true
 	case !Measure(d.gap).finite():
 		place = place.saying("NaN or infinity in %s", p.b.Name)
 	default:
 		place.Message = differsBy(d.error(), p.limits.block)
+	}
+	if place.NotFinite {
+		p.diagnoses = 0 // The tensor to blame is worth one more reading.
 	}
 	p.report.add(p.diagnose(place, suspects))
 }

@@ -3,6 +3,7 @@ package verify_test
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"maps"
 	"os"
 	"path/filepath"
@@ -210,6 +211,35 @@ func rewritten(w verify.Weight, change func(values []float32)) verify.Weight {
 	values := kernels.Floats(block)
 	change(values)
 	return verify.FromValue(shard.Constant(kernels.FloatBlock(values, w.Shape())))
+}
+
+// overwrite changes a tensor in the file that holds it, which must be safetensors.
+func overwrite(t *testing.T, value shard.Value, change func(values []float32)) tensor.View {
+	t.Helper()
+	view := shard.Views(value)[0]
+	block, err := shard.Load(rewritten(verify.FromValue(value), change), view.DType)
+	must(t, err)
+	file, err := os.OpenFile(view.File.Name(), os.O_WRONLY, 0)
+	must(t, err)
+	_, err = file.WriteAt(block.Data, view.Offset)
+	must(t, errors.Join(err, file.Close()))
+	return view
+}
+
+// reconfigured returns a copy of a fixture with some keys of its config replaced.
+func reconfigured(t *testing.T, name string, changes keys) *verify.Subject {
+	t.Helper()
+	dir := fixtures.Copy(t, name)
+	must(t, os.Rename(editedConfig(t, name, changes), filepath.Join(dir, "config.json")))
+	return open(t, dir, "")
+}
+
+func scaled(factor float32) func([]float32) {
+	return func(values []float32) {
+		for i := range values {
+			values[i] *= factor
+		}
+	}
 }
 
 // swapped returns w with indices i and i+1 of an axis swapped.

@@ -45,7 +45,7 @@ type findingGroup struct {
 func (r *Report) WriteHTML(w io.Writer) error {
 	p := page{Report: r, Title: r.title(), Verdict: r.verdict(), Notes: r.notes(), Table: r.layerTable()}
 	// The forward checks come first: they have fewer findings, and give causes.
-	for _, check := range []Check{CheckMoE, CheckLogits, checkModules, CheckTensors} {
+	for _, check := range []Check{CheckMoE, CheckLogits, checkModules, checkConfig, CheckTensors} {
 		if findings := r.findingsOf(check); len(findings) > 0 {
 			shown := min(len(findings), pageFindings)
 			p.Groups = append(p.Groups, findingGroup{check, findings[:shown], len(findings) - shown})

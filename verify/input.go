@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+
+	"github.com/moeckpt/moeckpt/model"
 )
 
 // chooseInput takes the tokens from the recording if it has any, and else from the seed.
@@ -13,13 +15,11 @@ func (p *pass) chooseInput() error {
 			return fmt.Errorf("%s: %w", p.Expect, err)
 		}
 	}
-	if p.ids, p.length = p.recordedIDs(), p.tokens; len(p.ids) > 0 {
-		p.length = p.expect.length
-	} else if p.whole {
+	if p.ids = p.recordedIDs(); len(p.ids) == 0 && p.whole {
 		p.ids = p.randomIDs()
 	}
 	if p.Dump != "" {
-		p.dump = &recording{ids: p.ids, length: p.length, moe: map[int]*moeRecord{}}
+		p.dump = &recording{ids: p.ids, length: p.length, moe: map[int]*moeRecord{}, streams: map[int]table{}}
 	}
 	return nil
 }
@@ -43,8 +43,31 @@ func (p *pass) checkRecording() error {
 			return fmt.Errorf("layers.%d.moe.input is %d wide, but the hidden size of %s is %d", layer, width, p.a.Name, spec.Hidden)
 		}
 	}
+	for _, layer := range slices.Sorted(maps.Keys(p.expect.streams)) {
+		if t := p.expect.streams[layer]; t.rows() != len(p.expect.ids) || t.cols != spec.Hidden {
+			return fmt.Errorf("layers.%d.residual has shape %v; want a row for each of %s, as wide as the hidden size of %s, %d",
+				layer, t.block().Shape, count(len(p.expect.ids), "token"), p.a.Name, spec.Hidden)
+		}
+	}
 	return nil
 }
+
+// sequenceLength cuts the input into sequences, since attention's time grows with the square of their
+// length. They stay long enough to show each window or chunk that the whole input would.
+func sequenceLength(spec *model.Spec, tokens int) int {
+	longest := defaultTokens
+	for _, layer := range spec.Layers {
+		a := layer.Attention
+		for _, reach := range []int{a.Window, a.Chunk, int(a.Temperature.Floor)} {
+			if reach < tokens {
+				longest = max(longest, 2*reach)
+			}
+		}
+	}
+	return ceilDiv(tokens, ceilDiv(tokens, longest))
+}
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
 func (p *pass) whyNoLogits() string {
 	if result := p.report.result(CheckLogits); result != nil {

@@ -32,10 +32,10 @@ type junitMessage struct {
 
 // WriteJUnit writes the report as JUnit XML, with a test case for each check and for each layer that ran.
 func (r *Report) WriteJUnit(w io.Writer) error {
-	suite := junitSuite{Name: r.title(), Output: strings.Join(r.notes(), "\n")}
+	suite := junitSuite{Name: r.title(), Output: strings.Join(append(r.notes(), r.verdict()), "\n")}
 	for _, result := range r.Checks {
 		c := junitCase{Class: "moeckpt.checks", Name: string(result.Check), Output: result.Summary}
-		if result.Status == Skipped {
+		if result.Status == Skipped || result.Status == Stopped {
 			c.Skipped = &junitMessage{Message: result.Summary}
 			suite.Skipped++
 		}

@@ -28,7 +28,7 @@ func (r *Report) layerTable() [][]cell {
 	layers := each(r.Forward.Layers, func(_ int, l LayerResult) map[string]cell { return l.cells(r.Forward.Tolerance) })
 	for _, name := range []string{
 		blockAttention, blockNorm, blockDense, blockAttention + " 2", blockNorm + " 2", blockDense + " 2",
-		blockRouter, blockShared, blockMoE, blockRecordedMoE, "worst expert", "rerouted", "near-ties", "drift",
+		blockRouter, blockShared, blockMoE, blockRecordedMoE, blockRecordedLayer, "worst expert", "rerouted", "near-ties", "drift",
 	} {
 		if slices.ContainsFunc(layers, func(cells map[string]cell) bool { return cells[name].Text != "" }) {
 			headings = append(headings, name)

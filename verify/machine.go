@@ -75,13 +75,20 @@ func (d distance) error() Measure {
 
 // distance compares want with as many first rows of got.
 func (m *machine) distance(want, got matrix) (total distance) {
+	for _, d := range m.rowDistances(want, got) {
+		total.add(d)
+	}
+	return total
+}
+
+func (m *machine) rowDistances(want, got matrix) (rows []distance) {
 	defer m.scope()()
 	sums := m.matrix(want.Rows, 2)
 	m.Compare(sums, want, got.RowRange(0, want.Rows))
 	for row := range slices.Chunk(m.download(sums).values, 2) {
-		total.add(distance{float64(row[0]), float64(row[1])})
+		rows = append(rows, distance{float64(row[0]), float64(row[1])})
 	}
-	return total
+	return rows
 }
 
 // block adds its output for x to dst. It runs once, since that uses up its weights.

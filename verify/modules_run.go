@@ -33,7 +33,20 @@ type ModuleResult struct {
 }
 
 func (r *run) checkModules(ctx context.Context) (err error) {
-	if r.report.Modules, err = runModules(ctx, r.a, r.b, r.Options); err != nil {
+	subjects, o := r.subjects(), r.Options
+	if !r.runs(checkModules) {
+		subjects, o.Expect, o.Cast = nil, "", 0
+		for _, s := range r.subjects() {
+			if s.StateDict != nil && (r.asked(CheckMoE) || r.asked(CheckLogits)) {
+				subjects = append(subjects, s.StateDict)
+			}
+		}
+		if subjects == nil {
+			return nil
+		}
+		r.report.Checks = append(r.report.Checks, CheckResult{Check: checkModules, Status: Passed})
+	}
+	if r.report.Modules, err = runModules(ctx, subjects[0], append(subjects, nil)[1], o); err != nil {
 		return err
 	}
 	var worst Measure

@@ -2,6 +2,7 @@ package verify
 
 import (
 	"math"
+	"slices"
 
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
@@ -73,8 +74,10 @@ func (m *moeBlock) share(rank ExpertRank) expertShare {
 type moeRun struct {
 	*moeBlock
 	x, logits matrix
-	rule      kernels.Router
-	routing   kernels.Routing
+	// unrouted counts the first tokens, which the router does not score. Their experts are forced and weigh 1.
+	unrouted int
+	rule     kernels.Router
+	routing  kernels.Routing
 	// scores and choice are the router's, on the host. The choice may be changed before run.
 	scores table
 	choice []int
@@ -84,17 +87,19 @@ type moeRun struct {
 	sharedOutput, output matrix
 }
 
-func (m *moeBlock) route(x matrix) *moeRun {
+func (m *moeBlock) route(x matrix, unrouted int) *moeRun {
 	spec := m.Router
-	r := &moeRun{moeBlock: m, x: x, logits: m.router.product(x)}
+	r := &moeRun{moeBlock: m, x: x, unrouted: unrouted}
+	r.logits = m.router.product(r.routedRows(x))
 	r.rule = kernels.Router{
 		Sigmoid: spec.Sigmoid, SelectionBias: m.uploadRow(m.selectionBias), Groups: spec.Groups, TopGroups: spec.TopGroups,
 		Renormalise: spec.Renormalise, Scale: float32(spec.Scale),
 		// Large logits tie after the sigmoid, so choose before it where that is the same function.
 		ChooseFirst: spec.Sigmoid && m.selectionBias == nil && spec.Groups == 0,
 	}
-	r.routing = kernels.Routing{Scores: m.matrix(x.Rows, m.routed()), Experts: m.matrix(x.Rows, spec.TopK), Weights: m.matrix(x.Rows, spec.TopK)}
-	m.Route(r.routing, r.logits, r.rule)
+	r.routing = kernels.Routing{Scores: m.matrix(r.logits.Rows, m.routed()), Experts: m.matrix(x.Rows, spec.TopK), Weights: m.matrix(x.Rows, spec.TopK)}
+	m.Upload(r.routing.Weights.RowRange(0, unrouted), slices.Repeat([]float32{1}, unrouted*spec.TopK))
+	r.score()
 	r.scores, r.choice = m.download(r.routing.Scores), integers(m.download(r.routing.Experts).values)
 	if r.rule.ChooseFirst {
 		for i, logit := range r.scores.values {
@@ -102,6 +107,13 @@ func (m *moeBlock) route(x matrix) *moeRun {
 		}
 	}
 	return r
+}
+
+// routedRows leaves the unrouted tokens out of a matrix that has a row for each token.
+func (r *moeRun) routedRows(m matrix) matrix { return m.RowRange(r.unrouted, m.Rows-r.unrouted) }
+
+func (r *moeRun) score() {
+	r.Route(kernels.Routing{Scores: r.routing.Scores, Experts: r.routedRows(r.routing.Experts), Weights: r.routedRows(r.routing.Weights)}, r.logits, r.rule)
 }
 
 // chosen returns a token's experts, as a part of choice.
@@ -112,14 +124,14 @@ func (r *moeRun) run() {
 	tokens, hidden := r.x.Rows, r.x.Cols
 	r.Upload(r.routing.Experts, floats(r.choice))
 	r.rule.Given = true
-	r.Route(r.routing, r.logits, r.rule)
+	r.score()
 	dispatch, bounds := r.dispatch()
 	before, after := matrix{}, r.routing.Weights
 	if r.Router.ScaleInput {
 		before, after = after, before
 	}
 	r.rows, r.sorted = dispatch.Rows, r.matrix(bounds[r.routed()], hidden)
-	r.sharedOutput, r.output = r.matrix(tokens, hidden), r.matrix(tokens, hidden)
+	r.sharedOutput, r.output = r.matrix(tokens-r.unrouted, hidden), r.matrix(tokens, hidden)
 
 	defer r.scope()()
 	gathered := r.matrix(r.sorted.Rows, hidden)
@@ -129,13 +141,13 @@ func (r *moeRun) run() {
 	}
 	r.Scatter(r.output, r.sorted, r.rows, after)
 
-	r.shared(r.sharedOutput, r.x)
+	r.shared(r.sharedOutput, r.routedRows(r.x))
 	if r.sharedScale != nil {
-		scale := r.sharedScale.product(r.x)
+		scale := r.sharedScale.product(r.routedRows(r.x))
 		r.Activate(scale, scale, matrix{}, kernels.Activation{Kind: kernels.Sigmoid})
 		r.ScaleRows(r.sharedOutput, scale)
 	}
-	r.Add(r.output, r.sharedOutput, 1)
+	r.Add(r.routedRows(r.output), r.sharedOutput, 1)
 }
 
 // dispatch sorts the tokens by expert. Expert e gets rows [bounds[e], bounds[e+1]), padding included.

@@ -58,13 +58,14 @@ func (m *moePair) run(blocks []*moeBlock, x matrix) {
 	m.Upload(input.RowRange(m.forced, m.record.input.rows()), m.record.input.values)
 	m.Add(input.RowRange(m.streamStart, x.Rows), x, 1)
 
-	a := blocks[0].route(input.RowRange(0, m.shared))
+	unrouted := max(0, m.forced-routedForced)
+	a := blocks[0].route(input.RowRange(0, m.shared), unrouted)
 	a.force(m.forced, m.experts)
 	m.followRecording(a)
 	a.run()
 	m.runs = []*moeRun{a}
 	if len(blocks) > 1 {
-		b := blocks[1].route(input)
+		b := blocks[1].route(input, unrouted)
 		b.force(m.forced, m.experts)
 		m.followA(a, b)
 		b.run()
@@ -111,7 +112,7 @@ func (m *moePair) judge() {
 		place.Block = blockShared
 		m.pass.judge(place, &m.result.Blocks, m.distance(a.sharedOutput, b.sharedOutput), m.suspects(sharedSuspect))
 	}
-	d := m.distance(a.output, b.output)
+	d := m.distance(a.routedRows(a.output), b.routedRows(b.output))
 	ok := d.error().within(m.limits.block) || m.AllowRerouting && d.error().finite()
 	if !ok && len(m.report.Findings) == before {
 		place := m.place
@@ -219,12 +220,9 @@ func (m *moePair) judgeRecording() {
 	m.judgeRecorded(place, &m.result.Blocks, distances, m.limits.recorded)
 
 	a := m.runs[0]
-	cold := a.Experts
-	for e := range a.Experts {
-		if slices.Contains(a.choice[m.forced*a.Router.TopK:m.streamStart*a.Router.TopK], e) {
-			cold--
-		}
-	}
+	chosen := slices.Compact(slices.Sorted(slices.Values(a.choice[m.forced*a.Router.TopK : m.streamStart*a.Router.TopK])))
+	warm, _ := slices.BinarySearch(chosen, a.Experts) // zero experts come last
+	cold := a.Experts - warm
 	if cold > 0 && m.b == nil {
 		m.forward.Unexercised = append(m.forward.Unexercised, fmt.Sprintf("%s of layer %d that no recorded token chose", count(cold, "expert"), m.result.Layer))
 	}

@@ -4,15 +4,16 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
 
 	"github.com/nlpodyssey/safetensors"
 
+	"github.com/moeckpt/moeckpt/internal/atomicfile"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -24,6 +25,8 @@ type recording struct {
 	length int
 	logits table
 	moe    map[int]*moeRecord
+	// streams has the residual stream after each layer, with a row for each id. It is optional.
+	streams map[int]table
 }
 
 // moeRecord has a row for each token. The choice of experts is optional.
@@ -43,14 +46,14 @@ func (t table) block() tensor.Block {
 	return kernels.FloatBlock(t.values, tensor.Shape{t.rows(), t.cols})
 }
 
-var moeRecordName = regexp.MustCompile(`^layers\.(\d{1,6})\.moe\.(input|output|topk_ids)$`)
+var layerRecordName = regexp.MustCompile(`^layers\.(\d{1,6})\.(?:moe\.(input|output|topk_ids)|residual)$`)
 
 // openRecordings comes before any check, so that a slip in a path does not cost a long run.
 func (r *run) openRecordings() (err error) {
-	if _, err := os.Stat(filepath.Dir(r.Dump) + "/"); r.Dump != "" && err != nil {
-		return fmt.Errorf("--dump %s: %w", r.Dump, err)
+	if r.Dump != "" {
+		_, err = r.checkDump()
 	}
-	if r.Expect != "" && r.runsForward() {
+	if err == nil && r.Expect != "" && r.runsForward() {
 		r.expect, err = readRecording(r.Expect)
 	}
 	return err
@@ -77,7 +80,7 @@ func readRecording(path string) (*recording, error) {
 	if err != nil {
 		return nil, err
 	}
-	rec := &recording{moe: map[int]*moeRecord{}}
+	rec := &recording{moe: map[int]*moeRecord{}, streams: map[int]table{}}
 	for name, block := range tensors {
 		if err := rec.set(name, block); err != nil {
 			return nil, fmt.Errorf("%s: %s: %w", path, name, err)
@@ -91,7 +94,7 @@ func readRecording(path string) (*recording, error) {
 
 // set takes in a tensor, unless its name means nothing here.
 func (rec *recording) set(name string, block tensor.Block) error {
-	match := moeRecordName.FindStringSubmatch(name)
+	match := layerRecordName.FindStringSubmatch(name)
 	if match == nil && name != "input_ids" && name != "logits" {
 		return nil
 	}
@@ -105,6 +108,10 @@ func (rec *recording) set(name string, block tensor.Block) error {
 		rec.ids, rec.length = integers(t.values), t.cols
 	default:
 		layer, _ := strconv.Atoi(match[1]) // six digits always parse
+		if match[2] == "" {
+			rec.streams[layer] = t
+			return nil
+		}
 		if rec.moe[layer] == nil {
 			rec.moe[layer] = &moeRecord{}
 		}
@@ -191,6 +198,9 @@ func (rec *recording) write(path string) error {
 			tensors[fmt.Sprintf("layers.%d.moe.%s", layer, name)] = t.block()
 		}
 	}
+	for layer, stream := range rec.streams {
+		tensors[fmt.Sprintf("layers.%d.residual", layer)] = stream.block()
+	}
 	return writeTensors(path, tensors)
 }
 
@@ -219,7 +229,7 @@ func readTensors(path string) (map[string]tensor.Block, error) {
 	return tensors, nil
 }
 
-// writeTensors writes contiguous blocks. A file that is cut short fails to read, so it needs no staging.
+// writeTensors writes contiguous blocks.
 func writeTensors(path string, tensors map[string]tensor.Block) error {
 	views := map[string]safetensors.TensorView{}
 	for name, block := range tensors {
@@ -235,9 +245,5 @@ func writeTensors(path string, tensors map[string]tensor.Block) error {
 			return err
 		}
 	}
-	file, err := os.Create(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(safetensors.SerializeToWriter(views, nil, file), file.Close())
+	return atomicfile.Write(path, func(w io.Writer) error { return safetensors.SerializeToWriter(views, nil, w) })
 }

@@ -13,6 +13,12 @@ import (
 // Report is what Run found. Its JSON form is stable, and the same for the same inputs on one device.
 type Report struct {
 	Passed bool `json:"ok"`
+	// Verdict sums the report up in one line.
+	Verdict string `json:"verdict"`
+	// NotShown lists the checks that were left out, skipped or stopped. A report can pass without them.
+	NotShown []Check `json:"not_shown,omitempty"`
+	// PaddingDiffers says that the rows which both subjects store after the vocabulary are not the same.
+	PaddingDiffers bool `json:"padding_differs,omitempty"`
 	// A and B are the subjects' names, and Expect the recording's.
 	A      string        `json:"a"`
 	B      string        `json:"b,omitempty"`
@@ -44,6 +50,8 @@ const (
 	Passed  Status = "passed"
 	Failed  Status = "failed"
 	Skipped Status = "skipped"
+	// Stopped is a check that found nothing before another's failure ended the forward pass.
+	Stopped Status = "stopped"
 )
 
 // Finding is one failure. Fields that do not apply, or could not be told, are zero.
@@ -62,6 +70,8 @@ type Finding struct {
 	Message string `json:"message"`
 	// Cause is the likeliest explanation.
 	Cause string `json:"cause,omitempty"`
+	// NotFinite says that A itself computes NaN or infinity here, which is no difference from anything.
+	NotFinite bool `json:"not_finite,omitempty"`
 }
 
 // TensorTotals counts the work of the tensors check.
@@ -85,8 +95,20 @@ type Forward struct {
 	Outer   []Block       `json:"outer,omitempty"`
 	Layers  []LayerResult `json:"layers"`
 	Routing Routing       `json:"routing"`
+	// Padding has an element for each subject whose head has padding rows.
+	Padding []Padding `json:"padding,omitempty"`
 	// Unexercised lists what no forward pass ran.
 	Unexercised []string `json:"unexercised,omitempty"`
+}
+
+// Padding is the share of a subject's softmax that goes to rows which are no tokens.
+type Padding struct {
+	Name string `json:"name"`
+	Rows int    `json:"rows"`
+	// Probability is the mean over the input's tokens. WithMeanRows is what it would be if each padding row
+	// were the mean of the head's other rows.
+	Probability  Measure `json:"probability"`
+	WithMeanRows Measure `json:"with_mean_rows"`
 }
 
 // LayerResult holds the measurements of one layer.
@@ -106,7 +128,8 @@ type Block struct {
 	Name      string  `json:"name"`
 	Error     Measure `json:"error"`
 	Tolerance float64 `json:"tolerance"`
-	// OK may hold above the tolerance if Options.AllowRerouting excuses the block.
+	// OK may hold above the tolerance if Options.AllowRerouting excuses the block, or if the logits drift
+	// by rounding alone.
 	OK bool `json:"ok"`
 }
 
@@ -180,13 +203,6 @@ func (r *Report) add(f Finding) { r.Findings = append(r.Findings, f) }
 func (r *Report) warnf(format string, args ...any) {
 	if warning := fmt.Sprintf(format, args...); !slices.Contains(r.Warnings, warning) {
 		r.Warnings = append(r.Warnings, warning)
-	}
-}
-
-func (r *Report) conclude() {
-	r.Passed = len(r.Findings) == 0
-	for _, f := range r.Findings {
-		r.result(f.Check).Status = Failed
 	}
 }
 

@@ -18,7 +18,7 @@ func (r *moeRun) follow(token int, other []int, margin float64, counts *Routing)
 	own := r.chosen(token)
 	counts.Tokens++
 	if !sameSet(own, other) {
-		if !r.couldChoose(r.scores.row(token), other, float32(margin)) {
+		if !r.couldChoose(r.scores.row(token-r.unrouted), other, float32(margin)) {
 			counts.Rerouted++
 			return false
 		}
@@ -81,6 +81,7 @@ func (r *moeRun) openGroups(scores []float32, choice []int, margin float32) (ope
 
 // routerSum is finite if the router's logits and scores all are, for the first tokens.
 func (r *moeRun) routerSum(tokens int) float64 {
+	tokens -= r.unrouted
 	sum := r.distance(r.logits.RowRange(0, tokens), r.logits).norm
 	for _, score := range r.scores.values[:tokens*r.scores.cols] {
 		sum += math.Abs(float64(score))

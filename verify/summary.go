@@ -22,6 +22,7 @@ func (p *pass) summarise() {
 		p.forward.Unexercised = append(p.forward.Unexercised, "everything outside the MoE blocks")
 	}
 	if p.broken {
+		p.markStopped()
 		p.forward.Unexercised = append(p.forward.Unexercised, "everything after the first NaN or infinity")
 	}
 	for _, s := range p.sides {
@@ -32,6 +33,17 @@ func (p *pass) summarise() {
 	}
 	slices.Sort(p.forward.Unexercised)
 	p.forward.Unexercised = slices.Compact(p.forward.Unexercised)
+}
+
+// markStopped keeps the checks that a NaN cut short from passing. Only in the head does it leave the MoE blocks whole.
+func (p *pass) markStopped() {
+	at := p.report.Findings[slices.IndexFunc(p.report.Findings, func(f Finding) bool { return f.NotFinite })]
+	for _, check := range []Check{CheckMoE, CheckLogits} {
+		if p.runs(check) && at.Block != blockHead {
+			result := p.report.result(check)
+			result.Status, result.Summary = Stopped, fmt.Sprintf("NaN or infinity in %s, at %s", p.a.Name, at.Place())
+		}
+	}
 }
 
 func (p *pass) moeSummary() string {

@@ -60,6 +60,10 @@ func field[T any](ranks []T, pick func(T) Weight) []Weight {
 // addedOnce joins the copies of a bias that should be added on one rank, so that a second shows in the shape.
 func addedOnce(copies []Weight) Weight { return Join(0, slices.DeleteFunc(copies, Weight.Absent)...) }
 
+func normSuspect(weight Weight, eps float64) suspect {
+	return suspect{parts: []part{{model.MLPNorm, stageNorm, weight}}, settings: eps}
+}
+
 func mlpSuspect(ranks []MLP) suspect {
 	s := suspect{settingsStage: stageActivation, otherStage: stageCombine}
 	s.add(stageFirstGEMM, model.Gate, Join(0, field(ranks, func(m MLP) Weight { return m.Gate })...))

@@ -38,13 +38,18 @@ func (r *run) checkTensors(ctx context.Context) error {
 		replicas = append(replicas, replicasOf(s.Model)...)
 	}
 	all := slices.Concat(pairs, replicas)
-	bytes, err := r.compareAll(ctx, all)
+	bytes, err := r.compareAll(ctx, all, func(done, total int64) { r.Progress(CheckTensors, done, total) })
 	if err != nil {
 		return err
 	}
 	for _, c := range all {
 		if c.result.Count > 0 {
 			r.report.add(c.describe())
+		}
+	}
+	if r.b != nil {
+		if err := r.comparePadding(ctx); err != nil {
+			return err
 		}
 	}
 	totals := &TensorTotals{Compared: len(pairs), Replicas: len(replicas), Bytes: bytes, Different: len(r.report.Findings)}
@@ -141,7 +146,7 @@ func replicasOf(m *model.Model) []*comparison {
 }
 
 // compareAll fills in the results, and returns the bytes compared.
-func (r *run) compareAll(ctx context.Context, all []*comparison) (total int64, err error) {
+func (r *run) compareAll(ctx context.Context, all []*comparison, progress func(done, total int64)) (total int64, err error) {
 	for _, c := range all {
 		total += c.bytes(c.box)
 	}
@@ -163,8 +168,9 @@ func (r *run) compareAll(ctx context.Context, all []*comparison) (total int64, e
 				mu.Lock()
 				defer mu.Unlock()
 				c.merge(difference)
-				done += c.bytes(box)
-				r.Progress(CheckTensors, done, total)
+				if done += c.bytes(box); progress != nil {
+					progress(done, total)
+				}
 				return err
 			})
 		}

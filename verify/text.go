@@ -101,39 +101,14 @@ func (r *Report) notes() []string {
 	if len(r.Edited) > 0 {
 		notes = append(notes, "changed by inserting zero experts: "+some(r.Edited))
 	}
-	if r.Forward != nil && len(r.Forward.Unexercised) > 0 {
+	if r.Forward == nil {
+		return notes
+	}
+	for _, padding := range r.Forward.Padding {
+		notes = append(notes, fmt.Sprintf("probability on the %s of %s: %v", count(padding.Rows, "padding row"), padding.Name, padding.Probability))
+	}
+	if len(r.Forward.Unexercised) > 0 {
 		notes = append(notes, "not exercised by a forward pass: "+some(r.Forward.Unexercised))
 	}
 	return notes
-}
-
-func (r *Report) verdict() string {
-	on := ""
-	if r.Forward != nil {
-		on = ", on " + r.Forward.Device
-	}
-	switch {
-	case !r.Passed:
-		return "FAILED: " + count(len(r.Findings), "difference") + on
-	case r.B == "" && r.Expect == "":
-		return "OK: " + r.A + " is consistent" + on + "; there was nothing to compare it with"
-	case r.B == "":
-		return "OK: " + r.A + " matches " + r.Expect + on
-	case r.Forward == nil && len(r.Modules) == 0:
-		return "OK: the tensors are equal"
-	case r.Forward != nil && r.Forward.excused():
-		return "OK: the function differs, as --allow-lossy allowed" + on
-	case r.Forward != nil && r.Forward.Lossy:
-		return "OK: the conversion is lossy, but this input showed no difference" + on
-	case r.Forward != nil && r.Forward.Tolerance > blockTolerance:
-		return fmt.Sprintf("OK: equivalent within a tolerance of %g%s", r.Forward.Tolerance, on)
-	}
-	return "OK: equivalent" + on
-}
-
-// excused reports whether a token was rerouted or a block lies above its tolerance.
-func (f *Forward) excused() bool {
-	above := func(b Block) bool { return !b.Error.within(b.Tolerance) }
-	return f.Routing.Rerouted > 0 || slices.ContainsFunc(f.Outer, above) ||
-		slices.ContainsFunc(f.Layers, func(l LayerResult) bool { return slices.ContainsFunc(l.Blocks, above) })
 }

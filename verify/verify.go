@@ -30,6 +30,9 @@ type Subject struct {
 	// Edited, on the first subject, is Model after the edits that the second was written with.
 	// The second's tensors must then equal Edited, while its forward is still held against Ranks.
 	Edited *model.Model
+	// StateDict is the same checkpoint before its Model was given a Spec, if it has Modules. They run too,
+	// since the forward pass sees only merged weights, in which a wrong split does not show.
+	StateDict *Subject
 }
 
 // Options adjust Run. The zero value runs every check that the subjects allow, on the CPU.
@@ -39,7 +42,8 @@ type Options struct {
 	// Device returns the device for the forward pass, which the caller closes. It is called after the
 	// tensors check, so a GPU can be starting meanwhile.
 	Device func() (kernels.Device, error)
-	// Tokens is the length of the random input, 256 by default. Seed chooses it.
+	// Tokens is the number of random tokens, 256 by default. Seed chooses them. More than 256 are
+	// cut into sequences of equal length, and rounded up to fill the last.
 	Tokens int
 	Seed   uint64
 	// Tolerance is the greatest relative L2 error that passes. If it is 0, a block is allowed 2e-5
@@ -53,7 +57,8 @@ type Options struct {
 	// are then counted, and neither they nor their effects fail.
 	AllowRerouting bool
 	// Expect is the path of a safetensors file of recorded inputs and outputs to hold the subjects
-	// against. Dump is where to write such a file from the first subject.
+	// against. Dump is where to write such a file from the first subject. It replaces only an earlier
+	// recording, and only if every check passes.
 	Expect, Dump string
 	// Jobs is the number of goroutines that read; by default, one for each core.
 	Jobs int
@@ -66,6 +71,8 @@ type Options struct {
 
 	// weightLimit lets tests stream tiny weights in pieces.
 	weightLimit int64
+	// noDrift lets tests explain the drift of shallow models.
+	noDrift bool
 }
 
 // Run compares b with a. If b is nil, it checks a's replicas, that its forward pass is finite, and
@@ -95,13 +102,14 @@ func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
 	if err := r.checkForward(ctx); err != nil {
 		return nil, err
 	}
-	if r.runs(checkModules) {
-		if err := r.checkModules(ctx); err != nil {
-			return nil, err
-		}
+	if err := r.checkModules(ctx); err != nil {
+		return nil, err
 	}
 	r.checkSettings()
-	r.report.conclude()
+	r.conclude()
+	if err := r.writeDump(); err != nil {
+		return nil, err
+	}
 	return r.report, nil
 }
 
@@ -109,12 +117,16 @@ func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
 type run struct {
 	Options
 	workload
-	a, b *Subject
+	// length is that of each sequence of the input.
+	length int
+	a, b   *Subject
 	// want and got are the two models as they should be equal: dequantised, and with edits applied.
 	want, got *model.Model
 	expect    *recording
-	limits    limits
-	report    *Report
+	// dump is what the forward pass recorded, if it ran to its end.
+	dump   *recording
+	limits limits
+	report *Report
 }
 
 func newRun(a, b *Subject, o Options) (*run, error) {
@@ -136,6 +148,9 @@ func newRun(a, b *Subject, o Options) (*run, error) {
 		r.report.B = b.Name
 	}
 	r.limits = limitsFor(o, a.Model.Spec)
+	if o.noDrift {
+		r.limits.logits = 0
+	}
 	return r, nil
 }
 

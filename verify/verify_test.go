@@ -43,6 +43,9 @@ func TestNoFalseAlarm(t *testing.T) {
 				}
 				must(t, err)
 				wantOK(t, run(t, open(t, src, ""), open(t, dst, ""), verify.Options{Device: on(device), Seed: seed}))
+				if seed < 48 {
+					wantOK(t, run(t, open(t, src, ""), open(t, dst, ""), verify.WithAnyDriftJudged(verify.Options{Device: on(device), Tokens: 4})))
+				}
 			})
 		}
 	})

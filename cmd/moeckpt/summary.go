@@ -19,10 +19,18 @@ func (t *terminal) summary(s *moeckpt.Summary, err error) error {
 		return err
 	}
 	return errors.Join(err, t.result(s, func(w io.Writer) error {
-		if t.quiet && err == nil && !s.DryRun {
-			return nil
+		if !t.quiet || err != nil || s.DryRun {
+			return writeSummary(w, s)
 		}
-		return writeSummary(w, s)
+		if report := s.Verification; report != nil {
+			for _, warning := range report.Warnings {
+				t.warn(warning)
+			}
+			if len(report.NotShown) > 0 {
+				t.warn("the verification is incomplete: " + strings.TrimPrefix(report.Verdict, "OK: "))
+			}
+		}
+		return nil
 	}))
 }
 

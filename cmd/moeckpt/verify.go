@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/atomicfile"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
@@ -58,7 +60,7 @@ Checks:
 	})
 	flags.complete("checks", []string{"tensors", "moe", "logits"}, cobra.ShellCompDirectiveNoFileComp)
 	flags.device(&o.Device)
-	flags.positive(&o.Tokens, "tokens", "length of the random input")
+	flags.positive(&o.Tokens, "tokens", "the number of random tokens")
 	plain.Uint64Var(&o.Seed, "seed", 0, "the seed of the random input")
 	flags.number("tolerance", "the greatest relative L2 error that passes", func(x float64) { o.Tolerance = x })
 	plain.StringVar(&o.Dump, "dump", "", "write A's inputs and outputs to `FILE`, for a later --expect")
@@ -78,7 +80,7 @@ func comparisonCommand(t *terminal, cmd *cobra.Command, o *moeckpt.VerifyOptions
 		if cmd.Flags().Changed("tolerance") && o.Tolerance <= 0 {
 			return fmt.Errorf("--tolerance %g: want a positive number", o.Tolerance)
 		}
-		if err := cmp.Or(checkReportPath("--junit", files.junit), checkReportPath("--html", files.html)); err != nil {
+		if err := files.check(o); err != nil {
 			return err
 		}
 		o.Progress = t.report
@@ -96,7 +98,20 @@ func comparisonCommand(t *terminal, cmd *cobra.Command, o *moeckpt.VerifyOptions
 	return cmd
 }
 
-// checkReportPath lets a report replace only markup, so that a slip of the finger costs no weights.
+// check refuses paths under which a report would replace another output, or anything but a report.
+func (f reportFiles) check(o *moeckpt.VerifyOptions) error {
+	flags, paths := []string{"--junit", "--html", "--dump", "--expect"}, []string{f.junit, f.html, o.Dump, o.Expect}
+	for i, report := range paths[:2] {
+		for j := i + 1; j < len(paths); j++ {
+			if report != os.DevNull && atomicfile.Same(report, paths[j]) {
+				return fmt.Errorf("%s and %s name the same file, %s; choose another name", flags[i], flags[j], report)
+			}
+		}
+	}
+	return cmp.Or(checkReportPath("--junit", f.junit), checkReportPath("--html", f.html))
+}
+
+// checkReportPath lets a report replace only one of ours, so that a slip of the finger costs nothing.
 func checkReportPath(flag, path string) error {
 	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
 		return nil
@@ -106,11 +121,12 @@ func checkReportPath(flag, path string) error {
 		return err
 	}
 	defer file.Close()
-	var head [2]byte
-	if _, err := io.ReadFull(file, head[:]); err != nil || !slices.Contains([]string{"<?", "<!"}, string(head[:])) {
-		return fmt.Errorf("%s %s: the file exists and is no report, so it is not replaced; choose another name", flag, path)
+	head, err := io.ReadAll(io.LimitReader(file, 64<<10))
+	ours := bytes.Contains(head, []byte("<title>moeckpt verify: ")) || bytes.Contains(head, []byte(`classname="moeckpt.checks"`))
+	if err == nil && (!ours || head[0] != '<') {
+		return fmt.Errorf("%s %s: the file exists and is no report of moeckpt, so it is not replaced; choose another name", flag, path)
 	}
-	return nil
+	return err
 }
 
 // writeFile does nothing if no path was given.
@@ -118,9 +134,5 @@ func writeFile(path string, write func(io.Writer) error) error {
 	if path == "" {
 		return nil
 	}
-	file, err := os.Create(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(write(file), file.Close())
+	return atomicfile.Write(path, write)
 }
