@@ -38,7 +38,19 @@ func (c *Checkpoint) adopt(own, given companions) error {
 		c.warnf("%d tensors that %s does not hold are taken from --config", added, c.Path)
 	}
 	c.Warnings = append(c.Warnings, given.warnings...)
+	if !c.layout.Traits().Published {
+		c.adoptCopies(own, given)
+	}
 	return nil
+}
+
+// adoptCopies gives the MTP layers of a training checkpoint the form that they had in Hugging Face.
+func (c *Checkpoint) adoptCopies(own, given companions) {
+	c.Model.Copies.Absent = slices.Concat(own.absentCopies, given.absentCopies)
+	if names := c.Model.OwnCopies(); len(names) > 0 {
+		c.warnf("the MTP layer's own %s come from a side file, and %s neither uses nor trains them; --drop them to export the main model's instead",
+			strings.Join(names, ", "), c.Layout)
+	}
 }
 
 // checkConfig fails if the companions' config is plainly of another model than the one that a

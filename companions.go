@@ -24,6 +24,8 @@ type companions struct {
 	assets     []layouts.Asset
 	carried    shard.Values
 	warnings   []string
+	// absentCopies names the copies that the MTP layers of the Hugging Face model did not store.
+	absentCopies []string
 }
 
 // iteration matches the directories into which Megatron and nanotron save.
@@ -50,9 +52,9 @@ func ownCompanions(dir layouts.Dir) (companions, error) {
 	if err != nil || m == nil {
 		return companions{}, err
 	}
-	c := companions{manifest: m, carried: shard.Values{}}
+	c := companions{manifest: m, carried: shard.Values{}, absentCopies: m.AbsentCopies}
 	if err := c.readSideFiles(dir); errors.Is(err, fs.ErrNotExist) {
-		return c, fmt.Errorf("%w; %s lists it, so copy it too, or remove that file to go on without", err, dir.Path(manifest.Name))
+		return c, fmt.Errorf("%w; %s lists it, so copy it too, or rename that file to go on without", err, dir.Path(manifest.Name))
 	} else if err != nil {
 		return c, err
 	}
@@ -124,9 +126,13 @@ func givenCompanions(ctx context.Context, source layouts.Dir, configPath string,
 	case err != nil && multimodal:
 		c.warnings = append(c.warnings, fmt.Sprintf("--config gives no vision tower back: %v", err))
 	case err == nil && reference.Model.Spec != nil: // With no Spec all is carried, and would stand in for lost weights.
-		c.carried = shard.Values{}
-		for _, name := range reference.Model.Carried {
-			c.carried[name] = reference.Model.Values[name]
+		m := reference.Model
+		c.carried, c.absentCopies = shard.Values{}, m.Copies.Absent
+		names, _ := c.config.Names() // It gave a Spec.
+		for _, name := range m.Carried {
+			if names.LayerOf(name) < len(m.Spec.Layers) { // An MTP layer's tensors suit only the weights that they came with.
+				c.carried[name] = m.Values[name]
+			}
 		}
 	}
 	return c, ctx.Err()

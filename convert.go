@@ -29,7 +29,7 @@ type ConvertOptions struct {
 	// default), "cpu", "cuda" or "cuda:N".
 	Verify bool
 	Device string
-	// Warn, if set, is told each of the Summary's warnings before anything is written.
+	// Warn, if set, is told each of the Summary's warnings as soon as it is known: most before anything is written.
 	Warn func(warning string)
 }
 
@@ -104,7 +104,7 @@ func (c *conversion) run(ctx context.Context, dst string) (*Summary, error) {
 	if err := checkApart(c.source, dst); err != nil {
 		return nil, err
 	}
-	if err := c.place(); err != nil {
+	if err := c.place(ctx); err != nil {
 		return nil, err
 	}
 	if err := c.makePlan(); err != nil {
@@ -130,6 +130,7 @@ func (c *conversion) run(ctx context.Context, dst string) (*Summary, error) {
 		}
 	}
 	writing.Manifest, writing.Source, writing.Settings = c.manifest, sourceDigest(c.source), c.settings()
+	c.watchSource(&writing)
 	writing.CheckSource = replicaCheck(ctx, c.source.Model.Values, o.Jobs)
 	if err := summary.write(ctx, c.plan, writing, o.DryRun); errors.Is(err, ErrDifferent) {
 		return summary, err
@@ -140,7 +141,7 @@ func (c *conversion) run(ctx context.Context, dst string) (*Summary, error) {
 }
 
 // place edits the model and has the target lay it out.
-func (c *conversion) place() (err error) {
+func (c *conversion) place(ctx context.Context) (err error) {
 	o, traits := c.options, c.target.Traits()
 	if err := checkGrid(o.Grid); err != nil {
 		return err
@@ -154,7 +155,7 @@ func (c *conversion) place() (err error) {
 	if c.source.Model.Spec == nil && !traits.Plain && !traits.Published {
 		return c.source.errNoFamily()
 	}
-	if c.model, err = o.apply(c.source, c.target); err != nil {
+	if c.model, err = o.apply(ctx, c.source, c.target); err != nil {
 		return err
 	}
 	target := layouts.Target{Grid: o.Grid, Dialect: o.Dialect, Source: c.source.Checkpoint, Reshard: c.reshard, AllowLossy: o.AllowLossy}
@@ -194,6 +195,9 @@ func (c *conversion) makePlan() (err error) {
 	}
 	if spec := c.model.Spec; spec != nil && spec.VocabPadded && c.target.Traits().Published {
 		c.manifest.PaddedVocab = spec.Vocab
+	}
+	if traits := c.target.Traits(); !traits.Published && !traits.Plain {
+		c.manifest.AbsentCopies = c.model.Copies.Absent
 	}
 	side, err := sideFiles(&c.manifest, c.model.Values, c.output.Aside, c.configToKeep(), c.source.Assets, c.target.Traits().Published)
 	if err != nil {

@@ -3,9 +3,11 @@ package moeckpt
 import (
 	"maps"
 	"path"
+	"path/filepath"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -22,12 +24,41 @@ func (m *edited) drop(glob string, source *Checkpoint) error {
 		if slices.ContainsFunc(m.leftOut(source), matches) && !slices.ContainsFunc(slices.Collect(maps.Keys(sizes)), matches) {
 			return nil // What was asked for has been done.
 		}
+		if matches("mtp.") && source.announcedMTP() && len(m.Spec.MTP) == 0 {
+			return nil // The layers were never saved.
+		}
 		return err
 	}
 	for _, name := range names {
 		m.dropped = append(m.dropped, layouts.Omission{Rule: "--drop " + glob, Name: name, Bytes: sizes[name]})
 	}
 	return m.become(next, nil)
+}
+
+// announcedMTP reports whether the config that came with the weights counts MTP layers.
+func (c *Checkpoint) announcedMTP() bool {
+	config, err := readConfig(c.dir, "config.json")
+	if err != nil {
+		config = c.baseConfig
+	}
+	if config == nil || c.Model.Spec == nil {
+		return false
+	}
+	spec, err := config.Spec()
+	return err == nil && len(spec.MTP) > 0
+}
+
+// leaveQuantiserFiles takes a quantiser's files out of the assets, unless they came with these very
+// weights and still describe them. A server would believe them over the weights.
+func (m *edited) leaveQuantiserFiles(source *Checkpoint) {
+	source.Assets = slices.DeleteFunc(source.Assets, func(asset layouts.Asset) bool {
+		beside := func(v tensor.View) bool { return filepath.Dir(v.File.Name()) == filepath.Dir(asset.File.Name()) }
+		if !hf.DescribesQuantisation(asset) || m.roundedTo == 0 && m.Quantised() && slices.ContainsFunc(source.Tensors, beside) {
+			return false
+		}
+		m.dropped = append(m.dropped, layouts.Omission{Rule: "describes another quantisation", Name: asset.Path, Bytes: asset.File.Size()})
+		return true
+	})
 }
 
 // leftOut names what is already left out as a whole, unlike a tensor that loses only its padding.
@@ -61,6 +92,9 @@ func (m *edited) publishedSizes() map[string]int64 {
 		names, _ = m.Config.Names() // A config that gave a Spec has a family.
 	}
 	for t := range names.Tensors(m.Spec) {
+		if m.Values[t.Name] != nil {
+			continue // carried in place of a copy
+		}
 		for _, t.Param.State = range []model.State{"", model.Codes, model.Scales} {
 			sizes[t.Name] += sizeOf(m.Values[t.Param.String()])
 		}

@@ -2,6 +2,7 @@ package moeckpt
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -58,12 +59,23 @@ func (e Edits) check(target layouts.Layout) error {
 }
 
 // apply edits a source for a target, which is handed the model in the form that its traits ask for.
-func (e Edits) apply(source *Checkpoint, target layouts.Layout) (*edited, error) {
-	m, traits := &edited{Model: source.Model, base: source.baseConfig}, target.Traits()
+func (o ConvertOptions) apply(ctx context.Context, source *Checkpoint, target layouts.Layout) (*edited, error) {
+	e, m, traits := o.Edits, &edited{Model: source.Model, base: source.baseConfig}, target.Traits()
 	for _, glob := range e.Drop {
 		if err := m.drop(glob, source); err != nil {
 			return nil, err
 		}
+	}
+	if !o.DryRun { // after the drops, since what is dropped need not be read
+		proved, warnings, err := m.ProveCopies(ctx, o.Jobs)
+		if err := m.become(proved, err); err != nil {
+			return nil, err
+		}
+		source.Warnings = append(source.Warnings, warnings...)
+	}
+	if own := m.OwnCopies(); len(own) > 0 && !traits.Published && !traits.Plain {
+		source.warnf("%s gives an MTP layer the main model's embedding and head, so its predictions change; its own (%s) wait in a side file, and return on export",
+			target.Name(), strings.Join(own, ", "))
 	}
 	if !traits.Published {
 		if err := m.become(m.Dequantised()); err != nil {
@@ -80,6 +92,10 @@ func (e Edits) apply(source *Checkpoint, target layouts.Layout) (*edited, error)
 	}
 	if err := m.checkZeroExperts(target); err != nil {
 		return nil, err
+	}
+	m.leaveQuantiserFiles(source)
+	if !traits.Published {
+		m.base = m.base.WithScaleFormatOf(source.baseConfig)
 	}
 	if m.Spec == nil || !traits.Published && !traits.Plain {
 		return m, nil

@@ -45,8 +45,9 @@ func (c *Config) WithDType(dtype tensor.DType) *Config {
 }
 
 // Cast returns the model with its float tensors rounded to BF16, F16 or F32. F8E4M3 instead stores
-// the projections as FP8 in blocks of 128 x 128, as DeepSeek-V3 does. Selection biases are always
-// F32: rounding them changes which experts are chosen.
+// the projections as FP8 in blocks of 128 x 128, as DeepSeek-V3 does, with scales that are powers of
+// two if the config says scale_fmt ue8m0. Selection biases are always F32: rounding them changes
+// which experts are chosen.
 func (m *Model) Cast(dtype tensor.DType) (*Model, error) {
 	if dtype == tensor.F8E4M3 {
 		return m.castToFP8()
@@ -92,7 +93,10 @@ func (m *Model) castToFP8() (*Model, error) {
 	if err != nil {
 		return nil, err
 	}
-	cast := plain.clone()
+	cast, encode := plain.clone(), shard.EncodeFP8
+	if m.Config.powerOfTwoScales() {
+		encode = shard.EncodeFP8PowerOfTwo
+	}
 	for p := range m.Spec.Params() {
 		weight := plain.Values[p.String()]
 		if p.Role == SelectionBias {
@@ -100,13 +104,13 @@ func (m *Model) castToFP8() (*Model, error) {
 		} else if slices.Contains(projections, p.Role) {
 			codes, scales := p, p
 			codes.State, scales.State = Codes, Scales
-			cast.Values[codes.String()], cast.Values[scales.String()] = shard.EncodeFP8(weight, target.Block)
+			cast.Values[codes.String()], cast.Values[scales.String()] = encode(weight, target.Block)
 			delete(cast.Values, p.String())
 		}
 	}
 	names, _ := config.Names() // ConfigFor has found the family
 	cast.Config = config.WithDType(plain.value(Param{Role: Embedding}, "").DType()).edit()
-	cast.Config.root.set(quantisationKey, fp8Settings(cast.plainModules(names)))
+	cast.Config.root.set(quantisationKey, fp8Settings(cast.plainModules(names), m.Config.powerOfTwoScales()))
 	return cast, nil
 }
 
@@ -126,12 +130,16 @@ func (m *Model) plainModules(names Names) []string {
 	return mapped(tensors, func(name string) string { return strings.TrimSuffix(name, ".weight") })
 }
 
-func fp8Settings(plainModules []string) *object {
+func fp8Settings(plainModules []string, powerOfTwo bool) *object {
 	settings := newObject()
 	settings.set("activation_scheme", "dynamic")
 	settings.set("fmt", "e4m3")
 	settings.set("quant_method", string(FP8))
 	settings.set("weight_block_size", []int{fp8Block, fp8Block})
+	if powerOfTwo {
+		settings.set("scale_fmt", "ue8m0")
+	}
 	settings.set("modules_to_not_convert", plainModules)
+	settings.set("ignored_layers", plainModules) // older releases of vLLM read only this
 	return settings
 }

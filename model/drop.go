@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"path"
 	"slices"
+	"strconv"
+	"strings"
 )
 
 // Drop returns the model without the tensors whose Hugging Face names match a glob, and those names.
@@ -21,8 +23,15 @@ func (m *Model) Drop(glob string) (*Model, []string, error) {
 	var dropped []string
 	if m.Spec != nil {
 		var err error
-		if dropped, err = edited.dropMTP(matches); err != nil {
+		names, all := m.names(), matches("mtp.") || matches("mtp")
+		if dropped, err = edited.dropMTP(names, matches, all); err != nil {
 			return nil, nil, fmt.Errorf("--drop %q %w", glob, err)
+		}
+		// What is carried in a prediction layer goes with the layer.
+		if byName := matches; all || len(dropped) > 0 {
+			matches = func(name string) bool {
+				return byName(name) || names.LayerOf(name) >= len(m.Spec.Layers)+len(edited.Spec.MTP)
+			}
 		}
 	}
 	for _, name := range m.Carried {
@@ -38,13 +47,19 @@ func (m *Model) Drop(glob string) (*Model, []string, error) {
 	return edited, dropped, nil
 }
 
-// dropMTP removes the prediction layers from the first that matches on.
-func (m *Model) dropMTP(matches func(name string) bool) ([]string, error) {
-	var names Names
-	if config, err := ConfigFor(m.Spec, m.Config); err == nil {
-		names, _ = config.Names()
+// LayerOf returns the number of the layer in which a tensor of this name lies, or -1.
+func (n Names) LayerOf(name string) int {
+	rest, inLayers := strings.CutPrefix(name, strings.TrimSuffix(n.Layer(0), "0."))
+	number, _, _ := strings.Cut(rest, ".")
+	if layer, err := strconv.Atoi(number); inLayers && err == nil {
+		return layer
 	}
-	depth, all := len(m.Spec.Layers), matches("mtp.") || matches("mtp")
+	return -1
+}
+
+// dropMTP removes all prediction layers, or those from the first that matches on.
+func (m *Model) dropMTP(names Names, matches func(name string) bool, all bool) ([]string, error) {
+	depth := len(m.Spec.Layers)
 	kept, layer := depth+len(m.Spec.MTP), 0
 	var dropped []string
 	var spared string // a tensor of the layer that does not match
@@ -55,6 +70,7 @@ func (m *Model) dropMTP(matches func(name string) bool) ([]string, error) {
 			}
 		}
 		switch {
+		case t.Presence == Copy && !m.writes(t):
 		case !matches(t.Name) && (!all || layer < depth):
 			spared = t.Name
 		case layer < depth:

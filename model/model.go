@@ -23,6 +23,8 @@ type Model struct {
 	// Padding holds the rows that a training layout stores after the vocabulary, for the Embedding and
 	// the Head. They are no tokens, but the framework trains them and its loss counts them.
 	Padding map[Role]shard.Value
+	// Copies tells of the Hugging Face tensors that repeat the Embedding or the Head.
+	Copies Copies
 	// Unknown names, by their config keys, the settings that the source could not record and nobody
 	// supplied. Spec holds placeholders for them.
 	Unknown []string

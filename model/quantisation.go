@@ -35,10 +35,7 @@ type Quantisation struct {
 // Quantisation reads quantization_config, and refuses a method that cannot be decoded.
 // A nil Config has none.
 func (c *Config) Quantisation() (Quantisation, error) {
-	if c == nil {
-		return Quantisation{}, nil
-	}
-	settings := cmp.Or(c.root.child(quantisationKey), c.text().child(quantisationKey))
+	settings := c.section(quantisationKey)
 	if settings == nil {
 		return Quantisation{}, nil
 	}
@@ -65,14 +62,50 @@ func (c *Config) Quantisation() (Quantisation, error) {
 	return q, nil
 }
 
-// Unquantised returns the config without its quantization_config. A nil Config stays nil.
+func (c *Config) section(key string) *object {
+	if c == nil {
+		return nil
+	}
+	return cmp.Or(c.root.child(key), c.text().child(key))
+}
+
+// Unquantised returns the config without its quantization_config and the keys that go with it.
+// A nil Config stays nil.
 func (c *Config) Unquantised() *Config {
-	if c == nil || c.root.child(quantisationKey) == nil && c.text().child(quantisationKey) == nil {
+	const olderKey = "compression_config"
+	if c.section(quantisationKey) == nil && c.section(olderKey) == nil {
+		return c
+	}
+	return c.Without(quantisationKey, olderKey, "expert_dtype")
+}
+
+// Without returns the config without some keys. One that has none of them, or is nil, stays as it is.
+func (c *Config) Without(keys ...string) *Config {
+	if c == nil || !slices.ContainsFunc(keys, c.root.has) && !slices.ContainsFunc(keys, c.text().has) {
 		return c
 	}
 	edited := c.edit()
-	edited.root.delete(quantisationKey)
-	edited.text().delete(quantisationKey)
+	for _, key := range keys {
+		edited.root.delete(key)
+		edited.text().delete(key)
+	}
+	return edited
+}
+
+// powerOfTwoScales reports whether the config promises its loader FP8 scales that are powers of two.
+func (c *Config) powerOfTwoScales() bool {
+	format, _ := c.section(quantisationKey).get("scale_fmt")
+	return format == "ue8m0"
+}
+
+// WithScaleFormatOf returns the config with the quantization_config of a release, if that says how
+// FP8 scales must be made. A later cast to FP8 then makes them so. A nil Config stays nil.
+func (c *Config) WithScaleFormatOf(release *Config) *Config {
+	if c == nil || !release.powerOfTwoScales() {
+		return c
+	}
+	edited := c.edit()
+	edited.root.set(quantisationKey, release.section(quantisationKey))
 	return edited
 }
 
@@ -121,15 +154,7 @@ func (q Quantisation) Decode(codes, scales shard.Value) (shard.Value, error) {
 // Quantisation returns how the model's quantised tensors are stored, or the zero value if it has
 // none, whatever its Config says.
 func (m *Model) Quantisation() (Quantisation, error) {
-	quantised := slices.ContainsFunc(m.Carried, m.isCarriedCodes)
-	if m.Spec != nil {
-		for p := range m.Spec.Params() {
-			if quantised = quantised || m.value(p, Codes) != nil; quantised {
-				break
-			}
-		}
-	}
-	if !quantised {
+	if !m.hasCodes() {
 		return Quantisation{}, nil
 	}
 	q, err := m.Config.Quantisation()
@@ -137,6 +162,43 @@ func (m *Model) Quantisation() (Quantisation, error) {
 		err = fmt.Errorf("the weights are quantised, but no config has their %s; give one with --config", quantisationKey)
 	}
 	return q, err
+}
+
+// Quantised reports whether the tensors themselves show quantisation, of any kind. If they do not,
+// a quantization_config is left over from other weights.
+func (m *Model) Quantised() bool {
+	if m.Spec == nil {
+		for name, value := range m.Values {
+			if looksQuantised(name, value) {
+				return true
+			}
+		}
+	}
+	return m.hasCodes()
+}
+
+// scaleSuffixes end the names that quantisers give to the scales of weights, activations and caches.
+var scaleSuffixes = []string{"weight_scale", "_scale_inv", "input_scale", "_global_scale", ".k_scale", ".v_scale", "_scales", ".scales"}
+
+// looksQuantised knows scales by name, and codes as matrices of narrow floats or of integers.
+// Buffers of positions are I64, and attention masks have four axes.
+func looksQuantised(name string, value shard.Value) bool {
+	dtype, axes := value.DType(), len(value.Shape())
+	if dtype.IsFloat() && dtype.Size() == 1 || !dtype.IsFloat() && dtype != tensor.Bool && dtype != tensor.I64 && (axes == 2 || axes == 3) {
+		return true
+	}
+	return slices.ContainsFunc(scaleSuffixes, func(suffix string) bool { return strings.HasSuffix(name, suffix) })
+}
+
+func (m *Model) hasCodes() bool {
+	if m.Spec != nil {
+		for p := range m.Spec.Params() {
+			if m.value(p, Codes) != nil {
+				return true
+			}
+		}
+	}
+	return slices.ContainsFunc(m.Carried, m.isCarriedCodes)
 }
 
 func (m *Model) isCarriedCodes(name string) bool {
@@ -162,7 +224,7 @@ func (m *Model) decoded() (*Model, error) {
 		return nil, err
 	}
 	config := m.Config.Unquantised()
-	if q.Method == "" && config == m.Config {
+	if q.Method == "" && (config == m.Config || m.Quantised()) {
 		return m, nil
 	}
 	plain := m.clone()

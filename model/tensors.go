@@ -16,7 +16,7 @@ type Presence int
 // The kinds of Presence.
 const (
 	Required Presence = iota
-	// Copy repeats another tensor. It is written, but a checkpoint may lack it.
+	// Copy usually repeats another tensor, and a checkpoint may lack it. See Copies.
 	Copy
 	// TiedCopy is the head of a tied model. It is not written, but a checkpoint may have it.
 	TiedCopy
@@ -58,17 +58,11 @@ func (n Names) tensorsFrom(spec *Spec, p Param) []Tensor {
 		return n.stackedFrom(spec, p)
 	}
 	tensors := []Tensor{{Name: n.Of(spec, p), Param: p}}
-	head := Param{Role: Head}
-	if spec.Tied {
-		head.Role = Embedding
-	}
 	switch moe := &spec.Layer(p.Layer).MoE; {
 	case p.Role == Embedding && spec.Tied:
-		tensors = append(tensors, Tensor{Name: n.Of(spec, Param{Role: Head}), Param: p, Presence: TiedCopy})
+		tensors = append(tensors, n.tiedHead(spec))
 	case p.Role == MTPProjection:
-		tensors = append(tensors,
-			Tensor{Name: n.Layer(p.Layer) + "embed_tokens.weight", Param: Param{Role: Embedding}, Presence: Copy},
-			Tensor{Name: n.Layer(p.Layer) + "shared_head.head.weight", Param: head, Presence: Copy})
+		tensors = append(tensors, n.mtpCopies(spec, p.Layer)...)
 	case n.EmptyShared && p.Role == MLPNorm && moe.Experts > 0 && moe.Shared == 0:
 		empty := func(role Role, shape ...int) Tensor {
 			return Tensor{Name: n.Of(spec, Param{Role: role, Layer: p.Layer}), Param: p, Presence: Unused, shape: shape}
@@ -177,7 +171,7 @@ func (m *Model) Placements(names Names) ([]shard.Placement, error) {
 			return nil, err
 		}
 		for t := range names.Tensors(m.Spec) {
-			if t.Presence != TiedCopy {
+			if m.writes(t) {
 				placements = append(placements, m.placementsOf(t, q)...)
 			}
 		}

@@ -13,7 +13,7 @@ import (
 // harmlessKeys never change what a model computes from its weights.
 var harmlessKeys = strings.Fields(`
 	architectures auto_map model_type transformers_version name_or_path dtype torch_dtype tokenizer_class custom_pipelines
-	quantization_config compression_config unsloth_version unsloth_fixed
+	quantization_config compression_config expert_dtype transformers_weights unsloth_version unsloth_fixed
 
 	attn_implementation experts_implementation use_cache cache_implementation pretraining_tp ep_size chunk_size_feed_forward
 	return_dict output_attentions output_hidden_states output_router_logits torchscript use_bfloat16 gradient_checkpointing

@@ -92,11 +92,17 @@ func (d *decodedMXFP4) Read(box tensor.Box, dst tensor.Block) error {
 
 // EncodeFP8 returns a matrix as FP8 codes, and the F32 scale of each block.
 func EncodeFP8(v Value, block [2]int) (codes, scales Value) {
-	return &encodedFP8{of: v, block: block}, &encodedFP8{of: v, block: block, scales: true}
+	return &encodedFP8{v, kernels.EncodeFP8, block, false}, &encodedFP8{v, kernels.EncodeFP8, block, true}
+}
+
+// EncodeFP8PowerOfTwo is EncodeFP8 with each scale rounded up to a power of two.
+func EncodeFP8PowerOfTwo(v Value, block [2]int) (codes, scales Value) {
+	return &encodedFP8{v, kernels.EncodeFP8PowerOfTwo, block, false}, &encodedFP8{v, kernels.EncodeFP8PowerOfTwo, block, true}
 }
 
 type encodedFP8 struct {
 	of     Value
+	kernel func(codes, scales, src tensor.Block, block [2]int) error
 	block  [2]int
 	scales bool // otherwise the codes
 }
@@ -142,13 +148,13 @@ func (e *encodedFP8) Read(box tensor.Box, dst tensor.Block) error {
 func (e *encodedFP8) encode(dst tensor.Block, box, blocks tensor.Box, values tensor.Block, memory *arena) error {
 	scales := memory.block(tensor.F32, blocks.Size, rowMajor(2))
 	if e.scales {
-		if err := kernels.EncodeFP8(tensor.Block{}, scales, values, e.block); err != nil {
+		if err := e.kernel(tensor.Block{}, scales, values, e.block); err != nil {
 			return err
 		}
 		return kernels.Copy(dst.Slice(blocks.Within(box)), scales)
 	}
 	codes, part := memory.block(tensor.F8E4M3, values.Shape, rowMajor(2)), elementsUnder(blocks, e.block, e.of.Shape())
-	if err := kernels.EncodeFP8(codes, scales, values, e.block); err != nil {
+	if err := e.kernel(codes, scales, values, e.block); err != nil {
 		return err
 	}
 	return copyOverlap(dst, box, codes, part)

@@ -72,7 +72,7 @@ func looksPublished(name string) bool {
 	return isSafetensors(name) || isTorchShard(name) || strings.HasPrefix(name, "adapter_") || strings.HasSuffix(name, ".gguf")
 }
 
-// chooseWeights returns the files that hold the model: an index alone, or else its shards.
+// chooseWeights returns the files that hold the model: one file, an index or shards, in transformers' order.
 func chooseWeights(dir layouts.Dir) ([]string, error) {
 	found, err := list(dir)
 	if err != nil {
@@ -80,11 +80,11 @@ func chooseWeights(dir layouts.Dir) ([]string, error) {
 	}
 	named := func(want string) func(string) bool { return func(name string) bool { return name == want } }
 	for _, test := range []func(string) bool{
-		named(indexFile),
 		named(singleFile),
+		named(indexFile),
 		func(name string) bool { return isSafetensors(name) && !isStray(name) },
-		named("pytorch_model.bin" + indexSuffix),
 		named("pytorch_model.bin"),
+		named("pytorch_model.bin" + indexSuffix),
 		isTorchShard,
 	} {
 		if files := found.matching(test); len(files) > 0 {
@@ -107,6 +107,9 @@ func checkShardCount(dir layouts.Dir, files []string) error {
 }
 
 func noWeights(dir layouts.Dir, found listing) error {
+	if files := rankFilesBelow(dir); len(files) > 0 {
+		return errRankFile(dir, files[0])
+	}
 	for _, name := range found.files {
 		switch {
 		case strings.HasPrefix(name, "adapter_"):

@@ -1,9 +1,12 @@
 package hf_test
 
 import (
+	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/moeckpt/moeckpt"
@@ -37,7 +40,18 @@ func TestOrdinaryInputReadsAlike(t *testing.T) {
 			want.write("consolidated.safetensors")
 			return "./"
 		},
-		"the index wins": func() string { writeFile("model.safetensors", "rubbish"); return "." },
+		"the index by name": func() string { writeFile("model.safetensors", "rubbish"); return indexName },
+		"a file that the config names": func() string {
+			want.write("tuned.safetensors")
+			removeAll(secondShard)
+			editJSON("config.json", func(config keys) { config["transformers_weights"] = "tuned.safetensors" })
+			return "."
+		},
+		"an index that adds a shard": func() string {
+			check(os.Rename(secondShard, "model.safetensors"))
+			writeFile(indexName, strings.ReplaceAll(string(must(os.ReadFile(indexName))), secondShard, "model.safetensors"))
+			return "."
+		},
 		"one file wins":  func() string { removeAll(indexName); want.write("model.safetensors"); return "." },
 		"a file by name": func() string { want.write("all.safetensors"); return "all.safetensors" },
 		"a torch file": func() string {
@@ -62,8 +76,68 @@ func TestOrdinaryInputReadsAlike(t *testing.T) {
 			if must(open(t, path)).Model.Spec == nil {
 				t.Error("the config was not found")
 			}
-			wantSameTensors(t, readDict(convert(t, path, "hf")), want)
+			out, warnings := warned(t, path, moeckpt.ConvertOptions{To: "hf"})
+			if wantSameTensors(t, readDict(out), want); warnings != "" || configOf(out)["transformers_weights"] != nil {
+				t.Errorf("warnings %q, config %v", warnings, configOf(out))
+			}
 		})
+	}
+}
+
+func TestStaleIndex(t *testing.T) {
+	mapTo := func(name string) func(stateDict) {
+		return func(stateDict) {
+			editJSON(indexName, func(index keys) { index["weight_map"].(keys)[name] = secondShard })
+		}
+	}
+	saveAgain := func(tensors stateDict) {
+		tensors["model.norm.weight"].Data[0] ^= 1
+		tensors.write("model.safetensors")
+	}
+	for _, c := range []struct {
+		arrange func(stateDict)
+		want    string
+	}{
+		{saveAgain, "the index beside it is not"},
+		{func(d stateDict) { saveAgain(d); removeAll("model-*") }, "the index beside it is not"},
+		{mapTo("ghost"), "no shard has it"},
+		{mapTo("model.embed_tokens.weight"), "out of date"},
+	} {
+		inCopy(t)
+		want := readDict(".")
+		c.arrange(want)
+		out, warnings := warned(t, ".", moeckpt.ConvertOptions{To: "hf"})
+		wantSameTensors(t, readDict(out), want)
+		wantWords(t, warnings, c.want)
+	}
+}
+
+func TestTorchShardedSafetensorsAreNamed(t *testing.T) {
+	root := fixtures.Path(t, "fsdp/qwen3_moe-dcp-safetensors")
+	for _, path := range []string{".", "model", "model/shard-00002-model-00001-of-00001.safetensors"} {
+		_, err := open(t, filepath.Join(root, path))
+		wantWords(t, err, "PyTorch's sharded safetensors", "consolidate_safetensors_files")
+	}
+}
+
+func TestCacheVariablesAreExpanded(t *testing.T) {
+	home := t.TempDir()
+	snapshot := filepath.Join(home, "$UNSET_HERE", "huggingface", "hub", "models--org--name", "snapshots", "beef")
+	check(os.MkdirAll(snapshot, 0o755))
+	t.Setenv("HOME", home)
+	t.Setenv("SCRATCH", home)
+	below := map[string]string{"HF_HUB_CACHE": "/huggingface/hub", "HUGGINGFACE_HUB_CACHE": "/huggingface/hub", "HF_HOME": "/huggingface", "XDG_CACHE_HOME": ""}
+	for name := range below {
+		t.Setenv(name, "")
+	}
+	for name, rest := range below {
+		for _, start := range []string{"~", "$SCRATCH", "${SCRATCH}"} {
+			t.Setenv(name, start+"/$UNSET_HERE"+rest)
+			if got, err := hf.Resolve("org/name"); got != snapshot {
+				t.Errorf("%s=%s: got %q, %v", name, os.Getenv(name), got, err)
+			}
+		}
+		t.Setenv(name, "")
 	}
 }
 
@@ -103,7 +177,8 @@ func TestAccidentsAreNamed(t *testing.T) {
 		"no weight_map":            func() { writeFile(indexName, "{}") },
 		"which is missing":         func() { removeAll(secondShard) },
 		"is one of 3 shards":       func() { removeAll(secondShard); removeAll(indexName) },
-		"says that ghost is in":    mapTo("ghost", secondShard),
+		"says that ghost is in":    func() { mapTo("ghost", secondShard)(); removeAll("config.json") },
+		"to read those, name":      func() { writeFile("model.safetensors", "rubbish") },
 		"leads outside":            mapTo("lm_head.weight", "../"+secondShard),
 		`"/model.safetensors" lea`: mapTo("lm_head.weight", "/model.safetensors"),
 		"is also in":               func() { removeAll(indexName); check(os.Link(secondShard, "again.safetensors")) },
@@ -146,6 +221,9 @@ func TestResolve(t *testing.T) {
 
 	_, err := hf.Resolve("org/other")
 	wantWords(t, err, "does not exist", filepath.Join(home, "hub"))
+	if !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("%v is not fs.ErrNotExist", err)
+	}
 	check(os.RemoveAll(filepath.Join(repository, "refs")))
 	_, err = hf.Resolve("org/name")
 	wantWords(t, err, "has 2 snapshots", "snapshots/abba")

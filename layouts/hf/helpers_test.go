@@ -1,6 +1,7 @@
 package hf_test
 
 import (
+	"bytes"
 	"encoding/json"
 	"os"
 	"path/filepath"
@@ -61,6 +62,22 @@ func convertWith(t *testing.T, src string, o moeckpt.ConvertOptions) (string, er
 
 func convert(t *testing.T, src, to string) string {
 	return must(convertWith(t, src, moeckpt.ConvertOptions{To: to}))
+}
+
+// warned converts, and returns the warnings too.
+func warned(t *testing.T, src string, o moeckpt.ConvertOptions) (dst, warnings string) {
+	t.Helper()
+	o.Device, o.Warn = "cpu", func(warning string) { warnings += warning + "\n" }
+	dst, err := convertWith(t, src, o)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return dst, warnings
+}
+
+func configOf(dir string) (config map[string]any) {
+	check(json.Unmarshal(bytes.TrimPrefix(must(os.ReadFile(filepath.Join(dir, "config.json"))), []byte("\uFEFF")), &config))
+	return config
 }
 
 // stateDict holds a checkpoint's tensors as they are stored.

@@ -26,6 +26,9 @@ const (
 
 	indexSuffix = ".index.json"
 
+	// weightsKey is the config key that names the file of weights, if it is none of the usual ones.
+	weightsKey = "transformers_weights"
+
 	// layoutKey marks fused files in their safetensors metadata, with the name of the layout.
 	layoutKey = "moeckpt.layout"
 )
@@ -47,7 +50,8 @@ func (layout) Detect(dir layouts.Dir) bool {
 	}
 	found, err := list(dir)
 	// A config beside subdirectories may have been left in another framework's checkpoint.
-	return err == nil && (slices.ContainsFunc(found.files, looksPublished) || slices.Contains(found.files, configFile) && len(found.folders) == 0)
+	return err == nil && (slices.ContainsFunc(found.files, looksPublished) || slices.Contains(found.files, configFile) && len(found.folders) == 0 ||
+		len(rankFilesBelow(dir)) > 0)
 }
 
 func (l layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints) (*layouts.Checkpoint, error) {
@@ -55,26 +59,31 @@ func (l layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints) 
 	if isFile(dir) {
 		home = dir.Sub("..")
 	}
-	weights, err := readWeights(ctx, dir)
+	src := &source{where: dir.Path("."), configName: "the config", config: hints.Config, saidFused: l.fused}
+	own, configErr := readConfig(home)
+	weights, err := readWeights(ctx, dir, own)
 	if err != nil {
 		return nil, err
 	}
-	src := &source{
-		where: dir.Path("."), configName: "the config", config: hints.Config,
-		tensors: weights.tensors, metadata: weights.metadata, saidFused: l.fused,
-	}
+	src.tensors, src.metadata = weights.tensors, weights.metadata
 	// A file that was named by itself may have nothing to do with the model beside it.
 	atHome := !isFile(dir) || home.Has(configFile) && weights.holdModel()
 	if atHome && home.Has(configFile) {
-		src.configName = home.Path(configFile)
-		if src.config, err = readConfig(home); err != nil {
-			return nil, err
+		if configErr != nil {
+			return nil, configErr
 		}
+		src.config, src.configName = own, home.Path(configFile)
 	}
 	checkpoint, err := src.recognise(hints.Plain)
 	if err != nil {
 		return nil, err
 	}
+	if weights.unmet != nil && checkpoint.Model.Spec == nil {
+		return nil, fmt.Errorf("%w; download the index and the shards again", weights.unmet) // nothing else says what the model needs
+	} else if weights.unmet != nil {
+		src.warn("%v; the model is whole without it", weights.unmet)
+	}
+	checkpoint.Warnings = append(checkpoint.Warnings, weights.warnings...)
 	checkpoint.Omitted = append(checkpoint.Omitted, weights.omitted...)
 	if atHome {
 		assets, strays, err := sortFiles(home, weights.files)

@@ -154,25 +154,6 @@ func TestFP8Output(t *testing.T) {
 	wantWords(t, err, "interleaved", "hf-fused")
 }
 
-func TestWarnsWhereTransformersWouldMisread(t *testing.T) {
-	for _, c := range []struct {
-		name   string
-		layout layouts.Layout
-		want   string
-	}{
-		{"mixtral", hf.Published, ""},
-		{"mixtral", hf.Fused, "ignores their scales"},
-		{"llama4_text", hf.Published, "no FP8 form"},
-		{"gpt_oss", hf.Fused, "cannot load"},
-	} {
-		quantised := must(must(open(t, fixture(t, c.name))).Model.Cast(tensor.F8E4M3))
-		warnings := strings.Join(must(c.layout.Place(quantised, layouts.Target{})).Warnings, "\n")
-		if !strings.Contains(warnings, c.want) || c.want == "" && warnings != "" {
-			t.Errorf("%s to %s: warnings %q, want %q", c.name, c.layout.Name(), warnings, c.want)
-		}
-	}
-}
-
 func TestUnknownFamilyIsFusedByItsNames(t *testing.T) {
 	for _, name := range []string{"mixtral", "qwen2_moe", "deepseek_v3-fp8", "llama4-multimodal"} {
 		rename := func(_ stateDict, config map[string]any) { config["model_type"] = "novel_moe" }

@@ -26,7 +26,24 @@ type index struct {
 	WeightMap map[string]string `json:"weight_map"`
 }
 
-func readIndexed(ctx context.Context, dir layouts.Dir, name string) (*weights, error) {
+// readBesideIndex reads a model's single file although an index lies beside it, as transformers does.
+// The exception is a sound index that lists that file too: it only adds shards, as for an MTP layer.
+func readBesideIndex(ctx context.Context, dir layouts.Dir, single, name string) (*weights, error) {
+	if weightMap, err := readIndex(dir, name); err == nil && slices.Contains(slices.Collect(maps.Values(weightMap)), single) {
+		if w, err := readListed(ctx, dir, name, weightMap); err == nil {
+			return w, nil
+		}
+	}
+	w, err := readShards(ctx, dir, []string{single})
+	if err != nil {
+		return nil, fmt.Errorf("%w; transformers loads this file, not the shards of the index beside it; to read those, name %s", err, dir.Path(name))
+	}
+	w.warnings = append(w.warnings, fmt.Sprintf(
+		"%s is read and the index beside it is not, as in transformers; to read the index's shards instead, name %s", dir.Path(single), dir.Path(name)))
+	return w, nil
+}
+
+func readIndex(dir layouts.Dir, name string) (map[string]string, error) {
 	data, err := dir.ReadFile(name)
 	if err != nil {
 		return nil, err
@@ -35,6 +52,19 @@ func readIndexed(ctx context.Context, dir layouts.Dir, name string) (*weights, e
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", dir.Path(name), err)
 	}
+	return weightMap, nil
+}
+
+func readIndexed(ctx context.Context, dir layouts.Dir, name string) (*weights, error) {
+	weightMap, err := readIndex(dir, name)
+	if err != nil {
+		return nil, err
+	}
+	return readListed(ctx, dir, name, weightMap)
+}
+
+// readListed reads every shard that an index names. Like transformers, it takes what they hold.
+func readListed(ctx context.Context, dir layouts.Dir, name string, weightMap map[string]string) (*weights, error) {
 	shards := slices.Compact(slices.Sorted(maps.Values(weightMap)))
 	for _, file := range shards {
 		if _, err := dir.Stat(file); errors.Is(err, fs.ErrNotExist) {
@@ -48,9 +78,11 @@ func readIndexed(ctx context.Context, dir layouts.Dir, name string) (*weights, e
 		return nil, err
 	}
 	for _, tensorName := range slices.Sorted(maps.Keys(weightMap)) {
-		file := weightMap[tensorName]
-		if stored := w.tensors[tensorName]; stored == nil || stored.Chunks()[0].View.File.Name() != dir.Path(file) {
-			return nil, fmt.Errorf("%s: says that %s is in %s, but it is not; download both again", dir.Path(name), tensorName, file)
+		file, stored := weightMap[tensorName], w.tensors[tensorName]
+		if stored == nil && w.unmet == nil {
+			w.unmet = fmt.Errorf("%s: says that %s is in %s, but no shard has it", dir.Path(name), tensorName, file)
+		} else if stored != nil && stored.Chunks()[0].View.File.Name() != dir.Path(file) && w.warnings == nil {
+			w.warnings = []string{fmt.Sprintf("%s is out of date: %s is not in %s, and is read from the shard that has it", dir.Path(name), tensorName, file)}
 		}
 	}
 	w.files = append(w.files, name)

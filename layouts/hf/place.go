@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
-	"slices"
 
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/layouts"
@@ -43,6 +42,9 @@ func (l layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, e
 	}
 	if config != nil {
 		out.Files = append(out.Files, shard.TextFile(configFile, config.Bytes()))
+		if target.Source != nil && !isHF(target.Source) {
+			out.Warnings = append(out.Warnings, exportWarnings(config, target.Source.Assets)...)
+		}
 	}
 	return out, nil
 }
@@ -53,16 +55,20 @@ func outputConfig(m *model.Model, source *layouts.Checkpoint) (config *model.Con
 		if config, err = model.ConfigFor(m.Spec, m.Config); err != nil {
 			return nil, err
 		}
+		config = announceCarriedMTP(m, config)
 	}
-	if q, err := m.Quantisation(); err == nil && q.Method == "" {
+	if config = config.Without(weightsKey); !m.Quantised() {
 		config = config.Unquantised()
 	}
 	// A config that came with these very weights keeps its dtype. Any other may be out of date.
-	fromHF := source != nil && (source.Layout == Published.Name() || source.Layout == Fused.Name())
-	if embedding := m.Values[model.Param{Role: model.Embedding}.String()]; embedding != nil && !fromHF {
+	if embedding := m.Values[model.Param{Role: model.Embedding}.String()]; embedding != nil && !isHF(source) {
 		config = config.WithDType(embedding.DType())
 	}
 	return config, nil
+}
+
+func isHF(c *layouts.Checkpoint) bool {
+	return c != nil && (c.Layout == Published.Name() || c.Layout == Fused.Name())
 }
 
 // placements states the tensors, marks them in metadata, and adds its warnings to out.
@@ -77,37 +83,15 @@ func (l layout) placements(m *model.Model, config *model.Config, metadata map[st
 	}
 	metadata[layoutKey] = l.Name()
 	if m.Spec != nil {
-		if out.Warnings = fp8Warnings(m, names.Fused()); names.Experts == model.Transposed || names.Experts == model.Interleaved {
-			out.Warnings = append(out.Warnings, "transformers cannot load this family with its experts as [E, 2I, H]; convert back --to hf for that")
-		}
+		out.Warnings = append(fp8Warnings(m, names.Fused()), fusedWarning(names.Experts))
 		return m.Placements(names.Fused())
 	}
 	placements, published, err := fusePlain(m)
+	out.Warnings = []string{fusedWarning(model.PerExpert)}
 	if metadata[styleKey] = string(published); published == transposedStyle {
 		out.Warnings = []string{"the family is unknown, so gate_up_proj is only transposed: its gate and up rows keep the order of its columns"}
 	}
 	return placements, err
-}
-
-// fp8Warnings says where transformers would misread stacked FP8 experts, which it does without an error.
-func fp8Warnings(m *model.Model, names model.Names) (warnings []string) {
-	q, _ := m.Quantisation() // Placements reports the error
-	if q.Method != model.FP8 || m.Spec == nil {
-		return nil
-	}
-	switch names.Experts {
-	case model.PerExpert:
-		return nil
-	case model.Fused:
-		warnings = []string{"without a GPU, transformers 5.17 loads fused FP8 experts but ignores their scales; it reads one tensor for each expert correctly"}
-	default:
-		warnings = []string{"transformers 5.17 has no FP8 form for this family's experts, and ignores their scales; check that your engine reads gate_up_proj_scale_inv"}
-	}
-	if slices.ContainsFunc(m.Spec.Layers, func(layer model.Layer) bool { return layer.MoE.Width%q.Block[0] != 0 }) {
-		warnings = append(warnings, fmt.Sprintf(
-			"FP8 blocks of %d rows do not divide the expert width, so the scales of gate_up_proj start afresh at its up rows; few engines expect that", q.Block[0]))
-	}
-	return warnings
 }
 
 // addShards deals the tensors, in order, into safetensors files, with an index if there are several.

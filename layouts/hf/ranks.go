@@ -121,7 +121,7 @@ func (r *ranks) expert(layer, expert int) verify.MLP {
 func (r *ranks) read(name string, cut func(verify.Weight) verify.Weight) verify.Weight {
 	var codes, scales verify.Weight
 	switch plain, blocks := r.tensors[name], r.tensors[name+"_blocks"]; {
-	case plain != nil && r.tensors[name+"_scale_inv"] != nil:
+	case plain != nil && plain.DType() == tensor.F8E4M3 && r.tensors[name+"_scale_inv"] != nil:
 		codes, scales = verify.FromValue(plain), verify.FromValue(r.tensors[name+"_scale_inv"])
 	case plain != nil && plain.Shape().Elements() > 0:
 		return cut(verify.FromValue(plain))

@@ -45,7 +45,7 @@ func (s *source) recognise(asStored bool) (*layouts.Checkpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	if s.quantisation, err = s.config.Quantisation(); err != nil {
+	if s.quantisation, err = s.config.Quantisation(); err != nil && s.looksQuantised() {
 		return nil, fmt.Errorf("%s: %w", s.configName, err)
 	}
 	if s.config != nil && !asStored {
@@ -62,12 +62,18 @@ func (s *source) recognise(asStored bool) (*layouts.Checkpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := s.checkpoint.Model
-	if found, err := m.Quantisation(); err == nil && found.Method == "" && s.quantisation.Method != "" {
-		s.warn("%s says that the weights are %s, but they are not quantised; its quantization_config is left out", s.configName, s.quantisation.Method)
-		m.Config = m.Config.Unquantised()
+	if s.config.Unquantised() != s.config && !s.checkpoint.Model.Quantised() {
+		s.warn("%s describes quantised weights, but these are not quantised; its quantization_config is left out", s.configName)
 	}
 	return &s.checkpoint, nil
+}
+
+func (s *source) looksQuantised() bool {
+	values := make(shard.Values, len(s.tensors))
+	for name, stored := range s.tensors {
+		values[name] = stored
+	}
+	return (&model.Model{Values: values}).Quantised()
 }
 
 // refuseForeign names the kinds of checkpoint that show in their tensors' names.
@@ -96,12 +102,24 @@ func (s *source) readFamily() error {
 	if err := s.countMTP(); err != nil {
 		return err
 	}
+	unfused := s.names
 	if err := s.findExpertForm(); err != nil {
 		return err
 	}
+	untouched := *s
+	err := s.readTensors(s.names)
+	if err != nil && len(s.spec.MTP) > 0 {
+		*s = untouched
+		err = s.readUnlikeMTP(unfused, err)
+	}
+	return err
+}
+
+// readTensors binds the parameters and accounts for all else. The MTP layers go by their own names.
+func (s *source) readTensors(mtpNames model.Names) error {
 	left := maps.Clone(s.tensors)
 	var binder shard.Binder
-	for t := range s.names.Tensors(s.spec) {
+	for t := range s.storedTensors(mtpNames) {
 		if err := s.bind(&binder, t, left); err != nil {
 			return err
 		}
@@ -112,6 +130,9 @@ func (s *source) readFamily() error {
 	}
 	s.checkpoint.Model = &model.Model{Spec: s.spec, Config: s.config, Values: values}
 	s.checkpoint.Ranks = &ranks{s.spec, s.names, s.quantisation, s.tensors}
+	if err := s.takeCopies(left); err != nil {
+		return err
+	}
 	return s.carry(left)
 }
 
@@ -127,33 +148,10 @@ func (s *source) storedPrefix() string {
 	return s.names.Prefix
 }
 
-// countMTP takes the number of prediction layers from the tensors: transformers saves a model
-// without them, under a config that still announces them.
-func (s *source) countMTP() error {
-	stored := 0
-	for s.tensors[s.names.Of(s.spec, model.Param{Role: model.MTPProjection, Layer: len(s.spec.Layers) + stored})] != nil {
-		stored++
-	}
-	if stored == len(s.spec.MTP) || stored > model.MaxLayers {
-		return nil
-	}
-	spec := s.spec.Clone()
-	last := *spec.Layer(len(spec.Layers) + len(spec.MTP) - 1)
-	spec.MTP = slices.Repeat([]model.Layer{last}, stored)
-	config, err := model.ConfigFor(spec, s.config)
-	if err != nil {
-		return fmt.Errorf("%s: has %d multi-token-prediction layers: %w", s.where, stored, err)
-	}
-	s.warn("%s announces %d multi-token-prediction layers, but the weights have %d; the config follows the weights", s.configName, len(s.spec.MTP), stored)
-	s.config = config
-	s.spec, err = config.Spec()
-	return err
-}
-
 // bind takes one tensor of the architecture, or its codes and scales, out of left.
 func (s *source) bind(binder *shard.Binder, t model.Tensor, left map[string]*shard.Stored) error {
 	q := s.quantisationOf(t.Name)
-	if name, _ := q.Names(t.Name); left[name] == nil && (t.Presence != model.Required || s.isStoredAsHead(t)) {
+	if name, _ := q.Names(t.Name); left[name] == nil && t.Presence == model.Unused {
 		return nil
 	}
 	placements := t.Placements(q)
@@ -180,11 +178,6 @@ func (s *source) bind(binder *shard.Binder, t model.Tensor, left map[string]*sha
 	return binder.Bind(s.where, held, placements)
 }
 
-// isStoredAsHead reports whether t is a tied embedding that was saved under the head's name alone.
-func (s *source) isStoredAsHead(t model.Tensor) bool {
-	return s.spec.Tied && t.Param.Role == model.Embedding && s.tensors[s.names.Of(s.spec, model.Param{Role: model.Head})] != nil
-}
-
 // quantisationOf returns how a tensor is stored. A quantised model keeps some of its tensors plain.
 func (s *source) quantisationOf(name string) model.Quantisation {
 	if codes, scales := s.quantisation.Names(name); s.tensors[scales] != nil || codes != name && s.tensors[codes] != nil {
@@ -204,18 +197,18 @@ func (s *source) checkDType(t model.Tensor, q model.Quantisation, held map[strin
 	}
 	var problem string
 	switch dtype := stored.DType(); {
-	case q.Method == "" && s.tensors[scales] != nil:
+	case q.Method == "" && dtype.Size() == 1 && s.tensors[scales] != nil:
 		problem = fmt.Sprintf("has FP8 scales, but %s has no such quantization_config", s.configName)
 	case q.Method == "" && dtype.Size() == 1 && dtype.IsFloat():
 		problem = fmt.Sprintf("is FP8, but its scales %s are missing; without them its values are meaningless", scales)
 	case q.Method == "" && !dtype.IsFloat():
 		problem = fmt.Sprintf("is %v; want a float type", dtype)
 	case q.Method == model.FP8 && dtype != tensor.F8E4M3:
-		problem = fmt.Sprintf("is %v, but has the FP8 scales %s; if it has been dequantised, remove them", dtype, scales)
+		problem = fmt.Sprintf("is %v, but has the FP8 scales %s; if it has been dequantised, a config with no quantization_config reads it as it is", dtype, scales)
 	case q.Method == model.MXFP4 && dtype != tensor.U8:
 		problem = fmt.Sprintf("is %v; want U8 for MXFP4", dtype)
-	case q.Method != "" && (t.Param.Role == model.Embedding || t.Presence == model.Copy):
-		problem = "is quantised, which is not supported for embeddings and their copies"
+	case q.Method != "" && t.Param.Role == model.Embedding:
+		problem = "is quantised, which is not supported for embeddings"
 	default:
 		return nil
 	}
@@ -242,17 +235,22 @@ func (s *source) carry(left map[string]*shard.Stored) error {
 			continue
 		case usual[numbersHidden(name)] && stored.Shape().Elements() > 0, m.Values[name] != nil:
 			return fmt.Errorf("%s: %s has no place in the model that %s describes; is it the right config?", s.where, name, s.configName)
-		case strings.HasPrefix(name, strings.TrimSuffix(s.names.Layer(0), "0.")):
+		case s.names.LayerOf(name) >= 0:
 			strangers = append(strangers, name)
 		}
-		m.Values[name], m.Carried = stored, append(m.Carried, name)
-		s.checkpoint.Tensors = append(s.checkpoint.Tensors, shard.Views(stored)...)
+		s.carryAs(name, stored)
 	}
 	if len(strangers) > 0 {
 		s.warn("%d tensors in the layers, such as %s, are no part of %s: they are carried, but no forward pass uses them",
 			len(strangers), strconv.Quote(strangers[0]), s.config.Family())
 	}
 	return nil
+}
+
+func (s *source) carryAs(name string, stored *shard.Stored) {
+	m := s.checkpoint.Model
+	m.Values[name], m.Carried = stored, append(m.Carried, name)
+	s.checkpoint.Tensors = append(s.checkpoint.Tensors, shard.Views(stored)...)
 }
 
 // usualNames returns the names that the family could give to a parameter, with their numbers hidden.

@@ -74,7 +74,6 @@ func TestOtherWaysOfSavingTheSameModel(t *testing.T) {
 		{"llama4-multimodal", prefixed("language_model.", "")},
 		{"mixtral", prefixed("", "module.")},
 		{"deepseek_v3-mtp", prefixed("", "_orig_mod.")},
-		{"deepseek_v3-mtp", without("2.embed_tokens", "shared_head.head")},
 		{"longcat_flash", without("experts.8.", "experts.9.", "experts.10.", "experts.11.")},
 		{"qwen3_moe-tied-yarn", func(tensors stateDict, _ keys) { tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] }},
 		{"qwen3_moe-tied-yarn", func(tensors stateDict, _ keys) {
@@ -104,22 +103,52 @@ func TestRecognise(t *testing.T) {
 	}
 }
 
-func TestCopiesThatDisagreeAreAnError(t *testing.T) {
-	for name, edit := range map[string]func(stateDict, keys){
-		"llama4-multimodal": func(_ stateDict, config keys) { config["text_config"].(keys)["tie_word_embeddings"] = true },
-		"deepseek_v3-mtp":   func(tensors stateDict, _ keys) { tensors["model.layers.2.shared_head.head.weight"].Data[9] ^= 1 },
+func TestLeftOverQuantisationConfig(t *testing.T) {
+	for name, left := range map[string]keys{
+		"fp8":        {"quantization_config": keys{"quant_method": "fp8"}, "expert_dtype": "fp4"},
+		"static fp8": {"quantization_config": keys{"quant_method": "fp8", "activation_scheme": "static"}},
+		"ct":         {"quantization_config": keys{"quant_method": "compressed-tensors", "format": "pack-quantized"}},
+		"no method":  {"quantization_config": keys{"load_in_4bit": true}},
+		"older key":  {"compression_config": keys{"quant_method": "compressed-tensors"}},
+		"no family":  {"quantization_config": keys{"quant_method": "gptq"}, "model_type": "novel_moe"},
 	} {
-		_, err := convertWith(t, variant(t, fixture(t, name), edit), moeckpt.ConvertOptions{To: "hf"})
-		wantWords(t, err, "head.weight")
+		src := variant(t, fixture(t, "deepseek_v3"), func(_ stateDict, config keys) { maps.Copy(config, left) })
+		out, warnings := warned(t, src, moeckpt.ConvertOptions{To: "hf", Verify: true})
+		wantWords(t, warnings, "not quantised")
+		wantSameTensors(t, readDict(out), readDict(src))
+		for key := range left {
+			if kept := configOf(out)[key] != nil; kept != (key == "model_type") {
+				t.Errorf("%s: %s was kept: %v", name, key, kept)
+			}
+		}
 	}
 }
 
-func TestStaleQuantisationConfig(t *testing.T) {
-	src := variant(t, fixture(t, "deepseek_v3"), func(_ stateDict, config keys) { config["quantization_config"] = keys{"quant_method": "fp8"} })
-	wantWords(t, strings.Join(must(open(t, src)).Warnings, "\n"), "not quantised")
-	if c := must(open(t, convert(t, src, "hf"))); len(c.Warnings) > 0 {
-		t.Errorf("the output still has %v", c.Warnings)
+func TestUnreadableQuantisationIsStillRefused(t *testing.T) {
+	for _, edit := range []func(stateDict){
+		func(d stateDict) {
+			d["model.layers.0.self_attn.o_proj.weight_packed"] = tensor.NewBlock(tensor.I32, tensor.Shape{4, 4})
+		},
+		func(d stateDict) {
+			d["model.layers.0.self_attn.k_scale"] = tensor.NewBlock(tensor.BF16, tensor.Shape{1})
+		},
+	} {
+		_, err := open(t, variant(t, fixture(t, "olmoe"), func(tensors stateDict, config keys) {
+			edit(tensors)
+			config["quantization_config"] = keys{"quant_method": "compressed-tensors"}
+		}))
+		wantWords(t, err, "compressed-tensors", "cannot be read")
 	}
+}
+
+func TestLeftOverScalesAreNotApplied(t *testing.T) {
+	const scales = "model.layers.1.mlp.experts.2.up_proj.weight_scale_inv"
+	twin := fixture(t, "deepseek_v3-fp8-dequantised")
+	src := variant(t, twin, func(tensors stateDict, _ keys) { tensors[scales] = readDict(fixture(t, "deepseek_v3-fp8"))[scales] })
+	out, warnings := warned(t, src, moeckpt.ConvertOptions{To: "hf"})
+	wantWords(t, warnings, scales)
+	wantSameTensors(t, readDict(out), readDict(src))
+	wantRecordedOutputs(t, src, twin)
 }
 
 func TestTensorsThatContradictTheConfig(t *testing.T) {
@@ -144,7 +173,7 @@ func TestTensorsThatContradictTheConfig(t *testing.T) {
 		{"qwen3_moe", add("model.layers.1.self_attn.q_proj.bias"), "q_proj.bias has no place"},
 		{"qwen3_moe", add("base_model.model.q_proj.lora_A.weight"), "LoRA adapter"},
 		{"qwen3_moe", add("model.layers.0.self_attn.q_proj.qweight"), "AWQ or GPTQ"},
-		{"qwen3_moe", set("quantization_config", keys{"quant_method": "gptq"}), "GPTQ checkpoints cannot be read"},
+		{"deepseek_v3-fp8", set("quantization_config", keys{"quant_method": "gptq"}), "GPTQ checkpoints cannot be read"},
 		{"deepseek_v3-fp8", func(tensors stateDict, _ keys) { delete(tensors, up+"_scale_inv") }, "its scales " + up + "_scale_inv are missing"},
 		{"deepseek_v3-fp8", set("quantization_config", nil), "no such quantization_config"},
 		{"deepseek_v3-fp8", set("quantization_config", keys{"quant_method": "fp8", "weight_block_size": []int{8, 8}}), "scale_inv: shape"},

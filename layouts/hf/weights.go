@@ -17,6 +17,7 @@ import (
 	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -27,17 +28,37 @@ type weights struct {
 	tensors  map[string]*shard.Stored
 	metadata map[string]string
 	omitted  []layouts.Omission
+	warnings []string
+	// unmet tells of tensors that the index lists and no shard holds.
+	unmet error
 }
 
-func readWeights(ctx context.Context, dir layouts.Dir) (*weights, error) {
+// readWeights reads the file that dir is, or else the files that transformers would load under config.
+func readWeights(ctx context.Context, dir layouts.Dir, config *model.Config) (*weights, error) {
 	if isFile(dir) {
-		return readShards(ctx, dir.Sub(".."), []string{path.Base(dir.Path("."))})
+		return readFiles(ctx, dir.Sub(".."), path.Base(dir.Path(".")))
+	}
+	var named string
+	if config != nil {
+		value, _ := config.Get(weightsKey)
+		named, _ = value.(string)
+	}
+	if named != "" && dir.Has(named) {
+		return readFiles(ctx, dir, named)
 	}
 	files, err := chooseWeights(dir)
-	switch {
-	case err != nil:
+	if err != nil {
 		return nil, err
-	case strings.HasSuffix(files[0], indexSuffix):
+	}
+	if indexName := files[0] + indexSuffix; len(files) == 1 && dir.Has(indexName) {
+		return readBesideIndex(ctx, dir, files[0], indexName)
+	}
+	return readFiles(ctx, dir, files...)
+}
+
+// readFiles reads an index, or else shards.
+func readFiles(ctx context.Context, dir layouts.Dir, files ...string) (*weights, error) {
+	if strings.HasSuffix(files[0], indexSuffix) {
 		return readIndexed(ctx, dir, files[0])
 	}
 	return readShards(ctx, dir, files)
@@ -61,12 +82,18 @@ func readShards(ctx context.Context, dir layouts.Dir, files []string) (*weights,
 		return nil, cmp.Or(errs...) // the first by name, so that the message does not depend on timing
 	}
 	w := &weights{files: files, tensors: map[string]*shard.Stored{}, metadata: map[string]string{}}
+	for i, s := range shards {
+		if holdsLaterParts(s.Metadata) {
+			return nil, errRankFile(dir, files[i])
+		}
+	}
 	for _, s := range shards {
 		maps.Copy(w.metadata, s.Metadata)
 		w.omitted = append(w.omitted, s.omitted...)
 		for _, view := range s.Tensors {
 			if other := w.tensors[view.Name]; other != nil {
-				return nil, fmt.Errorf("%v: is also in %s; remove the file that does not belong to the model", view, other.Chunks()[0].View.File.Name())
+				return nil, fmt.Errorf("%v: is also in %s, so the two files are not shards of one model; name the file to read, or list the model's shards in a %s",
+					view, other.Chunks()[0].View.File.Name(), indexFile)
 			}
 			w.tensors[view.Name] = shard.StoredView(view)
 		}
