@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/errkind"
 	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/internal/units"
 	"github.com/moeckpt/moeckpt/layouts"
@@ -181,11 +183,15 @@ func checkGrid(g layouts.Grid) error {
 }
 
 func (c *Checkpoint) errNoFamily() error {
-	const limit = "can go only to hf, hf-fused or a rule file"
-	if c.baseConfig == nil {
-		return fmt.Errorf("%s has no config (give one with --config), so it %s: %w", c.Path, limit, model.ErrUnknownFamily)
+	var names []string
+	for _, family := range model.Families() {
+		names = append(names, family.Name)
 	}
-	return fmt.Errorf("%s %s: %w", c.Path, limit, &model.UnknownFamilyError{ModelType: c.baseConfig.Family()})
+	what, kind := "has no config (give one with --config)", model.ErrUnknownFamily
+	if c.baseConfig != nil {
+		what, kind = fmt.Sprintf("is of the unknown family %q", c.baseConfig.Family()), &model.UnknownFamilyError{ModelType: c.baseConfig.Family()}
+	}
+	return errkind.Errorf(kind, "%s %s, so it can go only to hf, hf-fused or a rule file; known families: %s", c.Path, what, strings.Join(names, " "))
 }
 
 // makePlan adds the side files to the layout's, and has the planner prove the whole.
