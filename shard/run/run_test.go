@@ -158,7 +158,7 @@ func TestFreeSpaceIsCheckedFirst(t *testing.T) {
 
 func TestPartsGiveTheSameBytes(t *testing.T) {
 	want := undisturbed(t, newPlan(t, 1))
-	for round := range 40 {
+	for round := range 40 / stride() {
 		parts, dst := 2+round%5, filepath.Join(t.TempDir(), "out")
 		if round%2 == 0 {
 			ok(t, os.Mkdir(dst, 0o777))

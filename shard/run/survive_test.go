@@ -45,6 +45,9 @@ func survive(t *testing.T, plan *shard.Plan, want map[string]string, to destinat
 	if _, looksFinished := got[marker]; (looksFinished || err == nil) && !maps.Equal(got, want) && (err == nil || !maps.Equal(got, before)) {
 		t.Fatalf("%s, fault at call %d: a wrong output looks finished (%v)", to.name, d.failAt, err)
 	}
+	if !d.die && !maps.Equal(got, before) && !maps.Equal(got, want) {
+		t.Fatalf("%s, error at call %d: DST holds neither what it did nor the new output (%v)", to.name, d.failAt, err)
+	}
 	o.disk = newFaultyDisk(never)
 	if _, err := Run(t.Context(), plan, dst, resuming(o)); err != nil {
 		t.Fatalf("%s, fault at call %d: resuming: %v", to.name, d.failAt, err)
@@ -88,7 +91,7 @@ func TestLostFilesAreNoticed(t *testing.T) {
 
 func TestFilesAddedAfterACrashAreNeverRemoved(t *testing.T) {
 	plan := newPlan(t, 1)
-	for call, reached := 1, true; reached; call++ {
+	for call, reached := 1, true; reached; call += stride() {
 		dst, d := filepath.Join(t.TempDir(), "out"), newFaultyDisk(never)
 		must(Run(t.Context(), newPlan(t, 2), dst, options(d)))
 		o := options(d)
@@ -108,6 +111,48 @@ func TestFilesAddedAfterACrashAreNeverRemoved(t *testing.T) {
 	}
 }
 
+// unremovable is a disk on which a staging's contents cannot be removed once it is armed.
+type unremovable struct {
+	disk
+	armed bool
+}
+
+func (d *unremovable) removeAll(path string) error {
+	if d.armed {
+		return &os.PathError{Op: "remove", Path: path, Err: os.ErrPermission}
+	}
+	return d.disk.removeAll(path)
+}
+
+func TestFailedCleanUpOnlyWarns(t *testing.T) {
+	plan := newPlan(t, 1)
+	for _, to := range destinations {
+		dst, d, warned := filepath.Join(t.TempDir(), "out"), &unremovable{disk: newFaultyDisk(never)}, false
+		to.prepare(t, dst)
+		o := options(d)
+		o.Overwrite, o.Warn, o.Verify = to.overwrite, func(string) { warned = true }, func(string) error { d.armed = true; return nil }
+		if result := must(Run(t.Context(), plan, dst, o)); !result.Published || !warned || Unfinished(dst) {
+			t.Fatalf("%s: %+v, warned: %v, unfinished: %v", to.name, result, warned, Unfinished(dst))
+		}
+		must(Run(t.Context(), plan, dst, resuming(options(newFaultyDisk(never)))))
+		checkFinished(t, dst, undisturbed(t, plan))
+	}
+}
+
+func TestOutputChangedDuringTheRunIsKept(t *testing.T) {
+	dst, o := filepath.Join(t.TempDir(), "out"), options(newFaultyDisk(never))
+	must(Run(t.Context(), newPlan(t, 2), dst, o))
+	var trained map[string]string
+	o.Overwrite, o.Verify = true, func(string) error {
+		flipQuietly(t, filepath.Join(dst, "release/rank1/weights"), 9)
+		trained = contents(t, dst)
+		return nil
+	}
+	if _, err := Run(t.Context(), newPlan(t, 1), dst, o); !errors.Is(err, ErrExists) || !maps.Equal(trained, contents(t, dst)) {
+		t.Fatalf("got %v, want a refusal that changes nothing", err)
+	}
+}
+
 func TestErrorAtEachCall(t *testing.T) {
 	plan := newPlan(t, 1)
 	want := undisturbed(t, plan)
@@ -117,7 +162,7 @@ func TestErrorAtEachCall(t *testing.T) {
 			plan := newPlan(t, 1)
 			call := 1
 			for survive(t, plan, want, to, newFaultyDisk(call), false) {
-				call++
+				call += stride()
 			}
 			if call < 50 {
 				t.Errorf("only %d calls were made", call)
@@ -131,7 +176,7 @@ func TestKillAndCrashAtSeededPoints(t *testing.T) {
 	want := undisturbed(t, plan)
 	counter := newFaultyDisk(never)
 	must(Run(t.Context(), plan, filepath.Join(t.TempDir(), "out"), options(counter)))
-	for kills := 0; kills < 200; {
+	for kills := 0; kills < 200/stride(); {
 		d := newFaultyDisk(1 + r.IntN(counter.calls+20))
 		d.die = true
 		if survive(t, plan, want, destinations[kills%len(destinations)], d, kills%2 == 0) {
@@ -166,7 +211,7 @@ func TestDamagedSourceNeverPublishes(t *testing.T) {
 	for _, damage := range []int{5, rows*columns + 5 /* unused row */, (parameters-1)*(rows+1)*columns + 9} {
 		plan := newPlan(t, 1, damage)
 		// An interruption must not let data that was already written escape the check.
-		for stopAt := 10; stopAt < 70; stopAt += 3 {
+		for stopAt := 10; stopAt < 70; stopAt += 3 * stride() {
 			dst, d := filepath.Join(t.TempDir(), "out"), newFaultyDisk(never)
 			_, _ = Run(cancelAt(t, d, stopAt), plan, dst, options(d))
 			_, err := Run(t.Context(), plan, dst, resuming(options(newFaultyDisk(never))))

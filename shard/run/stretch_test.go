@@ -1,0 +1,42 @@
+package run
+
+import (
+	"hash/crc32"
+	"math/rand/v2"
+	"testing"
+)
+
+// countingFile counts the bytes that are read from it.
+type countingFile struct {
+	data []byte
+	read int
+}
+
+func (f *countingFile) Name() string { return "counting" }
+func (f *countingFile) Size() int64  { return int64(len(f.data)) }
+
+func (f *countingFile) ReadAt(data []byte, offset int64) (int, error) {
+	f.read += len(data)
+	return copy(data, f.data[offset:]), nil
+}
+
+func TestOnlyUnreadBytesAreReadForAChecksum(t *testing.T) {
+	r := rand.New(rand.NewPCG(2, 2))
+	for round := range 200 {
+		file := &countingFile{data: make([]byte, 1+r.IntN(3000))}
+		_, _ = rand.NewChaCha8([32]byte{byte(round)}).Read(file.data)
+		all, seen := cutFile(file.Size(), []int64{r.Int64N(file.Size()), r.Int64N(file.Size())}), map[int]bool{}
+		for range r.IntN(30) {
+			start := r.IntN(len(file.data))
+			end := min(start+r.IntN(300), len(file.data))
+			all.add(int64(start), file.data[start:end])
+			for at := start; at < end; at++ {
+				seen[at] = true
+			}
+		}
+		ok(t, all.readRest(t.Context(), file))
+		if crc, summed := all.checksum(); crc != crc32.ChecksumIEEE(file.data) || summed != file.Size() || file.read != len(file.data)-len(seen) {
+			t.Fatalf("round %d: CRC %08x of %d bytes, after reading %d of %d with %d seen", round, crc, summed, file.read, len(file.data), len(seen))
+		}
+	}
+}
