@@ -17,6 +17,7 @@ import (
 	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/internal/fusetest"
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // synthesised returns an output of moeckpt whose files have the same sizes and times whatever the seed.
@@ -215,13 +216,13 @@ func TestChangedOutputWarnsAsASource(t *testing.T) {
 	for _, c := range []struct {
 		layout, file string
 		edit         func([]byte)
-		dtype        string
+		dtype        tensor.DType
 	}{
-		{"hf", "model.safetensors", flipLastByte, ""},
-		{"hf-fused", "model.safetensors", flipLastByte, "fp8"},
-		{"hf", "generation_config.json", flipLastByte, ""},
-		{"hf", "config.json", func(data []byte) { data[len(data)-1] = ' ' }, ""},
-		{"megatron", "release/mp_rank_00/model_optim_rng.pt", flipFirstTimestamp, ""},
+		{"hf", "model.safetensors", flipLastByte, 0},
+		{"hf-fused", "model.safetensors", flipLastByte, tensor.F8E4M3},
+		{"hf", "generation_config.json", flipLastByte, 0},
+		{"hf", "config.json", func(data []byte) { data[len(data)-1] = ' ' }, 0},
+		{"megatron", "release/mp_rank_00/model_optim_rng.pt", flipFirstTimestamp, 0},
 	} {
 		src, o := convert(t, model, to(c.layout, noGrid)), to("hf", noGrid)
 		var told []string

@@ -19,7 +19,7 @@ func TestOnFUSE(t *testing.T) {
 	}
 }
 
-// stride thins out the long loops on a slow mount.
+// stride thins out the long loops under -short, as on a slow mount.
 func stride() int {
 	if testing.Short() {
 		return 7

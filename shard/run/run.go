@@ -127,11 +127,11 @@ func Run(ctx context.Context, plan *shard.Plan, dst string, o Options) (*Result,
 	if r.identity.Sample, err = r.sample(ctx); err != nil {
 		return nil, err
 	}
+	defer s.sweep(o.Warn)
 	c, err := s.claim(ctx, r.identity, &o)
 	if err != nil {
-		return nil, err
+		return nil, errors.Join(err, o.disk.closeFiles())
 	}
-	defer s.sweep(o.Warn)
 	defer unlock(c.lock)
 	defer o.disk.closeFiles() //nolint:errcheck // a run that succeeds has already closed them
 	r.identity = c.identity
