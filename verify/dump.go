@@ -20,11 +20,11 @@ func (r *run) checkDump() (replaces bool, err error) {
 	if _, err := os.Stat(dir + "."); err != nil {
 		return false, fmt.Errorf("--dump %s: %w", r.Dump, err)
 	}
-	info, err := os.Stat(r.Dump)
+	info, _ := os.Stat(r.Dump) // Writing reports whatever else is wrong with the path.
 	switch {
-	case err == nil && info.IsDir():
+	case info != nil && info.IsDir():
 		return false, fmt.Errorf("--dump %s is a directory; name a file", r.Dump)
-	case err != nil || !info.Mode().IsRegular() || info.Size() == 0:
+	case info == nil || !info.Mode().IsRegular() || info.Size() == 0:
 		return false, nil
 	case !isRecording(r.Dump) || r.holdsWeights(r.Dump):
 		return false, fmt.Errorf("--dump %s: the file exists and is no recording, so it is not replaced; choose another name", r.Dump)

@@ -30,8 +30,8 @@ func wantVerdict(t *testing.T, report *verify.Report, phrase string) {
 	}
 }
 
-func dynamicRope(theta, context int) keys {
-	return keys{"rope_parameters": keys{"rope_type": "dynamic", "factor": 2, "rope_theta": theta}, "max_position_embeddings": context}
+func dynamicRope(context int) keys {
+	return keys{"rope_parameters": keys{"rope_type": "dynamic", "factor": 2, "rope_theta": 100}, "max_position_embeddings": context}
 }
 
 func TestVerdictSaysWhatWasNotShown(t *testing.T) {
@@ -41,7 +41,7 @@ func TestVerdictSaysWhatWasNotShown(t *testing.T) {
 		checks []verify.Check
 		want   string
 	}{
-		{reconfigured(t, "hf/qwen3_moe", dynamicRope(100, 64)), nil, "not shown: that the logits agree"},
+		{reconfigured(t, "hf/qwen3_moe", dynamicRope(64)), nil, "not shown: that the logits agree"},
 		{reconfigured(t, "hf/qwen3_moe", keys{"is_causal": false}), nil, "not shown: that the logits agree"},
 		{bloom, nil, "OK: the tensors are equal; not shown: that the MoE blocks and the logits agree"},
 		{sound, []verify.Check{verify.CheckMoE}, "not shown: that the tensors and the logits agree"},
@@ -64,8 +64,8 @@ func TestSettingsFailWithoutAForwardPass(t *testing.T) {
 		a, b keys
 		want string
 	}{
-		{qwen, nil, dynamicRope(100, 64), "Rope.Theta is 100, not 10000"},
-		{qwen, dynamicRope(100, 64), dynamicRope(100, 32), "is 32, not 64"},
+		{qwen, nil, dynamicRope(64), "Rope.Theta is 100, not 10000"},
+		{qwen, dynamicRope(64), dynamicRope(32), "is 32, not 64"},
 		{qwen, longRope(2), longRope(3), "long_factor"},
 		{qwen, nil, keys{"is_causal": false}, "Bidirectional is true"},
 		{qwen, keys{"model_type": "ours"}, keys{"model_type": "ours", "num_experts_per_tok": 2}, "num_experts_per_tok is 2, not 3"},
