@@ -2,6 +2,7 @@ package verify
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"maps"
 	"slices"
@@ -33,16 +34,17 @@ func init() {
 func clearAttention(_ *model.Spec, a *model.Attention) { *a = model.Attention{} }
 
 // alignModels sets want and got.
-func (r *run) alignModels() (err error) {
+func (r *run) alignModels(ctx context.Context) (err error) {
 	if r.b == nil {
 		return nil
 	}
-	if r.want, err = cmp.Or(r.a.Edited, r.a.Model).Dequantised(); err != nil {
+	if r.want, err = r.logical(ctx, r.a.Name, cmp.Or(r.a.Edited, r.a.Model)); err != nil {
 		return fmt.Errorf("%s: %w", r.a.Name, err)
 	}
-	if r.got, err = r.b.Model.Dequantised(); err != nil {
+	if r.got, err = r.logical(ctx, r.b.Name, r.b.Model); err != nil {
 		return fmt.Errorf("%s: %w", r.b.Name, err)
 	}
+	r.want, r.got = r.want.WithCopiesLike(r.got), r.got.WithCopiesLike(r.want)
 	switch {
 	case r.want.Spec == nil && r.got.Spec != nil:
 		r.got, err = r.got.Flatten()
@@ -53,6 +55,18 @@ func (r *run) alignModels() (err error) {
 		r.want, r.got = r.withZeroExpertsOf(r.want, r.got), r.withZeroExpertsOf(r.got, r.want)
 	}
 	return err
+}
+
+// logical returns a model dequantised, with a place of its own for each tied head or MTP copy that differs.
+func (r *run) logical(ctx context.Context, name string, m *model.Model) (*model.Model, error) {
+	m, warnings, err := m.ProveCopies(ctx, r.Jobs)
+	if err != nil {
+		return nil, err
+	}
+	for _, warning := range warnings {
+		r.report.warnf("%s: %s", name, warning)
+	}
+	return m.Dequantised()
 }
 
 // withZeroExpertsOf returns m with as many zero experts as other has, if there is an exact way to add them.

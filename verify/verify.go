@@ -91,7 +91,7 @@ func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
 	if err := r.chooseWorkload(); err != nil {
 		return nil, err
 	}
-	if err := r.alignModels(); err != nil {
+	if err := r.alignModels(ctx); err != nil {
 		return nil, err
 	}
 	if r.runs(CheckTensors) {
