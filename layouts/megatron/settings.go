@@ -105,9 +105,9 @@ func (p *plan) flagsText() []byte {
 		caveat{d.kind != kindMindSpeed, "For release 0.13 leave out --padded-vocab-size: it pads the tokenizer's size, which must then give the same number."},
 		caveat{d.kind != kindMindSpeed && p.arch.attention.IsLatent(), "That release has no --rope-type either, and takes YaRN's original length from --max-position-embeddings."},
 		caveat{p.settings.values["rotary_seq_len_interpolation_factor"] != nil, "Before release 0.19 pretrain_gpt.py ignores --rotary-seq-len-interpolation-factor."},
+		caveat{len(p.arch.MTP) > 0 && d.kind == kindTorch, "The MTP layer is named " + d.mtpModule + "; releases from 0.17 on want " + mtpModelLayer + ", and earlier ones " + mtpTransformerLayer + "."},
 		caveat{p.grid.tp > 1, "To train, add --sequence-parallel."},
 		caveat{p.arch.VocabPadded, "The true vocabulary is not known: --vocab-size counts padding rows too."},
-		caveat{len(p.arch.MTP) > 0 && d.kind == kindTorch, "The MTP layer is named " + d.mtpModule + "; releases from 0.17 on want " + mtpModelLayer + ", and earlier ones " + mtpTransformerLayer + "."},
 	), p.trainingComments())
 	for _, warning := range p.warnings {
 		comments = append(comments, "Note: "+warning+".")
