@@ -26,7 +26,7 @@ var builtinLayouts, builtinFamilies = layouts.All(), model.Families()
 // twins lists, by family, the models with outputs that a real framework recorded. The first is the plain one.
 func twins(t *testing.T) map[string][]string {
 	byFamily := map[string][]string{}
-	for _, name := range append(fixtures.Glob(t, "hf/*"), "nanotron/llamoe-logical", "nanotron/qwen2moe-tied-hf") {
+	for _, name := range slices.Concat(fixtures.Glob(t, "hf/*"), fixtures.Glob(t, "dense/hf/*"), []string{"nanotron/llamoe-logical", "nanotron/qwen2moe-tied-hf"}) {
 		dir := fixtures.Path(t, name)
 		if _, err := os.Stat(filepath.Join(dir, "expected.safetensors")); err != nil || strings.HasSuffix(name, "-fused") {
 			continue
@@ -98,7 +98,7 @@ func conform(t *testing.T, twin string, o moeckpt.ConvertOptions) {
 	if checked := must(moeckpt.Check(t.Context(), out, nil)); len(checked.Problems)+len(checked.Unlisted) > 0 {
 		t.Errorf("%+v", checked)
 	}
-	if found := must(moeckpt.Inspect(t.Context(), out, moeckpt.OpenOptions{})); found.Layout != o.To {
+	if found := must(moeckpt.Inspect(t.Context(), out, moeckpt.OpenOptions{})); found.Layout != o.To && (o.To != "hf-fused" || found.Architecture.Experts > 0) {
 		t.Errorf("detected as %s", found.Layout)
 	}
 

@@ -140,20 +140,15 @@ func (c *Checkpoint) problems() []string {
 func architectureOf(m *model.Model, grid layouts.Grid) *Architecture {
 	spec := m.Spec
 	a := &Architecture{Layers: len(spec.Layers), MTPLayers: len(spec.MTP), Hidden: spec.Hidden, Vocab: spec.Vocab}
-	var tp, ep, etp int
+	var splits model.Splits
 	for _, layer := range spec.Layers {
-		moe := layer.MoE
-		tp = gcd(tp, layer.Attention.Heads, layer.Dense, moe.Shared)
-		ep, etp = gcd(ep, moe.Experts, moe.ZeroExperts), gcd(etp, moe.Width)
-		if moe.Bias {
-			etp = 1 // Megatron cannot split such experts.
-		}
-		if moe.Experts > 0 {
+		splits = splits.And(layer.Splits())
+		if moe := layer.MoE; moe.Experts > 0 {
 			a.MoELayers++
 			a.Experts, a.ZeroExperts, a.TopK = moe.Experts, moe.ZeroExperts, moe.Router.TopK
 		}
 	}
-	a.ValidTP, a.ValidEP, a.ValidETP = layouts.Divisors(tp), layouts.Divisors(ep), layouts.Divisors(etp)
+	a.ValidTP, a.ValidEP, a.ValidETP = layouts.Divisors(splits.TP), layouts.Divisors(max(splits.EP, 1)), layouts.Divisors(max(splits.ETP, 1))
 
 	for p := range spec.Params() {
 		shape, ranks := spec.Shape(p), max(grid.PP, 1)
@@ -167,15 +162,6 @@ func architectureOf(m *model.Model, grid layouts.Grid) *Architecture {
 		}
 		if p.Layer < len(spec.Layers) && (!p.Role.OfExpert() || p.Expert < spec.Layers[p.Layer].MoE.Router.TopK) {
 			a.ActiveParameters += int64(shape.Elements())
-		}
-	}
-	return a
-}
-
-func gcd(a int, others ...int) int {
-	for _, b := range others {
-		for b != 0 {
-			a, b = b, a%b
 		}
 	}
 	return a

@@ -185,10 +185,9 @@ func TestEverySettingSurvivesOrIsNamed(t *testing.T) {
 		"nanotron/qwen2moe-tied-hf", "nanotron/llamoe-logical", "dense/hf/llama",
 	} {
 		config := must(model.ParseConfig(must(os.ReadFile(filepath.Join(fixtures.Path(t, name), "config.json")))))
-		if spec, err := config.Spec(); err == nil {
-			spec.Layers = spec.Layers[max(len(spec.Layers)-2, 0):]
-			bases = append(bases, spec)
-		}
+		spec := must(config.Spec())
+		spec.Layers = spec.Layers[max(len(spec.Layers)-2, 0):]
+		bases = append(bases, spec)
 	}
 	llama3 := bases[0].Clone()
 	for i := range llama3.Layers {

@@ -111,7 +111,7 @@ func (e *UnknownFamilyError) Unwrap() error { return ErrUnknownFamily }
 func (c *Config) family() (*Family, error) {
 	modelType, _ := c.root.values["model_type"].(string)
 	architectures, _ := c.root.values["architectures"].([]any)
-	for _, family := range Families() {
+	for _, family := range byPrecedence() {
 		// Some configs that come with their own code name only the class.
 		if slices.Contains(family.ModelTypes, modelType) || modelType == "" && slices.Contains(architectures, any(family.Architecture)) {
 			return &family, nil
@@ -134,7 +134,7 @@ func (c *Config) Spec() (*Spec, error) {
 }
 
 // ConfigFor returns a config that describes spec. That is base, changed only where spec differs
-// from it. With a nil base it is a new config of the one family that can describe spec.
+// from it. With a nil base it is a new config of the first family, by precedence, that can describe spec.
 func ConfigFor(spec *Spec, base *Config) (*Config, error) {
 	spec = spec.Clone()
 	spec.VocabPadded = false // a config has no word for it
@@ -158,32 +158,3 @@ func ConfigFor(spec *Spec, base *Config) (*Config, error) {
 	}
 	return config, nil
 }
-
-func newConfig(spec *Spec) (*Config, error) {
-	var found *Config
-	var fitting, nearestMisfits []string
-	var nearest string
-	for _, family := range Families() {
-		config, misfits := family.write(spec, nil)
-		if len(misfits) == 0 {
-			found, fitting = config, append(fitting, family.Name)
-		} else if config != nil && (nearest == "" || len(misfits) < len(nearestMisfits)) {
-			nearest, nearestMisfits = family.Name, misfits
-		}
-	}
-	const advice = "give the model's Hugging Face config with --config"
-	switch {
-	case len(fitting) == 1:
-		return found, nil
-	case len(fitting) > 1:
-		return nil, fmt.Errorf("the architecture fits several families (%s); %s", strings.Join(fitting, ", "), advice)
-	case nearest == "":
-		return nil, noFamilyFits(fmt.Sprintf("the architecture fits no known family; %s", advice))
-	}
-	return nil, noFamilyFits(fmt.Sprintf("the architecture fits no known family (%s is the nearest, but %s); %s", nearest, nearestMisfits[0], advice))
-}
-
-type noFamilyFits string
-
-func (e noFamilyFits) Error() string { return string(e) }
-func (e noFamilyFits) Unwrap() error { return ErrUnknownFamily }

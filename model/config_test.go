@@ -16,7 +16,7 @@ import (
 )
 
 func knownFixtures(t testing.TB) []string {
-	names := slices.DeleteFunc(fixtures.Glob(t, "hf/*"), func(name string) bool { return name == "hf/bloom" })
+	names := slices.DeleteFunc(append(fixtures.Glob(t, "hf/*"), fixtures.Glob(t, "dense/hf/*")...), func(name string) bool { return name == "hf/bloom" })
 	return append(names, "nanotron/llamoe-logical")
 }
 
@@ -130,10 +130,6 @@ func TestConfigForNeverGuesses(t *testing.T) {
 	wantError(t, err, "qwen3_moe", "Layers[1].MoE.Width is 48, not 24")
 	_, err = model.ConfigFor(spec, nil)
 	wantError(t, err, "qwen3_moe is the nearest", "--config")
-
-	eachLayer(func(l *model.Layer) { l.MoE, l.Dense = model.MoE{}, 40 })(spec)
-	_, err = model.ConfigFor(spec, nil)
-	wantError(t, err, "several", "glm4_moe", "qwen3_moe", "--config")
 }
 
 func TestRefusedSettingsAreNamed(t *testing.T) {

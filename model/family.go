@@ -1,12 +1,6 @@
 package model
 
 import (
-	"cmp"
-	"fmt"
-	"slices"
-	"strings"
-	"sync"
-
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -24,49 +18,11 @@ type Family struct {
 	Describe func(k *Keys, b *Blueprint)
 	// Names says where the tensors differ from the usual ones.
 	Names Names
+	// Lenient reads a checkpoint that the family cannot explain, such as a classifier with its model_type,
+	// as a plain state dict, with a warning. Otherwise that is refused.
+	Lenient bool
 
 	defaults *object
-}
-
-var registry struct {
-	sync.RWMutex
-	families []Family
-}
-
-func init() {
-	for _, family := range []Family{mixtral, qwen2MoE, qwen3MoE, olmoe, deepseekV3, glm4MoE, gptOSS, llama4, longcatFlash, llamoe} {
-		Register(family)
-	}
-}
-
-// Register adds a family. It panics if the declaration is malformed, or its name or a model type is taken.
-func Register(family Family) {
-	var err error
-	if family.defaults, err = parseObject([]byte(cmp.Or(family.Defaults, "{}"))); err != nil {
-		panic(fmt.Sprintf("model: the defaults of %s: %v", family.Name, err))
-	}
-	if family.Name == "" || family.Describe == nil {
-		panic("model: a family needs a Name and a Describe function")
-	}
-	if len(family.ModelTypes) == 0 {
-		family.ModelTypes = []string{family.Name}
-	}
-	registry.Lock()
-	defer registry.Unlock()
-	for _, other := range registry.families {
-		if other.Name == family.Name || slices.ContainsFunc(family.ModelTypes, func(t string) bool { return slices.Contains(other.ModelTypes, t) }) {
-			panic("model: " + family.Name + " is registered twice")
-		}
-	}
-	registry.families = append(registry.families, family)
-	slices.SortFunc(registry.families, func(a, b Family) int { return strings.Compare(a.Name, b.Name) })
-}
-
-// Families returns the registered families, sorted by name.
-func Families() []Family {
-	registry.RLock()
-	defer registry.RUnlock()
-	return slices.Clone(registry.families)
 }
 
 func (f *Family) read(config *Config) (*Blueprint, error) {

@@ -15,9 +15,6 @@ var qwen2MoE = Family{
 		k.LayerTypes(b, "sliding_attention", func(i int) bool { return !windowed || i%2 == 1 || i >= windowLayers })
 		k.Require("hidden_act", "silu", "swish")
 		k.SparseStepRouter(b)
-		if k.mode == creating && b.MoE.Router.Renormalise {
-			b.MoE.Shared = max(b.MoE.Shared, 1) // without one, such a model is a Mixtral
-		}
 		k.Count("shared_expert_intermediate_size", &b.MoE.Shared)
 		b.MoE.SharedScale = true
 	},

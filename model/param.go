@@ -20,71 +20,71 @@ const (
 	Head      Role = "head" // absent when Tied
 )
 
-// The roles of a sublayer.
+// The roles that a multi-token-prediction layer has besides those of its blocks.
 const (
-	AttentionNorm   Role = "attention norm"
-	Query           Role = "query" // from the query latent, if there is one
-	Key             Role = "key"
-	Value           Role = "value"
-	Output          Role = "attention output"
-	QueryBias       Role = "query bias"
-	KeyBias         Role = "key bias"
-	ValueBias       Role = "value bias"
-	OutputBias      Role = "attention output bias"
-	QueryNorm       Role = "query norm"
-	KeyNorm         Role = "key norm"
-	Sinks           Role = "sinks"
-	QueryDown       Role = "query down"
-	QueryLatentNorm Role = "query latent norm"
-	KVDown          Role = "kv down" // the latent's rows, then those of the key's rotated part
-	KVLatentNorm    Role = "kv latent norm"
-	KVUp            Role = "kv up" // for each head: the key's unrotated part, then the value
-	MLPNorm         Role = "mlp norm"
-	DenseGate       Role = "dense gate"
-	DenseUp         Role = "dense up"
-	DenseDown       Role = "dense down"
-)
-
-// The roles of a layer's MoE block and of a multi-token-prediction layer.
-const (
-	RouterWeight     Role = "router"
-	RouterBias       Role = "router bias"
-	SelectionBias    Role = "selection bias"
-	SharedGate       Role = "shared gate"
-	SharedUp         Role = "shared up"
-	SharedDown       Role = "shared down"
-	SharedScale      Role = "shared scale"
 	MTPEmbeddingNorm Role = "mtp embedding norm"
 	MTPHiddenNorm    Role = "mtp hidden norm"
 	MTPProjection    Role = "mtp projection"
 	MTPFinalNorm     Role = "mtp final norm"
 )
 
-// The roles of a routed expert.
-const (
-	Gate     Role = "gate"
-	Up       Role = "up"
-	Down     Role = "down"
-	GateBias Role = "gate bias"
-	UpBias   Role = "up bias"
-	DownBias Role = "down bias"
-)
+var outerParams = []paramDef{
+	{Embedding, ClassMatrix, inModel, "model.embed_tokens.weight", func(s sizes) tensor.Shape { return shape(s.spec.Vocab, s.hidden) }},
+	{FinalNorm, ClassNorm, inModel, "model.norm.weight", hiddenVector},
+	{Head, ClassMatrix, inModel, "lm_head.weight", func(s sizes) tensor.Shape { return shapeIf(!s.spec.Tied, s.spec.Vocab, s.hidden) }},
+}
 
-var (
-	outerRoles    = []Role{Embedding, FinalNorm, Head}
-	sublayerRoles = []Role{
-		AttentionNorm, Query, Key, Value, Output, QueryBias, KeyBias, ValueBias, OutputBias, QueryNorm, KeyNorm, Sinks,
-		QueryDown, QueryLatentNorm, KVDown, KVLatentNorm, KVUp, MLPNorm, DenseGate, DenseUp, DenseDown,
+var predictionParams = []paramDef{
+	{MTPEmbeddingNorm, ClassNorm, inLayer, "enorm.weight", hiddenVector},
+	{MTPHiddenNorm, ClassNorm, inLayer, "hnorm.weight", hiddenVector},
+	{MTPProjection, ClassMatrix, inLayer, "eh_proj.weight", func(s sizes) tensor.Shape { return shape(s.hidden, 2*s.hidden) }},
+	{MTPFinalNorm, ClassNorm, inLayer, "shared_head.norm.weight", hiddenVector},
+}
+
+// roleRow is a row of one of the tables. block is nil outside the blocks.
+type roleRow struct {
+	*paramDef
+	block *blockDef
+}
+
+// rowsOf finds the rows that declare each role, and allRoles lists the roles, the experts' last.
+var rowsOf, allRoles = func() (map[Role][]roleRow, []Role) {
+	rows := map[Role][]roleRow{}
+	var roles, ofExperts []Role
+	add := func(table []paramDef, block *blockDef) {
+		for i, row := range table {
+			if rows[row.role] == nil && row.module.ofExpert {
+				ofExperts = append(ofExperts, row.role)
+			} else if rows[row.role] == nil {
+				roles = append(roles, row.role)
+			}
+			rows[row.role] = append(rows[row.role], roleRow{&table[i], block})
+		}
 	}
-	layerRoles = []Role{
-		RouterWeight, RouterBias, SelectionBias, SharedGate, SharedUp, SharedDown, SharedScale,
-		MTPEmbeddingNorm, MTPHiddenNorm, MTPProjection, MTPFinalNorm,
+	add(outerParams, nil)
+	for _, def := range blockDefs {
+		add(def.params, def)
 	}
-	expertRoles = []Role{Gate, Up, Down, GateBias, UpBias, DownBias}
-)
+	add(predictionParams, nil)
+	return rows, append(roles, ofExperts...)
+}()
 
 // Roles returns every role.
-func Roles() []Role { return slices.Concat(outerRoles, sublayerRoles, layerRoles, expertRoles) }
+func Roles() []Role { return slices.Clone(allRoles) }
+
+// first returns the role's first row, or an empty one for a role that no table has.
+func (r Role) first() *paramDef {
+	if rows := rowsOf[r]; rows != nil {
+		return rows[0].paramDef
+	}
+	return &paramDef{}
+}
+
+// Class returns what sort of tensor has this role.
+func (r Role) Class() Class { return r.first().class }
+
+// OfExpert reports whether each routed expert has a parameter in this role.
+func (r Role) OfExpert() bool { return r.first().module.ofExpert }
 
 // State tells apart the tensors that one parameter may have. The zero value is the weight itself.
 type State string
@@ -105,7 +105,8 @@ type Param struct {
 // String returns the parameter's name in a Model's Values, such as "layer 3 expert 5 gate".
 func (p Param) String() string {
 	name := make([]byte, 0, 48)
-	if p.Role != Embedding && p.Role != FinalNorm && p.Role != Head {
+	module := p.Role.first().module
+	if !module.outer {
 		name = append(strconv.AppendInt(append(name, "layer "...), int64(p.Layer), 10), ' ')
 	} else {
 		name = append(name, "model "...)
@@ -113,7 +114,7 @@ func (p Param) String() string {
 	if p.Sublayer > 0 {
 		name = append(strconv.AppendInt(append(name, "sublayer "...), int64(p.Sublayer), 10), ' ')
 	}
-	if p.Role.OfExpert() {
+	if module.ofExpert {
 		name = append(strconv.AppendInt(append(name, "expert "...), int64(p.Expert), 10), ' ')
 	}
 	name = append(name, p.Role...)
@@ -123,28 +124,18 @@ func (p Param) String() string {
 	return string(name)
 }
 
-// OfExpert reports whether each routed expert has a parameter in this role.
-func (r Role) OfExpert() bool {
-	return r == Gate || r == Up || r == Down || r == GateBias || r == UpBias || r == DownBias
-}
-
 // Params yields the weight of every parameter, layer by layer.
 func (s *Spec) Params() iter.Seq[Param] {
 	return func(yield func(Param) bool) {
-		more := true
-		each := func(at Param, roles []Role) {
-			for _, at.Role = range roles {
-				more = more && (!s.Has(at) || yield(at))
-			}
-		}
-		each(Param{}, outerRoles)
+		more := s.yieldOwn(Param{}, outerParams, yield)
 		for i := 0; more && i < len(s.Layers)+len(s.MTP); i++ {
-			for sublayer := range s.Layer(i).Sublayers() {
-				each(Param{Layer: i, Sublayer: sublayer}, sublayerRoles)
+			blocks := s.Layer(i).Blocks()
+			for _, b := range blocks {
+				more = more && s.yieldOwn(Param{Layer: i, Sublayer: b.Sublayer}, b.Kind.def().params, yield)
 			}
-			each(Param{Layer: i}, layerRoles)
-			for expert := range s.Layer(i).MoE.Experts {
-				each(Param{Layer: i, Expert: expert}, expertRoles)
+			more = more && (i < len(s.Layers) || s.yieldOwn(Param{Layer: i}, predictionParams, yield))
+			for _, b := range blocks {
+				more = more && s.yieldExperts(Param{Layer: i}, b.Kind.def().params, yield)
 			}
 		}
 	}
@@ -164,113 +155,25 @@ func (s *Spec) Expr(p Param) shard.Expr {
 
 // Shape returns the shape of the parameter's weight, or nil if the architecture has none.
 func (s *Spec) Shape(p Param) tensor.Shape {
-	switch p.Role {
-	case Embedding:
-		return tensor.Shape{s.Vocab, s.Hidden}
-	case Head:
-		return shapeIf(!s.Tied, s.Vocab, s.Hidden)
-	case FinalNorm:
-		return tensor.Shape{s.Hidden}
-	}
-	if p.Layer < 0 || p.Layer >= len(s.Layers)+len(s.MTP) || p.Sublayer >= s.Layer(p.Layer).Sublayers() {
-		return nil
-	}
-	layer := s.Layer(p.Layer)
-	switch p.Role {
-	case AttentionNorm, MLPNorm:
-		return tensor.Shape{s.Hidden}
-	case DenseGate, DenseUp:
-		return shapeIf(layer.Dense > 0, layer.Dense, s.Hidden)
-	case DenseDown:
-		return shapeIf(layer.Dense > 0, s.Hidden, layer.Dense)
-	case MTPEmbeddingNorm, MTPHiddenNorm, MTPFinalNorm:
-		return shapeIf(p.Layer >= len(s.Layers), s.Hidden)
-	case MTPProjection:
-		return shapeIf(p.Layer >= len(s.Layers), s.Hidden, 2*s.Hidden)
-	}
-	if p.Expert >= 0 && p.Expert < layer.MoE.Experts {
-		if shape := layer.MoE.shape(p.Role, s.Hidden); shape != nil {
-			return shape
+	_, shape := s.find(p)
+	return shape
+}
+
+// find returns the row that declares a parameter of the architecture, and its shape.
+func (s *Spec) find(p Param) (*paramDef, tensor.Shape) {
+	at := s.sizesAt(p.Layer)
+	for _, row := range rowsOf[p.Role] {
+		switch {
+		case row.module.outer:
+		case at.Layer == nil || p.Sublayer >= at.Sublayers(),
+			row.block == nil && p.Layer < len(s.Layers),
+			row.block != nil && !row.block.in(at.Layer),
+			row.module.ofExpert && (p.Expert < 0 || p.Expert >= at.MoE.Experts):
+			continue
+		}
+		if shape := row.shape(at); shape != nil {
+			return row.paramDef, shape
 		}
 	}
-	return layer.Attention.shape(p.Role, s.Hidden)
-}
-
-func (m *MoE) shape(role Role, hidden int) tensor.Shape {
-	routed := m.Experts + m.ZeroExperts
-	switch role {
-	case Gate, Up:
-		return shapeIf(role == Up || m.Activation.Gated(), m.Width, hidden)
-	case Down:
-		return tensor.Shape{hidden, m.Width}
-	case GateBias, UpBias:
-		return shapeIf(m.Bias && (role == UpBias || m.Activation.Gated()), m.Width)
-	case DownBias:
-		return shapeIf(m.Bias, hidden)
-	case RouterWeight:
-		return tensor.Shape{routed, hidden}
-	case RouterBias:
-		return shapeIf(m.Router.LogitBias, routed)
-	case SelectionBias:
-		return shapeIf(m.Router.SelectionBias, routed)
-	case SharedGate, SharedUp:
-		return shapeIf(m.Shared > 0, m.Shared, hidden)
-	case SharedDown:
-		return shapeIf(m.Shared > 0, hidden, m.Shared)
-	case SharedScale:
-		return shapeIf(m.SharedScale, 1, hidden)
-	}
-	return nil
-}
-
-func (a *Attention) shape(role Role, hidden int) tensor.Shape {
-	queries, keys, latent := a.Heads*a.HeadDim, a.KVHeads*a.HeadDim, a.Latent
-	switch role {
-	case Query:
-		if latent.QRank > 0 {
-			return tensor.Shape{queries, latent.QRank}
-		}
-		return tensor.Shape{queries, hidden}
-	case Key, Value:
-		return shapeIf(!a.IsLatent(), keys, hidden)
-	case Output:
-		return tensor.Shape{hidden, a.Heads * a.ValueDim()}
-	case QueryBias:
-		return shapeIf(a.QKVBias, queries)
-	case KeyBias, ValueBias:
-		return shapeIf(a.QKVBias, keys)
-	case OutputBias:
-		return shapeIf(a.OutBias, hidden)
-	case QueryNorm:
-		return a.normShape(queries)
-	case KeyNorm:
-		return a.normShape(keys)
-	case Sinks:
-		return shapeIf(a.Sinks, a.Heads)
-	case QueryDown:
-		return shapeIf(latent.QRank > 0, latent.QRank, hidden)
-	case QueryLatentNorm:
-		return shapeIf(latent.QRank > 0, latent.QRank)
-	case KVDown:
-		return shapeIf(a.IsLatent(), latent.KVRank+a.Rope.Dim, hidden)
-	case KVLatentNorm:
-		return shapeIf(a.IsLatent(), latent.KVRank)
-	case KVUp:
-		return shapeIf(a.IsLatent(), a.Heads*(a.HeadDim-a.Rope.Dim+latent.ValueDim), latent.KVRank)
-	}
-	return nil
-}
-
-func (a *Attention) normShape(allHeads int) tensor.Shape {
-	if a.QKNorm == QKNormAllHeads {
-		return tensor.Shape{allHeads}
-	}
-	return shapeIf(a.QKNorm == QKNormPerHead, a.HeadDim)
-}
-
-func shapeIf(present bool, sizes ...int) tensor.Shape {
-	if !present {
-		return nil
-	}
-	return sizes
+	return nil, nil
 }

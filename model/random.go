@@ -76,15 +76,15 @@ func newNoise(spec *Spec, p Param, seed uint64) *noise {
 		size = 1
 	case len(n.shape) == 2: // keeps the size of its input
 		size = 1 / math.Sqrt(float64(n.shape[1]))
-	case p.Role == SelectionBias: // small beside the scores, or it would decide alone
+	case p.Role.Class() == ClassSelection: // small beside the scores, or it would decide alone
 		size = 0.1 / float64(n.shape[0])
 	}
 	exponent := uint64(127 + math.Round(math.Log2(size/noiseRMS)))
 	const each16, each32 = 0x0001_0001_0001_0001, 0x0000_0001_0000_0001
-	switch p.Role {
-	case SelectionBias:
+	switch p.Role.Class() {
+	case ClassSelection:
 		n.dtype, n.mask, n.base = tensor.F32, 0x81FF_FFFF*each32, exponent<<23*each32
-	case FinalNorm, AttentionNorm, MLPNorm, QueryNorm, KeyNorm, QueryLatentNorm, KVLatentNorm, MTPEmbeddingNorm, MTPHiddenNorm, MTPFinalNorm:
+	case ClassNorm:
 		n.mask, n.base = 0x003F*each16, 0x3F60*each16 // 0.875 to 1.25
 	default:
 		n.mask, n.base = 0x81FF*each16, exponent<<7*each16

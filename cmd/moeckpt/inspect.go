@@ -94,6 +94,9 @@ func writeInspection(w io.Writer, in *moeckpt.Inspection) error {
 }
 
 func describeArchitecture(a *moeckpt.Architecture) string {
+	if a.MoELayers == 0 && a.MTPLayers == 0 {
+		return fmt.Sprintf("%s, hidden %d, no experts, vocabulary %d", count(a.Layers, "layer"), a.Hidden, a.Vocab)
+	}
 	layers := fmt.Sprintf("%s (%d MoE)", count(a.Layers, "layer"), a.MoELayers)
 	if a.MTPLayers > 0 {
 		layers += fmt.Sprintf(" + %d MTP", a.MTPLayers)

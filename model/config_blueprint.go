@@ -18,6 +18,8 @@ type Blueprint struct {
 	// DenseLayers have no MoE block, GlobalLayers no attention window or chunk, and NoRopeLayers no
 	// RoPE, and so no weightless QK norm. Only NoRopeLayers have the Temperature.
 	DenseLayers, GlobalLayers, NoRopeLayers []int
+	// Without lists, for any kind of block, the layers that lack it.
+	Without map[BlockKind][]int
 }
 
 func (b *Blueprint) spec() (*Spec, error) {
@@ -39,6 +41,11 @@ func (b *Blueprint) spec() (*Spec, error) {
 
 func (b *Blueprint) layer(i int) Layer {
 	layer := b.Layer
+	for _, def := range blockDefs {
+		if def.in(&layer) && slices.Contains(b.Without[def.kind], i) {
+			def.settings(&layer).SetZero()
+		}
+	}
 	attention := &layer.Attention
 	if slices.Contains(b.DenseLayers, i) {
 		layer.MoE = MoE{}
@@ -63,8 +70,12 @@ func (b *Blueprint) absorb(spec *Spec) {
 	b.Depth, b.MTP = len(spec.Layers), len(spec.MTP)
 	for i := b.Depth + b.MTP - 1; i >= 0; i-- {
 		layer, before := spec.Layer(i), b.Attention
-		b.Dense, b.MoE, b.Double = cmp.Or(layer.Dense, b.Dense), cmp.Or(layer.MoE, b.MoE), layer.Double
-		b.Attention = layer.Attention
+		b.Double = layer.Double
+		for _, def := range blockDefs {
+			if def.in(layer) {
+				def.settings(&b.Layer).Set(def.settings(layer))
+			}
+		}
 		attention := &b.Attention
 		attention.Window, attention.Chunk = cmp.Or(attention.Window, before.Window), cmp.Or(attention.Chunk, before.Chunk)
 		if attention.Rope.Dim == 0 {
@@ -73,7 +84,11 @@ func (b *Blueprint) absorb(spec *Spec) {
 			attention.Temperature = before.Temperature
 		}
 	}
-	b.DenseLayers = b.layersWhere(func(i int) bool { return spec.Layers[i].MoE.Experts == 0 })
+	b.Without = map[BlockKind][]int{}
+	for _, def := range blockDefs {
+		b.Without[def.kind] = b.layersWhere(func(i int) bool { return !def.in(&spec.Layers[i]) })
+	}
+	b.DenseLayers = b.Without[MoEBlock]
 	b.GlobalLayers = b.layersWhere(func(i int) bool { return spec.Layers[i].Attention.Window+spec.Layers[i].Attention.Chunk == 0 })
 	b.NoRopeLayers = b.layersWhere(func(i int) bool { return spec.Layers[i].Attention.Rope.Dim == 0 })
 }

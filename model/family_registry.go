@@ -1,0 +1,110 @@
+package model
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// When several families can describe an architecture, the first in this order is chosen: the original
+// families, those that the program registers, and the later built-in ones. Add a family at the end, and
+// an export that worked without it still gives the family that it gave.
+var (
+	originalFamilies = []Family{mixtral, qwen2MoE, qwen3MoE, olmoe, deepseekV3, glm4MoE, gptOSS, llama4, longcatFlash, llamoe}
+	laterFamilies    = []Family{llama, qwen2, qwen3}
+)
+
+var registry struct {
+	sync.RWMutex
+	original, registered, later []Family
+}
+
+func init() {
+	registry.original, registry.later = mapped(originalFamilies, prepared), mapped(laterFamilies, prepared)
+}
+
+func prepared(family Family) Family {
+	var err error
+	if family.defaults, err = parseObject([]byte(cmp.Or(family.Defaults, "{}"))); err != nil {
+		panic(fmt.Sprintf("model: the defaults of %s: %v", family.Name, err))
+	}
+	if family.Name == "" || family.Describe == nil {
+		panic("model: a family needs a Name and a Describe function")
+	}
+	if len(family.ModelTypes) == 0 {
+		family.ModelTypes = []string{family.Name}
+	}
+	return family
+}
+
+// Register adds a family. It replaces a built-in one of the same name, and takes its model types from any
+// other. It panics if the declaration is malformed, or clashes so with one that was registered before.
+func Register(family Family) {
+	family = prepared(family)
+	taken := func(modelType string) bool { return slices.Contains(family.ModelTypes, modelType) }
+	overridden := func(builtIn []Family) (kept []Family) {
+		for _, other := range builtIn {
+			other.ModelTypes = slices.DeleteFunc(slices.Clone(other.ModelTypes), taken)
+			if other.Name != family.Name && len(other.ModelTypes) > 0 {
+				kept = append(kept, other)
+			}
+		}
+		return kept
+	}
+	registry.Lock()
+	defer registry.Unlock()
+	for _, other := range registry.registered {
+		if other.Name == family.Name || slices.ContainsFunc(other.ModelTypes, taken) {
+			panic("model: " + family.Name + " is registered twice")
+		}
+	}
+	registry.original, registry.later = overridden(registry.original), overridden(registry.later)
+	registry.registered = append(registry.registered, family)
+}
+
+// Families returns the built-in and registered families, sorted by name.
+func Families() []Family {
+	families := byPrecedence()
+	slices.SortFunc(families, func(a, b Family) int { return strings.Compare(a.Name, b.Name) })
+	return families
+}
+
+func byPrecedence() []Family {
+	registry.RLock()
+	defer registry.RUnlock()
+	return slices.Concat(registry.original, registry.registered, registry.later)
+}
+
+// newConfig returns a config of the first family that can describe spec. A family of MoE models
+// describes a dense one only if no family of dense models can.
+func newConfig(spec *Spec) (*Config, error) {
+	dense := !slices.ContainsFunc(spec.Layers, func(l Layer) bool { return moeDef.in(&l) })
+	var fallback *Config
+	var nearest string
+	var nearestMisfits []string
+	for _, family := range byPrecedence() {
+		config, misfits := family.write(spec, nil)
+		if len(misfits) == 0 {
+			if blueprint, _ := family.read(config); !dense || !moeDef.in(&blueprint.Layer) {
+				return config, nil
+			}
+			fallback = cmp.Or(fallback, config)
+		} else if config != nil && (nearest == "" || len(misfits) < len(nearestMisfits)) {
+			nearest, nearestMisfits = family.Name, misfits
+		}
+	}
+	if fallback != nil {
+		return fallback, nil
+	}
+	if nearest != "" {
+		nearest = fmt.Sprintf(" (%s is the nearest, but %s)", nearest, nearestMisfits[0])
+	}
+	return nil, noFamilyFits("the architecture fits no known family" + nearest + "; give the model's Hugging Face config with --config")
+}
+
+type noFamilyFits string
+
+func (e noFamilyFits) Error() string { return string(e) }
+func (e noFamilyFits) Unwrap() error { return ErrUnknownFamily }
