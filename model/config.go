@@ -7,6 +7,9 @@ import (
 	"iter"
 	"slices"
 	"strings"
+
+	"github.com/moeckpt/moeckpt/internal/pyjson"
+	"github.com/moeckpt/moeckpt/internal/sniff"
 )
 
 const maxConfigSize = 2 << 20
@@ -14,22 +17,20 @@ const maxConfigSize = 2 << 20
 // Config is a Hugging Face config.json. It keeps every key, known or not, and never changes:
 // edits return another Config.
 type Config struct {
-	root *object
+	root *pyjson.Object
 	// raw is the file as it was read, or nil after an edit.
 	raw []byte
 }
 
 // ParseConfig reads a config.json of any family, from transformers 4 or 5.
 func ParseConfig(data []byte) (*Config, error) {
-	switch text := bytes.TrimSpace(data); {
-	case len(data) > maxConfigSize:
+	if len(data) > maxConfigSize {
 		return nil, fmt.Errorf("%d bytes; the limit for a config is %d", len(data), maxConfigSize)
-	case bytes.HasPrefix(text, []byte("<")):
-		return nil, errors.New("an HTML page, not a config; download the file again")
-	case bytes.HasPrefix(text, []byte("version https://git-lfs")):
-		return nil, errors.New("a Git LFS pointer, not a config; run git lfs pull")
 	}
-	root, err := parseObject(data)
+	if err := sniff.FailedDownload(data, "a config"); err != nil {
+		return nil, err
+	}
+	root, err := pyjson.Parse(data)
 	if err != nil {
 		return nil, err
 	}
@@ -41,44 +42,42 @@ func (c *Config) Bytes() []byte {
 	if c.raw != nil {
 		return bytes.Clone(c.raw)
 	}
-	var out bytes.Buffer
-	writeJSON(&out, c.root, 0)
-	return append(out.Bytes(), '\n')
+	return c.root.Bytes()
 }
 
 // text returns the language model's keys, which a multimodal config nests.
-func (c *Config) text() *object {
-	if nested := c.root.child("text_config"); nested != nil {
+func (c *Config) text() *pyjson.Object {
+	if nested := c.root.Child("text_config"); nested != nil {
 		return nested
 	}
 	return c.root
 }
 
-func (c *Config) edit() *Config { return &Config{root: c.root.clone()} }
+func (c *Config) edit() *Config { return &Config{root: c.root.Clone()} }
 
 // With returns the config with one of the language model's keys set to a number.
 func (c *Config) With(key string, value float64) *Config {
 	edited := c.edit()
-	edited.text().set(key, value)
+	edited.text().Set(key, value)
 	return edited
 }
 
 // Get returns the value of a key as the file spells it, looking in text_config first. A value is
 // nil, bool, int, float64, string, []any or map[string]any.
 func (c *Config) Get(key string) (any, bool) {
-	value, ok := c.text().get(key)
+	value, ok := c.text().Get(key)
 	if !ok {
-		value, ok = c.root.get(key)
+		value, ok = c.root.Get(key)
 	}
-	return toGo(value), ok
+	return pyjson.ToGo(value), ok
 }
 
 // All yields the language model's keys in order, with values as Get returns them.
 func (c *Config) All() iter.Seq2[string, any] {
 	return func(yield func(string, any) bool) {
 		text := c.text()
-		for _, key := range text.keys {
-			if !yield(key, toGo(text.values[key])) {
+		for _, key := range text.Keys() {
+			if !yield(key, pyjson.ToGo(text.Value(key))) {
 				return
 			}
 		}
@@ -90,7 +89,7 @@ func (c *Config) Family() string {
 	if family, err := c.family(); err == nil {
 		return family.Name
 	}
-	modelType, _ := c.root.values["model_type"].(string)
+	modelType, _ := c.root.Value("model_type").(string)
 	return modelType
 }
 
@@ -109,8 +108,8 @@ func (e *UnknownFamilyError) Error() string {
 func (e *UnknownFamilyError) Unwrap() error { return ErrUnknownFamily }
 
 func (c *Config) family() (*Family, error) {
-	modelType, _ := c.root.values["model_type"].(string)
-	architectures, _ := c.root.values["architectures"].([]any)
+	modelType, _ := c.root.Value("model_type").(string)
+	architectures, _ := c.root.Value("architectures").([]any)
 	for _, family := range byPrecedence() {
 		// Some configs that come with their own code name only the class.
 		if slices.Contains(family.ModelTypes, modelType) || modelType == "" && slices.Contains(architectures, any(family.Architecture)) {

@@ -1,6 +1,10 @@
 package model
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/moeckpt/moeckpt/internal/pyjson"
+)
 
 // This file holds the groups of keys that several families share.
 
@@ -18,7 +22,7 @@ func (k *Keys) Decoder(b *Blueprint, depthKey string) {
 	const tied = "tie_word_embeddings"
 	outer := *k
 	outer.object = k.root
-	if !k.object.has(tied) {
+	if !k.object.Has(tied) {
 		outer.Bool(tied, &b.Tied)
 	} else if bind(k, tied, &b.Tied, booleans) {
 		outer.put(tied, b.Tied)
@@ -28,7 +32,7 @@ func (k *Keys) Decoder(b *Blueprint, depthKey string) {
 // causal ties is_causal, which transformers obeys in every family and saves only when it was set.
 func (k *Keys) causal(bidirectional *bool) {
 	const key = "is_causal"
-	stated := k.object.has(key) && !get(k, key, booleans)
+	stated := k.object.Has(key) && !get(k, key, booleans)
 	if k.mode == reading {
 		*bidirectional = stated
 	} else if stated != *bidirectional {
@@ -119,7 +123,7 @@ func (k *Keys) predictionLayers(count *int) {
 	const key, alias = "num_nextn_predict_layers", "num_mtp_layers"
 	k.Harmless(alias)
 	spelling := key
-	if !k.object.has(key) && k.object.has(alias) {
+	if !k.object.Has(key) && k.object.Has(alias) {
 		spelling = alias
 	}
 	if bind(k, spelling, count, integers(0, MaxLayers, true)) {
@@ -169,9 +173,9 @@ func layerFlags[T comparable](k *Keys, b *Blueprint, key string, layers *[]int, 
 	switch {
 	case k.mode != reading:
 		if k.mode == creating || len(listed) > 0 || !slices.Equal(*layers, b.layersWhere(usual)) {
-			flags := slices.Repeat([]any{toJSON(words[0])}, b.Depth)
+			flags := slices.Repeat([]any{pyjson.From(words[0])}, b.Depth)
 			for _, layer := range *layers {
-				flags[layer] = toJSON(words[1])
+				flags[layer] = pyjson.From(words[1])
 			}
 			k.put(key, flags)
 		}
@@ -182,7 +186,7 @@ func layerFlags[T comparable](k *Keys, b *Blueprint, key string, layers *[]int, 
 	default:
 		*layers = b.layersWhere(func(i int) bool {
 			if !slices.Contains(words[:], listed[i]) {
-				k.fail("%s has %s, which is not supported for this family; want %s or %s", key, showJSON(listed[i]), showJSON(words[0]), showJSON(words[1]))
+				k.fail("%s has %s, which is not supported for this family; want %s or %s", key, pyjson.Show(listed[i]), pyjson.Show(words[0]), pyjson.Show(words[1]))
 			}
 			return listed[i] == words[1]
 		})

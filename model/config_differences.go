@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/moeckpt/moeckpt/internal/pyjson"
 )
 
 // Differences lists the settings in which c differs from other, as in "norm_topk_prob is true, not false".
@@ -40,14 +42,14 @@ var ropeSpellings = strings.NewReplacer(
 // settings returns each value that may matter, under a path such as "rope_scaling.factor".
 func (c *Config) settings() map[string]string {
 	flat := map[string]string{}
-	var add func(prefix string, settings *object)
-	add = func(prefix string, settings *object) {
-		for _, key := range settings.keys {
-			value, path := settings.values[key], ropeSpellings.Replace(prefix+key)
-			if nested, isObject := value.(*object); isObject && !isHarmless(key) {
+	var add func(prefix string, settings *pyjson.Object)
+	add = func(prefix string, settings *pyjson.Object) {
+		for _, key := range settings.Keys() {
+			value, path := settings.Value(key), ropeSpellings.Replace(prefix+key)
+			if nested, isObject := value.(*pyjson.Object); isObject && !isHarmless(key) {
 				add(strings.TrimPrefix(path+".", "text_config."), nested)
 			} else if value != nil && !isHarmless(key) && (value != "default" || !strings.HasSuffix(path, "rope_type")) {
-				flat[path] = fmt.Sprint(canonical(toGo(value)))
+				flat[path] = fmt.Sprint(canonical(pyjson.ToGo(value)))
 			}
 		}
 	}

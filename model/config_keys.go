@@ -6,6 +6,8 @@ import (
 	"math"
 	"slices"
 	"strings"
+
+	"github.com/moeckpt/moeckpt/internal/pyjson"
 )
 
 type direction int
@@ -22,7 +24,7 @@ const (
 // A key may list several spellings, as "num_experts|num_local_experts". A new config gets the first,
 // which should be that of transformers 4, since 5 reads those too.
 type Keys struct {
-	root, object, defaults *object
+	root, object, defaults *pyjson.Object
 	mode                   direction
 	err                    *error // the first, shared with the Keys of nested objects
 }
@@ -78,13 +80,13 @@ func get[T comparable](k *Keys, key string, c codec[T]) T {
 	var result T
 	var found string
 	for spelling := range strings.SplitSeq(key, "|") {
-		value, present := k.object.get(spelling)
+		value, present := k.object.Get(spelling)
 		if !present || value == nil && (!c.nullable || found != "") {
 			continue
 		}
 		decoded, ok := c.decode(value)
 		if !ok && value != nil {
-			k.fail("%s is %s; want %s", spelling, showJSON(value), c.want)
+			k.fail("%s is %s; want %s", spelling, pyjson.Show(value), c.want)
 			return result
 		}
 		if found != "" && decoded != result {
@@ -96,7 +98,7 @@ func get[T comparable](k *Keys, key string, c codec[T]) T {
 		return result
 	}
 	first, _, _ := strings.Cut(key, "|")
-	value, _ := k.defaults.get(first)
+	value := k.defaults.Value(first)
 	result, ok := c.decode(value)
 	if !ok && !c.nullable {
 		k.fail("%s is missing; want %s", first, c.want)
@@ -108,8 +110,8 @@ func get[T comparable](k *Keys, key string, c codec[T]) T {
 func (k *Keys) put(key string, value any) {
 	spellings := strings.Split(key, "|")
 	for i, spelling := range spellings {
-		if k.object.has(spelling) || i == 0 && !slices.ContainsFunc(spellings, k.object.has) {
-			k.object.set(spelling, value)
+		if k.object.Has(spelling) || i == 0 && !slices.ContainsFunc(spellings, k.object.Has) {
+			k.object.Set(spelling, value)
 		}
 	}
 }
@@ -162,20 +164,20 @@ func (k *Keys) Require(key string, allowed ...any) {
 }
 
 func (k *Keys) refuseOthers(key string, allowed ...any) {
-	value, _ := k.object.get(key)
+	value := k.object.Value(key)
 	number, isNumber := asFloat(value)
 	matches := func(want any) bool {
-		wantNumber, ok := asFloat(toJSON(want))
+		wantNumber, ok := asFloat(pyjson.From(want))
 		return value == want || isNumber && ok && number == wantNumber
 	}
 	if value != nil && !slices.ContainsFunc(allowed, matches) {
-		k.fail("%s is %s, which is not supported for this family; want %s", key, showJSON(value), strings.Join(mapped(allowed, showJSON), " or "))
+		k.fail("%s is %s, which is not supported for this family; want %s", key, pyjson.Show(value), strings.Join(mapped(allowed, pyjson.Show), " or "))
 	}
 }
 
 // Derived writes a key that follows from the others, and is never read.
 func (k *Keys) Derived(key string, value int) {
-	if has := k.object.has(key); k.mode == creating || k.mode == updating && has {
+	if has := k.object.Has(key); k.mode == creating || k.mode == updating && has {
 		k.put(key, value)
 	}
 }
@@ -205,16 +207,16 @@ func toggle[T comparable](k *Keys, key string, setting *T, on T) {
 
 // list returns the items under a key, and whether the config has a list there.
 func list[T comparable](k *Keys, key string, c codec[T]) ([]T, bool) {
-	value, _ := k.object.get(key)
+	value := k.object.Value(key)
 	items, isList := value.([]any)
 	if value != nil && !isList || len(items) > MaxLayers {
-		k.fail("%s is %s; want a list of at most %d items", key, showJSON(value), MaxLayers)
+		k.fail("%s is %s; want a list of at most %d items", key, pyjson.Show(value), MaxLayers)
 		return nil, false
 	}
 	return mapped(items, func(item any) T {
 		decoded, ok := c.decode(item)
 		if !ok {
-			k.fail("%s has %s; want %s", key, showJSON(item), c.want)
+			k.fail("%s has %s; want %s", key, pyjson.Show(item), c.want)
 		}
 		return decoded
 	}), isList

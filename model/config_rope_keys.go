@@ -1,37 +1,41 @@
 package model
 
-import "cmp"
+import (
+	"cmp"
+
+	"github.com/moeckpt/moeckpt/internal/pyjson"
+)
 
 // transformers 4 keeps rope_theta beside a rope_scaling object; 5 keeps both in rope_parameters,
 // and reads the older spelling too.
 
 // ropeObject returns the key and the object that hold the config's RoPE settings, if any does.
-func (k *Keys) ropeObject() (string, *object) {
+func (k *Keys) ropeObject() (string, *pyjson.Object) {
 	for _, key := range []string{"rope_scaling", "rope_parameters"} {
-		if settings := k.object.child(key); settings != nil {
+		if settings := k.object.Child(key); settings != nil {
 			return key, settings
 		}
 	}
 	return "rope_scaling", nil
 }
 
-func (k *Keys) within(settings *object) *Keys {
+func (k *Keys) within(settings *pyjson.Object) *Keys {
 	return &Keys{root: k.root, object: settings, mode: k.mode, err: k.err}
 }
 
 // ropeFloat ties a number that may stand inside the RoPE object or beside it.
 func (k *Keys) ropeFloat(key string, n *float64) {
 	k.Harmless(key)
-	if _, settings := k.ropeObject(); !settings.has(key) || settings.values[key] == nil {
+	if _, settings := k.ropeObject(); !settings.Has(key) || settings.Value(key) == nil {
 		k.Float(key, n)
-	} else if bind(k.within(settings), key, n, floats(false)) && k.object.has(key) {
+	} else if bind(k.within(settings), key, n, floats(false)) && k.object.Has(key) {
 		k.put(key, *n)
 	}
 }
 
 func (k *Keys) rotatedChannels(headDim int, rotated *int) {
 	const key = "partial_rotary_factor"
-	if !k.defaults.has(key) {
+	if !k.defaults.Has(key) {
 		_, settings := k.ropeObject()
 		k.within(settings).refuseOthers(key, 1)
 		k.refuseOthers(key, 1)
@@ -75,21 +79,21 @@ const originalPositionsKey = "original_max_position_embeddings"
 
 func (k *Keys) readScaling(b *Blueprint) RopeScaling {
 	for _, key := range []string{"rope_scaling", "rope_parameters"} {
-		value, _ := k.object.get(key)
-		if _, ok := value.(*object); !ok && value != nil {
-			k.fail("%s is %s; want an object or null", key, showJSON(value))
+		value := k.object.Value(key)
+		if _, ok := value.(*pyjson.Object); !ok && value != nil {
+			k.fail("%s is %s; want an object or null", key, pyjson.Show(value))
 		}
 	}
 	key, settings := k.ropeObject()
-	if settings.child("full_attention") != nil || settings.child("sliding_attention") != nil {
+	if settings.Child("full_attention") != nil || settings.Child("sliding_attention") != nil {
 		k.fail("%s differs by layer type, which is not supported", key)
 	}
-	settings = cmp.Or(settings, k.defaults.child("rope_scaling"))
+	settings = cmp.Or(settings, k.defaults.Child("rope_scaling"))
 	in, lengths := k.within(settings), integers(0, maxLength, true)
 	s := RopeScaling{
 		Kind:              cmp.Or(get(in, "rope_type", texts), get(in, "type", texts)),
 		OriginalPositions: cmp.Or(get(k, originalPositionsKey, lengths), get(in, originalPositionsKey, lengths), b.MaxPositions),
-		Truncate:          !settings.has("truncate") || get(in, "truncate", booleans),
+		Truncate:          !settings.Has("truncate") || get(in, "truncate", booleans),
 	}
 	for _, field := range scalingFloats(&s) {
 		*field.value = get(in, field.key, floats(true))
@@ -109,18 +113,18 @@ func (k *Keys) readScaling(b *Blueprint) RopeScaling {
 func (k *Keys) writeScaling(s RopeScaling) {
 	key, settings := k.ropeObject()
 	// Where the family is scaled by default, null would not say "none" to transformers 5.
-	if s.Kind == "" && key == "rope_scaling" && !settings.has("rope_theta") && !k.defaults.has(key) && !k.object.has("rope_parameters") {
+	if s.Kind == "" && key == "rope_scaling" && !settings.Has("rope_theta") && !k.defaults.Has(key) && !k.object.Has("rope_parameters") {
 		k.put(key, nil)
 		return
 	}
-	settings = cmp.Or(settings, newObject())
+	settings = cmp.Or(settings, pyjson.New())
 	k.put(key, settings)
 	k.within(settings).put("rope_type|type", cmp.Or(s.Kind, "default"))
 	keep := func(key string, value any, given bool) {
 		if given {
-			settings.set(key, value)
+			settings.Set(key, value)
 		} else {
-			settings.delete(key)
+			settings.Delete(key)
 		}
 	}
 	for _, field := range scalingFloats(&s) {
@@ -128,7 +132,7 @@ func (k *Keys) writeScaling(s RopeScaling) {
 	}
 	keep(originalPositionsKey, s.OriginalPositions, s.OriginalPositions != 0)
 	keep("truncate", false, s.Kind == "yarn" && !s.Truncate)
-	if s.OriginalPositions != 0 && k.object.has(originalPositionsKey) {
+	if s.OriginalPositions != 0 && k.object.Has(originalPositionsKey) {
 		k.put(originalPositionsKey, s.OriginalPositions)
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/model"
 )
 
@@ -24,13 +25,13 @@ func TestEachSpecFindsItsFamily(t *testing.T) {
 	for _, name := range knownFixtures(t) {
 		t.Run(name, func(t *testing.T) {
 			original := fixtureBytes(t, name)
-			config := must(model.ParseConfig(original))
-			spec := must(config.Spec())
-			if kept := must(model.ConfigFor(spec, config)); !bytes.Equal(kept.Bytes(), original) {
+			config := must.Get(model.ParseConfig(original))
+			spec := must.Get(config.Spec())
+			if kept := must.Get(model.ConfigFor(spec, config)); !bytes.Equal(kept.Bytes(), original) {
 				t.Errorf("an unchanged config was rewritten:\n%s", kept.Bytes())
 			}
-			made := must(model.ParseConfig(must(model.ConfigFor(spec, nil)).Bytes()))
-			if made.Family() != config.Family() || !must(made.Spec()).Equal(spec) {
+			made := must.Get(model.ParseConfig(must.Get(model.ConfigFor(spec, nil)).Bytes()))
+			if made.Family() != config.Family() || !must.Get(made.Spec()).Equal(spec) {
 				t.Errorf("a new config says something else:\n%s", made.Bytes())
 			}
 			if _, ok := made.Get("rope_theta"); !ok {
@@ -55,7 +56,7 @@ func TestSpellingsMeanTheSame(t *testing.T) {
 		{"gpt_oss", `"rope_parameters": "(absent)", "layer_types": "(absent)", "swiglu_limit": 7`},
 		{"llama4_text", `"moe_layers": "(absent)", "no_rope_layers": [], "layer_types": "(absent)", "attn_temperature_tuning": 4`},
 	} {
-		got, want := must(fixtureConfig(t, c.family, c.edits).Spec()), must(fixtureConfig(t, c.family, "").Spec())
+		got, want := must.Get(fixtureConfig(t, c.family, c.edits).Spec()), must.Get(fixtureConfig(t, c.family, "").Spec())
 		if !got.Equal(want) {
 			t.Errorf("%s with %s: %v", c.family, c.edits, got.Differences(want))
 		}
@@ -65,15 +66,15 @@ func TestSpellingsMeanTheSame(t *testing.T) {
 func TestPythonsJSONSurvivesAnEdit(t *testing.T) {
 	text := string(fixtureBytes(t, "hf/mixtral"))
 	const extras = `"zeta": [Infinity, -Infinity, NaN, 1.50], "alpha": {"word": "NaN <é> \" Infinity", "none": {}},`
-	config := must(model.ParseConfig([]byte("\uFEFF" + strings.ReplaceAll(strings.Replace(text, "{", "{"+extras, 1), "\n", "\r\n"))))
+	config := must.Get(model.ParseConfig([]byte("\uFEFF" + strings.ReplaceAll(strings.Replace(text, "{", "{"+extras, 1), "\n", "\r\n"))))
 	if zeta, _ := config.Get("zeta"); zeta.([]any)[1] != math.Inf(-1) {
 		t.Errorf("zeta = %v", zeta)
 	}
-	spec := must(config.Spec())
+	spec := must.Get(config.Spec())
 	spec.Vocab = 500
 	squeeze := func(s string) string { return strings.Join(strings.Fields(s), "") }
 	want := strings.Replace(strings.Replace(text, "{", "{"+extras, 1), "203", "500", 1)
-	if got := string(must(model.ConfigFor(spec, config)).Bytes()); squeeze(got) != squeeze(want) {
+	if got := string(must.Get(model.ConfigFor(spec, config)).Bytes()); squeeze(got) != squeeze(want) {
 		t.Errorf("got %s\nwant %s", got, want)
 	}
 }
@@ -111,12 +112,12 @@ func TestConfigForChangesOnlyWhatDiffers(t *testing.T) {
 		},
 		{"mixtral", func(s *model.Spec) { s.VocabPadded = true }, keys{}},
 	} {
-		base := must(model.ParseConfig(fixtureBytes(t, "hf/"+c.family)))
-		spec := must(base.Spec())
+		base := must.Get(model.ParseConfig(fixtureBytes(t, "hf/"+c.family)))
+		spec := must.Get(base.Spec())
 		c.edit(spec)
 		want := maps.Collect(base.All())
 		maps.Copy(want, c.want)
-		if diff := cmp.Diff(want, maps.Collect(must(model.ConfigFor(spec, base)).All())); diff != "" {
+		if diff := cmp.Diff(want, maps.Collect(must.Get(model.ConfigFor(spec, base)).All())); diff != "" {
 			t.Errorf("%s: %s", c.family, diff)
 		}
 	}
@@ -124,12 +125,12 @@ func TestConfigForChangesOnlyWhatDiffers(t *testing.T) {
 
 func TestConfigForNeverGuesses(t *testing.T) {
 	base := fixtureConfig(t, "qwen3_moe", "")
-	spec := must(base.Spec())
+	spec := must.Get(base.Spec())
 	spec.Layers[1].MoE.Width *= 2
 	_, err := model.ConfigFor(spec, base)
-	wantError(t, err, "qwen3_moe", "Layers[1].MoE.Width is 48, not 24")
+	must.Fail(t, err, "qwen3_moe", "Layers[1].MoE.Width is 48, not 24")
 	_, err = model.ConfigFor(spec, nil)
-	wantError(t, err, "qwen3_moe is the nearest", "--config")
+	must.Fail(t, err, "qwen3_moe is the nearest", "--config")
 }
 
 func TestRefusedSettingsAreNamed(t *testing.T) {
@@ -154,7 +155,7 @@ func TestRefusedSettingsAreNamed(t *testing.T) {
 		{"longcat_flash", `"zero_expert_type": "constant"`, "zero_expert_type"},
 	} {
 		_, err := fixtureConfig(t, c.family, c.edits).Spec()
-		wantError(t, err, c.want)
+		must.Fail(t, err, c.want)
 	}
 }
 
@@ -164,7 +165,7 @@ func TestUnknownFamily(t *testing.T) {
 	if !errors.Is(err, model.ErrUnknownFamily) || config.Family() != "bloom" {
 		t.Errorf("family %q, error %v", config.Family(), err)
 	}
-	wantError(t, err, "mixtral", "qwen3_moe")
+	must.Fail(t, err, "mixtral", "qwen3_moe")
 }
 
 func TestNotAConfig(t *testing.T) {
@@ -174,7 +175,7 @@ func TestNotAConfig(t *testing.T) {
 		`{"a":` + strings.Repeat("[", 1000): "deep", strings.Repeat(" ", 5<<20): "limit",
 	} {
 		_, err := model.ParseConfig([]byte(text))
-		wantError(t, err, want)
+		must.Fail(t, err, want)
 	}
 }
 
@@ -197,7 +198,7 @@ func FuzzConfig(f *testing.F) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if reread := must(must(model.ParseConfig(edited.Bytes())).Spec()); !reread.Equal(spec) {
+		if reread := must.Get(must.Get(model.ParseConfig(edited.Bytes())).Spec()); !reread.Equal(spec) {
 			t.Fatal(reread.Differences(spec))
 		}
 	})

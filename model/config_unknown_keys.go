@@ -5,6 +5,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/moeckpt/moeckpt/internal/pyjson"
 )
 
 // A key of a config is mapped (the family ties it to the Spec), refused (the family requires one value),
@@ -39,7 +41,7 @@ func isHarmless(key string) bool {
 // Harmless declares keys that the family's configs may have, and that change nothing in its models.
 func (k *Keys) Harmless(keys ...string) {
 	for _, key := range keys {
-		k.object.get(key)
+		k.object.Get(key)
 	}
 }
 
@@ -52,9 +54,9 @@ func (c *Config) Warnings() []string {
 	}
 	watched := c.edit()
 	ropeKey, rope := family.keys(watched, reading).ropeObject()
-	watched.text().watch()
-	watched.text().get("top_k") // Here it is generation's. Only a family that we do not know may mean its router's.
-	rope.watch()
+	watched.text().Watch()
+	watched.text().Get("top_k") // Here it is generation's. Only a family that we do not know may mean its router's.
+	rope.Watch()
 	if _, err := family.read(watched); err != nil {
 		return nil
 	}
@@ -66,15 +68,12 @@ func (c *Config) Warnings() []string {
 		family.Name, strings.Join(unknown, ", "))}
 }
 
-func unknownSettings(prefix string, settings *object) (unknown []string) {
-	if settings == nil {
-		return nil
-	}
-	for _, key := range settings.keys {
-		value := settings.values[key]
-		off := slices.Contains([]string{"null", "false", "0", "0.0", `""`, "[]", "{}"}, showJSON(value))
-		if !off && !settings.asked[key] && !isHarmless(key) {
-			unknown = append(unknown, prefix+key+" "+showJSON(value))
+func unknownSettings(prefix string, settings *pyjson.Object) (unknown []string) {
+	for _, key := range settings.Keys() {
+		asked, value := settings.Asked(key), settings.Value(key)
+		off := slices.Contains([]string{"null", "false", "0", "0.0", `""`, "[]", "{}"}, pyjson.Show(value))
+		if !off && !asked && !isHarmless(key) {
+			unknown = append(unknown, prefix+key+" "+pyjson.Show(value))
 		}
 	}
 	return unknown

@@ -6,16 +6,17 @@ import (
 	"testing"
 
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/model"
 )
 
 func TestEveryKeyOfTheFixturesAndPresetsIsKnown(t *testing.T) {
 	configs := map[string]*model.Config{}
 	for _, name := range append(fixtures.Glob(t, "hf/*"), fixtures.Glob(t, "dense/hf/*")...) {
-		configs[name] = must(model.ParseConfig(fixtureBytes(t, name)))
+		configs[name] = must.Get(model.ParseConfig(fixtureBytes(t, name)))
 	}
 	for _, name := range model.PresetNames() {
-		configs[name] = must(model.Preset(name))
+		configs[name] = must.Get(model.Preset(name))
 	}
 	for name, config := range configs {
 		if warnings := config.Warnings(); warnings != nil {
@@ -35,13 +36,13 @@ func TestUnknownSettingsAreNamedIfSwitchedOn(t *testing.T) {
 
 func TestIsCausalGoesBothWays(t *testing.T) {
 	causal, open := fixtureConfig(t, "mixtral", ``), fixtureConfig(t, "mixtral", `"is_causal": false`)
-	if differences := must(open.Spec()).Differences(must(causal.Spec())); len(differences) != 1 || !strings.Contains(differences[0], "is_causal") {
+	if differences := must.Get(open.Spec()).Differences(must.Get(causal.Spec())); len(differences) != 1 || !strings.Contains(differences[0], "is_causal") {
 		t.Errorf("differences: %q", differences)
 	}
-	if !must(fixtureConfig(t, "mixtral", `"is_causal": true`).Spec()).Equal(must(causal.Spec())) {
+	if !must.Get(fixtureConfig(t, "mixtral", `"is_causal": true`).Spec()).Equal(must.Get(causal.Spec())) {
 		t.Error("is_causal: true is not the default")
 	}
-	if value, _ := must(model.ConfigFor(must(open.Spec()), causal)).Get("is_causal"); value != false {
+	if value, _ := must.Get(model.ConfigFor(must.Get(open.Spec()), causal)).Get("is_causal"); value != false {
 		t.Errorf("is_causal was written as %v", value)
 	}
 }
@@ -54,9 +55,9 @@ func TestUnknownFamilyIsTyped(t *testing.T) {
 }
 
 func TestConfigDifferencesIgnoreSpelling(t *testing.T) {
-	old := must(model.ParseConfig([]byte(`{"top": 2, "rope_theta": 10000.0, "rope_scaling": null, "torch_dtype": "float32", "eos_token_id": 1}`)))
-	same := must(model.ParseConfig([]byte(`{"text_config": {"top": 2, "rope_parameters": {"rope_type": "default", "rope_theta": 10000}}}`)))
-	other := must(model.ParseConfig([]byte(`{"top": 3, "rope_theta": 1e4, "rope_scaling": {"type": "dynamic"}}`)))
+	old := must.Get(model.ParseConfig([]byte(`{"top": 2, "rope_theta": 10000.0, "rope_scaling": null, "torch_dtype": "float32", "eos_token_id": 1}`)))
+	same := must.Get(model.ParseConfig([]byte(`{"text_config": {"top": 2, "rope_parameters": {"rope_type": "default", "rope_theta": 10000}}}`)))
+	other := must.Get(model.ParseConfig([]byte(`{"top": 3, "rope_theta": 1e4, "rope_scaling": {"type": "dynamic"}}`)))
 	if differences := old.Differences(same); differences != nil {
 		t.Errorf("differences: %q", differences)
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -21,7 +22,7 @@ func TestCastKeepsSelectionBiases(t *testing.T) {
 	original := carry(randomModel(t, "deepseek_v3", ""), "tower.weight")
 	bias := model.Param{Role: model.SelectionBias, Layer: 1}.String()
 	for dtype, name := range map[tensor.DType]string{tensor.BF16: "bfloat16", tensor.F16: "float16", tensor.F32: "float32", tensor.F8E4M3: "bfloat16"} {
-		cast := must(original.Cast(dtype))
+		cast := must.Get(original.Cast(dtype))
 		if !bytes.Equal(stored(cast.Values[bias]), stored(original.Values[bias])) {
 			t.Errorf("%v changed the selection bias", dtype)
 		}
@@ -33,19 +34,19 @@ func TestCastKeepsSelectionBiases(t *testing.T) {
 		}
 	}
 	_, err := original.Cast(tensor.I8)
-	wantError(t, err, "valid: bf16")
+	must.Fail(t, err, "valid: bf16")
 }
 
 func TestFP8WithRaggedBlocks(t *testing.T) {
 	original := randomModel(t, "qwen3_moe", `"hidden_size": 136, "moe_intermediate_size": 260, "num_hidden_layers": 1`)
-	quantised := must(original.Cast(tensor.F8E4M3))
+	quantised := must.Get(original.Cast(tensor.F8E4M3))
 	up := model.Param{Role: model.Up, Expert: 3}
 	scales := model.Param{Role: model.Up, Expert: 3, State: model.Scales}
 	if got := quantised.Values[scales.String()].Shape(); !got.Equal(tensor.Shape{3, 2}) {
 		t.Errorf("scales of shape %v", got)
 	}
 	// Flattened, the codes and scales are carried tensors, and must decode alike.
-	plain, flat := must(quantised.Dequantised()), must(must(quantised.Flatten()).Dequantised())
+	plain, flat := must.Get(quantised.Dequantised()), must.Get(must.Get(quantised.Flatten()).Dequantised())
 	if !bytes.Equal(stored(flat.Values["model.layers.0.mlp.experts.3.up_proj.weight"]), stored(plain.Values[up.String()])) {
 		t.Error("the flattened model decodes to other values")
 	}
@@ -58,7 +59,7 @@ func TestFP8WithRaggedBlocks(t *testing.T) {
 			t.Fatalf("element %d is %v, want %v", i, got, want[i])
 		}
 	}
-	if _, says := plain.Config.Get("quantization_config"); says || must(original.Dequantised()) != original {
+	if _, says := plain.Config.Get("quantization_config"); says || must.Get(original.Dequantised()) != original {
 		t.Error("quantization_config is left, or a plain model was copied")
 	}
 }
@@ -84,6 +85,6 @@ func TestDrop(t *testing.T) {
 		"lm_head.*": "the model needs", "[": "syntax",
 	} {
 		_, _, err := m.Drop(glob)
-		wantError(t, err, want)
+		must.Fail(t, err, want)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/model"
 )
 
@@ -149,13 +150,13 @@ func TestLossyZeroExpertsNeedPermission(t *testing.T) {
 	} {
 		original := randomModel(t, c.family, c.edits)
 		_, _, err := original.AddZeroExperts(c.count, model.ZeroOptions{Bias: c.bias})
-		wantError(t, err, c.want, "--allow-lossy")
+		must.Fail(t, err, c.want, "--allow-lossy")
 		larger, change, err := original.AddZeroExperts(c.count, model.ZeroOptions{Bias: c.bias, AllowLossy: true})
 		if err != nil || change.Exact || changedTokens(original, larger) == 0 {
 			t.Fatalf("%s: %v, %v, or no token changed", c.family, change, err)
 		}
 		_, _, err = larger.RemoveZeroExperts(false)
-		wantError(t, err, "--allow-lossy")
+		must.Fail(t, err, "--allow-lossy")
 		smaller, change, err := larger.RemoveZeroExperts(true)
 		if err != nil || change.Exact || smaller.Spec.Layers[1].MoE.ZeroExperts != 0 {
 			t.Errorf("%s: %v, %v", c.family, change, err)
@@ -166,11 +167,11 @@ func TestLossyZeroExpertsNeedPermission(t *testing.T) {
 func TestZeroExpertsRefusals(t *testing.T) {
 	m, nan := randomModel(t, "mixtral", ""), math.NaN()
 	_, _, err := m.RemoveZeroExperts(true)
-	wantError(t, err, "no zero experts")
+	must.Fail(t, err, "no zero experts")
 	_, _, err = m.AddZeroExperts(1e9, model.ZeroOptions{})
-	wantError(t, err, "1000000000")
+	must.Fail(t, err, "1000000000")
 	_, _, err = m.AddZeroExperts(1, model.ZeroOptions{Bias: &nan, AllowLossy: true})
-	wantError(t, err, "finite")
-	_, _, err = must(m.Flatten()).AddZeroExperts(1, model.ZeroOptions{})
-	wantError(t, err, "known family")
+	must.Fail(t, err, "finite")
+	_, _, err = must.Get(m.Flatten()).AddZeroExperts(1, model.ZeroOptions{})
+	must.Fail(t, err, "known family")
 }

@@ -1,6 +1,8 @@
 package model
 
 import (
+	"github.com/moeckpt/moeckpt/internal/pyjson"
+	"github.com/moeckpt/moeckpt/internal/torchtype"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -22,7 +24,7 @@ type Family struct {
 	// as a plain state dict, with a warning. Otherwise that is refused.
 	Lenient bool
 
-	defaults *object
+	defaults *pyjson.Object
 }
 
 func (f *Family) read(config *Config) (*Blueprint, error) {
@@ -51,13 +53,13 @@ func (f *Family) write(spec *Spec, base *Config) (*Config, []string) {
 }
 
 func (f *Family) blank() *Config {
-	root := newObject()
+	root := pyjson.New()
 	if f.Architecture != "" {
-		root.set("architectures", []string{f.Architecture})
+		root.Set("architectures", []string{f.Architecture})
 	}
-	root.set("model_type", f.ModelTypes[0])
+	root.Set("model_type", f.ModelTypes[0])
 	for _, key := range dtypeKeys {
-		root.set(key, torchNames[tensor.BF16])
+		root.Set(key, torchtype.Name(tensor.BF16))
 	}
 	return &Config{root: root}
 }

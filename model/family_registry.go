@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/moeckpt/moeckpt/internal/pyjson"
 )
 
 // When several families can describe an architecture, the first in this order is chosen: the original
@@ -27,7 +29,7 @@ func init() {
 
 func prepared(family Family) Family {
 	var err error
-	if family.defaults, err = parseObject([]byte(cmp.Or(family.Defaults, "{}"))); err != nil {
+	if family.defaults, err = pyjson.Parse([]byte(cmp.Or(family.Defaults, "{}"))); err != nil {
 		panic(fmt.Sprintf("model: the defaults of %s: %v", family.Name, err))
 	}
 	if family.Name == "" || family.Describe == nil {

@@ -6,34 +6,17 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// must unwraps a call that the test does not expect to fail.
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
-func wantError(t *testing.T, err error, words ...string) {
-	t.Helper()
-	for _, word := range words {
-		if err == nil || !strings.Contains(err.Error(), word) {
-			t.Errorf("error %v, want one with %q", err, word)
-		}
-	}
-}
-
 func fixtureBytes(t testing.TB, name string) []byte {
-	return must(os.ReadFile(filepath.Join(fixtures.Path(t, name), "config.json")))
+	return must.Get(os.ReadFile(filepath.Join(fixtures.Path(t, name), "config.json")))
 }
 
 // absent stands for a key that an edit removes.
@@ -52,18 +35,18 @@ func fixtureConfig(t testing.TB, family, edits string) *model.Config {
 			delete(keys, key)
 		}
 	}
-	return must(model.ParseConfig(must(json.Marshal(keys))))
+	return must.Get(model.ParseConfig(must.Get(json.Marshal(keys))))
 }
 
 func randomModel(t testing.TB, family, edits string) *model.Model {
-	return must(model.Random(fixtureConfig(t, family, edits), 0, 1))
+	return must.Get(model.Random(fixtureConfig(t, family, edits), 0, 1))
 }
 
-func stored(v shard.Value) []byte { return must(shard.Load(v, v.DType())).Data }
+func stored(v shard.Value) []byte { return must.Get(shard.Load(v, v.DType())).Data }
 
 func floats(v shard.Value) []float32 {
 	values := make([]float32, v.Shape().Elements())
-	must(binary.Decode(must(shard.Load(v, tensor.F32)).Data, binary.LittleEndian, values))
+	must.Get(binary.Decode(must.Get(shard.Load(v, tensor.F32)).Data, binary.LittleEndian, values))
 	return values
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/model"
 )
 
@@ -19,7 +20,7 @@ func TestBlocksOfALayer(t *testing.T) {
 			{Kind: model.LatentAttentionBlock, Sublayer: 1, Norm: model.AttentionNorm}, {Kind: model.MLPBlock, Sublayer: 1, Norm: model.MLPNorm}, {Kind: model.MoEBlock},
 		},
 	} {
-		spec := must(fixtureConfig(t, family, "").Spec())
+		spec := must.Get(fixtureConfig(t, family, "").Spec())
 		if diff := cmp.Diff(want, spec.Layers[0].Blocks()); diff != "" {
 			t.Errorf("%s: %s", family, diff)
 		}
@@ -35,7 +36,7 @@ func TestBlocksOfALayer(t *testing.T) {
 }
 
 func TestALayerMayHaveOneBlock(t *testing.T) {
-	spec := must(fixtureConfig(t, "mixtral", "").Spec())
+	spec := must.Get(fixtureConfig(t, "mixtral", "").Spec())
 	spec.Layers = []model.Layer{{Attention: spec.Layers[0].Attention}, {Dense: 8}}
 	if err := spec.Normalise(); err != nil {
 		t.Fatal(err)
@@ -49,13 +50,13 @@ func TestALayerMayHaveOneBlock(t *testing.T) {
 		t.Errorf("parameters: %s", got)
 	}
 	spec.Layers[1] = model.Layer{}
-	wantError(t, spec.Normalise(), "layer 1", "neither attention nor an MLP")
+	must.Fail(t, spec.Normalise(), "layer 1", "neither attention nor an MLP")
 	spec.Layers[1] = model.Layer{Dense: 8, Attention: model.Attention{HeadDim: 4}}
-	wantError(t, spec.Normalise(), "layer 1", "number of heads")
+	must.Fail(t, spec.Normalise(), "layer 1", "number of heads")
 }
 
 func TestEveryRoleHasAClassAndAName(t *testing.T) {
-	spec := must(fixtureConfig(t, "mixtral", "").Spec())
+	spec := must.Get(fixtureConfig(t, "mixtral", "").Spec())
 	names := map[string]model.Role{}
 	for _, role := range model.Roles() {
 		name := model.Names{}.Of(spec, model.Param{Role: role})

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/pyjson"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -62,11 +63,11 @@ func (c *Config) Quantisation() (Quantisation, error) {
 	return q, nil
 }
 
-func (c *Config) section(key string) *object {
+func (c *Config) section(key string) *pyjson.Object {
 	if c == nil {
 		return nil
 	}
-	return cmp.Or(c.root.child(key), c.text().child(key))
+	return cmp.Or(c.root.Child(key), c.text().Child(key))
 }
 
 // Unquantised returns the config without its quantization_config and the keys that go with it.
@@ -81,20 +82,20 @@ func (c *Config) Unquantised() *Config {
 
 // Without returns the config without some keys. One that has none of them, or is nil, stays as it is.
 func (c *Config) Without(keys ...string) *Config {
-	if c == nil || !slices.ContainsFunc(keys, c.root.has) && !slices.ContainsFunc(keys, c.text().has) {
+	if c == nil || !slices.ContainsFunc(keys, c.root.Has) && !slices.ContainsFunc(keys, c.text().Has) {
 		return c
 	}
 	edited := c.edit()
 	for _, key := range keys {
-		edited.root.delete(key)
-		edited.text().delete(key)
+		edited.root.Delete(key)
+		edited.text().Delete(key)
 	}
 	return edited
 }
 
 // powerOfTwoScales reports whether the config promises its loader FP8 scales that are powers of two.
 func (c *Config) powerOfTwoScales() bool {
-	format, _ := c.section(quantisationKey).get("scale_fmt")
+	format, _ := c.section(quantisationKey).Get("scale_fmt")
 	return format == "ue8m0"
 }
 
@@ -105,7 +106,7 @@ func (c *Config) WithScaleFormatOf(release *Config) *Config {
 		return c
 	}
 	edited := c.edit()
-	edited.root.set(quantisationKey, release.section(quantisationKey))
+	edited.root.Set(quantisationKey, release.section(quantisationKey))
 	return edited
 }
 

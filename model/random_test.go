@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -19,7 +20,7 @@ func TestPresetsHaveThePublishedSizes(t *testing.T) {
 		"llama4-scout": 108, "llama4-maverick": 401, "longcat-flash": 560,
 	}
 	for _, name := range model.PresetNames() {
-		spec, count := must(must(model.Preset(name)).Spec()), 0
+		spec, count := must.Get(must.Get(model.Preset(name)).Spec()), 0
 		for p := range spec.Params() {
 			count += spec.Shape(p).Elements()
 		}
@@ -28,14 +29,14 @@ func TestPresetsHaveThePublishedSizes(t *testing.T) {
 		}
 	}
 	_, err := model.Preset("huge")
-	wantError(t, err, "valid: deepseek-v3")
+	must.Fail(t, err, "valid: deepseek-v3")
 }
 
 func TestRandomAtAnotherDepth(t *testing.T) {
 	for _, name := range knownFixtures(t) {
 		for _, depth := range []int{1, 3, 9} {
-			m := must(model.Random(must(model.ParseConfig(fixtureBytes(t, name))), depth, 1))
-			if len(m.Spec.Layers) != depth || !must(m.Config.Spec()).Equal(m.Spec) || must(m.Config.Quantisation()).Method != "" {
+			m := must.Get(model.Random(must.Get(model.ParseConfig(fixtureBytes(t, name))), depth, 1))
+			if len(m.Spec.Layers) != depth || !must.Get(m.Config.Spec()).Equal(m.Spec) || must.Get(m.Config.Quantisation()).Method != "" {
 				t.Errorf("%s at depth %d:\n%s", name, depth, m.Config.Bytes())
 			}
 		}
@@ -50,7 +51,7 @@ func TestRandomValuesDoNotDependOnTheBox(t *testing.T) {
 			start := random.IntN(size)
 			box = box.With(axis, start, 1+random.IntN(size-start))
 		}
-		whole := must(shard.Load(value, value.DType()))
+		whole := must.Get(shard.Load(value, value.DType()))
 		for _, dtype := range []tensor.DType{value.DType(), tensor.F32} {
 			got, want := tensor.NewBlock(dtype, box.Size), tensor.NewBlock(dtype, box.Size)
 			if value.Read(box, got) != nil || kernels.Copy(want, whole.Slice(box)) != nil || !bytes.Equal(got.Data, want.Data) {
@@ -61,9 +62,9 @@ func TestRandomValuesDoNotDependOnTheBox(t *testing.T) {
 }
 
 func TestRandomValuesAreDistinctAndScaled(t *testing.T) {
-	config, seen := must(model.Preset("tiny")), map[string]string{}
+	config, seen := must.Get(model.Preset("tiny")), map[string]string{}
 	for seed := range uint64(2) {
-		for name, value := range must(model.Random(config, 2, seed)).Values {
+		for name, value := range must.Get(model.Random(config, 2, seed)).Values {
 			data := string(stored(value))
 			if other, ok := seen[data]; ok {
 				t.Errorf("%s equals %s", name, other)
@@ -71,7 +72,7 @@ func TestRandomValuesAreDistinctAndScaled(t *testing.T) {
 			seen[data] = name
 		}
 	}
-	down := must(model.Random(config, 1, 0)).Values["layer 0 expert 0 down"]
+	down := must.Get(model.Random(config, 1, 0)).Values["layer 0 expert 0 down"]
 	var sum, squares float64
 	for _, x := range floats(down) {
 		sum, squares = sum+float64(x), squares+float64(x*x)
@@ -82,7 +83,7 @@ func TestRandomValuesAreDistinctAndScaled(t *testing.T) {
 }
 
 func BenchmarkRandom(b *testing.B) {
-	value := must(model.Random(must(model.Preset("qwen3-30b-a3b")), 1, 0)).Values["layer 0 expert 0 up"]
+	value := must.Get(model.Random(must.Get(model.Preset("qwen3-30b-a3b")), 1, 0)).Values["layer 0 expert 0 up"]
 	box := tensor.Whole(value.Shape()).With(0, 0, 128)
 	block := tensor.NewBlock(value.DType(), box.Size)
 	b.SetBytes(int64(len(block.Data)))

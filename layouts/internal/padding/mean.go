@@ -45,10 +45,13 @@ func (m *meanRow) Read(box tensor.Box, dst tensor.Block) error {
 	return mean.Read(box, dst)
 }
 
-// eachBand passes a matrix to visit a few whole rows at a time.
+// eachBand passes a tensor to visit a few whole rows at a time.
 func eachBand(matrix shard.Value, visit func(band []float32)) error {
 	const bandElements = 128 << 10
-	rows, width := matrix.Shape()[0], matrix.Shape()[1]
+	rows, width := matrix.Shape()[0], matrix.Shape()[1:].Elements()
+	if width == 0 {
+		return nil
+	}
 	step := max(bandElements/width, 1)
 	data, floats := make([]byte, step*width*tensor.F32.Size()), make([]float32, step*width)
 	for row := 0; row < rows; row += step {

@@ -14,7 +14,8 @@ import (
 
 var roles = []model.Role{model.Embedding, model.Head}
 
-func nameOf(role model.Role) string { return model.Param{Role: role}.String() + " padding" }
+// Name returns the name of a parameter's padding among a layout's values.
+func Name(role model.Role) string { return model.Param{Role: role}.String() + " padding" }
 
 // Stored returns the embedding or the head with the padding that makes it rows long, for a layout
 // to bind when it reads. Take then moves the padding out of the bound values.
@@ -23,16 +24,16 @@ func Stored(spec *model.Spec, role model.Role, rows int) shard.Expr {
 	if rows <= spec.Vocab {
 		return shard.Pad(tokens, 0, rows)
 	}
-	return shard.Concat(0, tokens, shard.Param(nameOf(role), tensor.Shape{rows - spec.Vocab, spec.Hidden}))
+	return shard.Concat(0, tokens, shard.Param(Name(role), tensor.Shape{rows - spec.Vocab, spec.Hidden}))
 }
 
 // Take removes the padding rows from values, and returns them for Model.Padding.
 func Take(values shard.Values) map[model.Role]shard.Value {
 	taken := map[model.Role]shard.Value{}
 	for _, role := range roles {
-		if rows := values[nameOf(role)]; rows != nil {
+		if rows := values[Name(role)]; rows != nil {
 			taken[role] = rows
-			delete(values, nameOf(role))
+			delete(values, Name(role))
 		}
 	}
 	return taken
@@ -59,7 +60,7 @@ func Plan(m *model.Model, rows int, how string) (Fill, error) {
 			continue
 		}
 		if own != nil && how != "" {
-			if zeros, err := allZero(own); err != nil {
+			if zeros, err := AllZero(own); err != nil {
 				return Fill{}, err
 			} else if zeros {
 				own = nil
@@ -74,7 +75,7 @@ func Plan(m *model.Model, rows int, how string) (Fill, error) {
 			continue
 		}
 		var err error
-		if fill.Values[nameOf(role)], err = cycle(shard.Cast(own, tokens.DType()), count); err != nil {
+		if fill.Values[Name(role)], err = cycle(shard.Cast(own, tokens.DType()), count); err != nil {
 			return Fill{}, err
 		}
 	}
@@ -83,7 +84,7 @@ func Plan(m *model.Model, rows int, how string) (Fill, error) {
 
 // Expr returns the embedding or the head with the padding that makes it rows long, for writing.
 func (f Fill) Expr(spec *model.Spec, role model.Role, rows int) shard.Expr {
-	if f.Values[nameOf(role)] != nil {
+	if f.Values[Name(role)] != nil {
 		return Stored(spec, role, rows)
 	}
 	return shard.Pad(spec.Expr(model.Param{Role: role}), 0, rows)
@@ -99,8 +100,8 @@ func cycle(rows shard.Value, count int) (shard.Value, error) {
 	return shard.Compose(shard.Slice(repeated, 0, 0, count), shard.Values{"rows": rows})
 }
 
-// allZero recognises rows that were never trained, such as those that moeckpt writes by default.
-func allZero(rows shard.Value) (bool, error) {
+// AllZero recognises rows that were never trained, such as those that moeckpt writes by default.
+func AllZero(rows shard.Value) (bool, error) {
 	zeros := true
 	err := eachBand(rows, func(band []float32) {
 		zeros = zeros && !slices.ContainsFunc(band, func(x float32) bool { return x != 0 })

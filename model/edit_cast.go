@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/pyjson"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -29,11 +30,11 @@ func (c *Config) WithDType(dtype tensor.DType) *Config {
 		return c
 	}
 	edited, changed := c.edit(), false
-	for _, settings := range append(mapped(edited.root.keys, edited.root.child), edited.root) {
+	for _, settings := range append(mapped(edited.root.Keys(), edited.root.Child), edited.root) {
 		for _, key := range dtypeKeys {
-			value, _ := settings.get(key)
+			value := settings.Value(key)
 			if stated, ok := value.(string); ok && stated != name {
-				settings.set(key, name)
+				settings.Set(key, name)
 				changed = true
 			}
 		}
@@ -110,7 +111,7 @@ func (m *Model) castToFP8() (*Model, error) {
 	}
 	names, _ := config.Names() // ConfigFor has found the family
 	cast.Config = config.WithDType(plain.value(Param{Role: Embedding}, "").DType()).edit()
-	cast.Config.root.set(quantisationKey, fp8Settings(cast.plainModules(names), m.Config.powerOfTwoScales()))
+	cast.Config.root.Set(quantisationKey, fp8Settings(cast.plainModules(names), m.Config.powerOfTwoScales()))
 	return cast, nil
 }
 
@@ -130,16 +131,16 @@ func (m *Model) plainModules(names Names) []string {
 	return mapped(tensors, func(name string) string { return strings.TrimSuffix(name, ".weight") })
 }
 
-func fp8Settings(plainModules []string, powerOfTwo bool) *object {
-	settings := newObject()
-	settings.set("activation_scheme", "dynamic")
-	settings.set("fmt", "e4m3")
-	settings.set("quant_method", string(FP8))
-	settings.set("weight_block_size", []int{fp8Block, fp8Block})
+func fp8Settings(plainModules []string, powerOfTwo bool) *pyjson.Object {
+	settings := pyjson.New()
+	settings.Set("activation_scheme", "dynamic")
+	settings.Set("fmt", "e4m3")
+	settings.Set("quant_method", string(FP8))
+	settings.Set("weight_block_size", []int{fp8Block, fp8Block})
 	if powerOfTwo {
-		settings.set("scale_fmt", "ue8m0")
+		settings.Set("scale_fmt", "ue8m0")
 	}
-	settings.set("modules_to_not_convert", plainModules)
-	settings.set("ignored_layers", plainModules) // older releases of vLLM read only this
+	settings.Set("modules_to_not_convert", plainModules)
+	settings.Set("ignored_layers", plainModules) // older releases of vLLM read only this
 	return settings
 }

@@ -1,4 +1,6 @@
-package model
+// Package pyjson holds JSON as Python reads and writes it: keys keep their order, numbers their
+// spelling, and Infinity and NaN are numbers. A value is nil, bool, json.Number, string, []any or *Object.
+package pyjson
 
 import (
 	"bytes"
@@ -13,22 +15,21 @@ import (
 	"strings"
 )
 
-// This file holds JSON as Python reads and writes it: keys keep their order, numbers their
-// spelling, and Infinity and NaN are numbers. A value is nil, bool, json.Number, string, []any or *object.
-
 const maxJSONDepth = 64
 
-// object is a JSON object. The nil object is empty.
-type object struct {
+// Object is a JSON object. The nil object is empty.
+type Object struct {
 	keys   []string
 	values map[string]any
-	// asked records the keys that get was called with, once watch has been.
+	// asked records the keys that Get was called with, once Watch has been.
 	asked map[string]bool
 }
 
-func newObject() *object { return &object{values: map[string]any{}} }
+// New returns an empty object.
+func New() *Object { return &Object{values: map[string]any{}} }
 
-func (o *object) get(key string) (any, bool) {
+// Get returns the value of a key.
+func (o *Object) Get(key string) (any, bool) {
 	if o == nil {
 		return nil, false
 	}
@@ -39,47 +40,67 @@ func (o *object) get(key string) (any, bool) {
 	return value, ok
 }
 
-func (o *object) watch() {
+// Watch starts recording the keys that are asked for.
+func (o *Object) Watch() {
 	if o != nil {
 		o.asked = map[string]bool{}
 	}
 }
 
-func (o *object) has(key string) bool {
-	_, ok := o.get(key)
+// Asked reports whether a key has been asked for since Watch.
+func (o *Object) Asked(key string) bool { return o.asked[key] }
+
+// Keys returns the keys in order.
+func (o *Object) Keys() []string {
+	if o == nil {
+		return nil
+	}
+	return o.keys
+}
+
+// Value returns the value of a key, or nil.
+func (o *Object) Value(key string) any {
+	value, _ := o.Get(key)
+	return value
+}
+
+// Has reports whether the key is there, even as null.
+func (o *Object) Has(key string) bool {
+	_, ok := o.Get(key)
 	return ok
 }
 
-// child returns the object under key, or nil if there is none or it is empty.
-func (o *object) child(key string) *object {
-	value, _ := o.get(key)
-	if child, ok := value.(*object); ok && len(child.keys) > 0 {
+// Child returns the object under key, or nil if there is none or it is empty.
+func (o *Object) Child(key string) *Object {
+	value, _ := o.Get(key)
+	if child, ok := value.(*Object); ok && len(child.keys) > 0 {
 		return child
 	}
 	return nil
 }
 
-// set also takes int, float64, []int and []string.
-func (o *object) set(key string, value any) {
-	if !o.has(key) {
+// Set adds a key or replaces its value. It also takes int, float64, []int and []string.
+func (o *Object) Set(key string, value any) {
+	if !o.Has(key) {
 		o.keys = append(o.keys, key)
 	}
-	o.values[key] = toJSON(value)
+	o.values[key] = From(value)
 }
 
-func (o *object) delete(key string) {
-	if o.has(key) {
+// Delete removes a key.
+func (o *Object) Delete(key string) {
+	if o.Has(key) {
 		delete(o.values, key)
 		o.keys = slices.DeleteFunc(o.keys, func(other string) bool { return other == key })
 	}
 }
 
-// clone copies nested objects too. Lists are never changed in place, so they are shared.
-func (o *object) clone() *object {
-	clone := &object{keys: slices.Clone(o.keys), values: maps.Clone(o.values)}
+// Clone copies nested objects too. Lists are never changed in place, so they are shared.
+func (o *Object) Clone() *Object {
+	clone := &Object{keys: slices.Clone(o.keys), values: maps.Clone(o.values)}
 	for key, value := range clone.values {
-		if child, ok := value.(*object); ok {
-			clone.values[key] = child.clone()
+		if child, ok := value.(*Object); ok {
+			clone.values[key] = child.Clone()
 		}
 	}
 	return clone
@@ -93,7 +114,8 @@ func mapped[From, To any](items []From, convert func(From) To) []To {
 	return result
 }
 
-func toJSON(value any) any {
+// From returns a Go value as one of this package's.
+func From(value any) any {
 	switch v := value.(type) {
 	case int:
 		return json.Number(strconv.Itoa(v))
@@ -105,15 +127,15 @@ func toJSON(value any) any {
 		}
 		return json.Number(text)
 	case []int:
-		return mapped(v, func(n int) any { return toJSON(n) })
+		return mapped(v, func(n int) any { return From(n) })
 	case []string:
 		return mapped(v, func(s string) any { return s })
 	}
 	return value
 }
 
-// toGo returns a value in the types that Config.Get promises.
-func toGo(value any) any {
+// ToGo returns a value as nil, bool, int, float64, string, []any or map[string]any.
+func ToGo(value any) any {
 	switch v := value.(type) {
 	case json.Number:
 		if n, err := strconv.Atoi(string(v)); err == nil {
@@ -122,11 +144,11 @@ func toGo(value any) any {
 		f, _ := v.Float64()
 		return f
 	case []any:
-		return mapped(v, toGo)
-	case *object:
+		return mapped(v, ToGo)
+	case *Object:
 		members := make(map[string]any, len(v.keys))
 		for key, member := range v.values {
-			members[key] = toGo(member)
+			members[key] = ToGo(member)
 		}
 		return members
 	}
@@ -141,7 +163,8 @@ var (
 	standIns          = map[string]string{"Infinity": "1" + standInExponent, "-Infinity": "-1" + standInExponent, "NaN": "0" + standInExponent}
 )
 
-func parseObject(data []byte) (*object, error) {
+// Parse reads one JSON object.
+func Parse(data []byte) (*Object, error) {
 	data = bytes.TrimPrefix(data, []byte("\uFEFF"))
 	if !json.Valid(data) {
 		data = stringOrNonFinite.ReplaceAllFunc(data, func(word []byte) []byte {
@@ -159,7 +182,7 @@ func parseObject(data []byte) (*object, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("not valid JSON at line %d: %w", 1+bytes.Count(data[:decoder.InputOffset()], []byte("\n")), err)
 	}
-	root, ok := value.(*object)
+	root, ok := value.(*Object)
 	if _, err := decoder.Token(); !ok || !errors.Is(err, io.EOF) {
 		return nil, errors.New("want one JSON object")
 	}
@@ -193,14 +216,20 @@ func parseValue(decoder *json.Decoder, depth int) (any, error) {
 	if _, err := decoder.Token(); err != nil || delim == '[' {
 		return items, err
 	}
-	members := newObject()
+	members := New()
 	for pair := range slices.Chunk(items, 2) { // the decoder has checked that these are strings and values
-		members.set(pair[0].(string), pair[1])
+		members.Set(pair[0].(string), pair[1])
 	}
 	return members, nil
 }
 
-// writeJSON indents as transformers does.
+// Bytes returns the object as a file, indented as transformers does.
+func (o *Object) Bytes() []byte {
+	var out bytes.Buffer
+	writeJSON(&out, o, 0)
+	return append(out.Bytes(), '\n')
+}
+
 func writeJSON(out *bytes.Buffer, value any, depth int) {
 	each := func(brackets string, count int, write func(i int)) {
 		out.WriteByte(brackets[0])
@@ -217,7 +246,7 @@ func writeJSON(out *bytes.Buffer, value any, depth int) {
 		out.WriteByte(brackets[1])
 	}
 	switch v := value.(type) {
-	case *object:
+	case *Object:
 		each("{}", len(v.keys), func(i int) {
 			writeJSON(out, v.keys[i], 0)
 			out.WriteString(": ")
@@ -235,9 +264,9 @@ func writeJSON(out *bytes.Buffer, value any, depth int) {
 	}
 }
 
-// showJSON returns the start of a value on one line, for messages.
-func showJSON(value any) string {
+// Show returns the start of a value on one line, for messages.
+func Show(value any) string {
 	var out bytes.Buffer
-	writeJSON(&out, toJSON(value), 0)
+	writeJSON(&out, From(value), 0)
 	return fmt.Sprintf("%.60s", strings.Join(strings.Fields(out.String()), " "))
 }
