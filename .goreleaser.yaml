@@ -12,7 +12,7 @@ builds:
 
 archives:
   - formats: [tar.gz]
-    files: [LICENSE, README.md, docs, examples]
+    files: [LICENSE, README.md, docs]
 
 checksum:
   name_template: checksums.txt

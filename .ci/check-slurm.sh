@@ -2,7 +2,7 @@
 # Runs the sbatch examples under a real one-node Slurm, and checks that each result has the bytes
 # that one process writes. It needs root, 4 GB in TMPDIR, and Debian's slurm-wlm, munge and iproute2.
 #
-#     sudo scripts/check-slurm.sh [BINARY]
+#     sudo .ci/check-slurm.sh [BINARY]
 #
 # The cluster lives in namespaces of its own. Its only network is a private loopback, it cannot see
 # a Slurm or munge that the machine already runs, and the kernel ends its processes with this script.
@@ -70,7 +70,7 @@ expect_same() {
 }
 
 check_srun() {
-	submit --wait --nodes=1 --ntasks-per-node=2 "$root/examples/convert.sbatch" model srun "${grid[@]}" --verify ||
+	submit --wait --nodes=1 --ntasks-per-node=2 "$root/docs/examples/convert.sbatch" model srun "${grid[@]}" --verify ||
 		fail "the srun job failed"
 	grep -qi 'part 1/2' job-*.log || fail "the tasks did not share the work"
 	expect_same srun "two tasks under srun"
@@ -84,7 +84,7 @@ kill_writer() {
 }
 
 check_array() {
-	local job=("$root/examples/convert-array.sbatch" model array "${grid[@]}" --verify)
+	local job=("$root/docs/examples/convert-array.sbatch" model array "${grid[@]}" --verify)
 	submit --array=1-3 "${job[@]}"
 	await kill_writer array.partial/part-1.lock
 	await queue_is_empty
@@ -130,4 +130,4 @@ if [ $# -gt 0 ]; then
 else
 	go -C "$root" build -o "$scratch/moeckpt" ./cmd/moeckpt
 fi
-unshare --net --mount --uts --pid --fork --kill-child --mount-proc "$root/scripts/check-slurm.sh" --inside "$scratch"
+unshare --net --mount --uts --pid --fork --kill-child --mount-proc "$root/.ci/check-slurm.sh" --inside "$scratch"

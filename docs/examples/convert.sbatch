@@ -1,7 +1,7 @@
 #!/bin/sh
 # Converts a checkpoint on several nodes at once. The arguments are those of `moeckpt convert`:
 #
-#     sbatch --nodes 16 examples/convert.sbatch SRC DST --to megatron --tp 8 --pp 8 --ep 64 --etp 1 --verify
+#     sbatch --nodes 16 docs/examples/convert.sbatch SRC DST --to megatron --tp 8 --pp 8 --ep 64 --etp 1 --verify
 #
 # If it stops, submit it again on as many nodes: it goes on from what was durable.
 #
