@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/moeckpt/moeckpt/formats"
-	"github.com/moeckpt/moeckpt/formats/internal/testfile"
 	"github.com/moeckpt/moeckpt/internal/files"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -27,9 +27,9 @@ func layOutLarge(b *testing.B) map[string]formats.Image {
 			parts[i].Box = tensor.Whole(parts[i].Tensor.Shape).With(0, rank, 1)
 		}
 		path := fmt.Sprintf("__%d_0.distcp", rank)
-		images[path] = testfile.Must(w.File(path, parts, nil))(b)
+		images[path] = must.Get(w.File(path, parts, nil))
 	}
-	images[MetadataName] = formats.Plain(testfile.Must(w.Metadata())(b))
+	images[MetadataName] = formats.Plain(must.Get(w.Metadata()))
 	return images
 }
 
@@ -54,8 +54,8 @@ func BenchmarkOpen500kChunks(b *testing.B) {
 	for b.Loop() {
 		pool := files.NewPool(os.O_RDONLY)
 		open := func(path string) (tensor.File, error) { return pool.Open(filepath.Join(dir, path)) }
-		m := testfile.Must(ReadMetadata(testfile.Must(open(MetadataName))(b)))(b)
-		testfile.Must(Views(m.Tensors, open))(b)
+		m := must.Get(ReadMetadata(must.Get(open(MetadataName))))
+		must.Get(Views(m.Tensors, open))
 		pool.Close()
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -30,18 +31,18 @@ func (d directory) open(path string) (tensor.File, error) {
 
 func loadFixture(t testing.TB, index string) (*Metadata, directory) {
 	path, dir := filepath.Dir(fixtures.Path(t, index)), directory{}
-	for _, entry := range testfile.Must(os.ReadDir(path))(t) {
+	for _, entry := range must.Get(os.ReadDir(path)) {
 		if !entry.IsDir() {
 			dir[entry.Name()] = testfile.Load(t, filepath.Join(path, entry.Name()))
 		}
 	}
-	return testfile.Must(ReadMetadata(dir[MetadataName]))(t), dir
+	return must.Get(ReadMetadata(dir[MetadataName])), dir
 }
 
 func TestEveryByteOfEveryFixtureIsAnItem(t *testing.T) {
 	for _, name := range fixtures.Glob(t, "megatron/*/*/"+MetadataName) {
 		m, dir := loadFixture(t, name)
-		testfile.Must(Views(m.Tensors, dir.open))(t)
+		must.Get(Views(m.Tensors, dir.open))
 		stored := map[string]int64{}
 		for _, whole := range m.Tensors {
 			for _, chunk := range whole.Chunks {
@@ -49,7 +50,7 @@ func TestEveryByteOfEveryFixtureIsAnItem(t *testing.T) {
 			}
 		}
 		for _, object := range m.Objects {
-			testfile.Must(ReadObject(object, dir.open))(t)
+			must.Get(ReadObject(object, dir.open))
 			stored[object.Path] += object.Length
 		}
 		for path, f := range dir {
@@ -64,12 +65,12 @@ func TestChunksMatchTheTwin(t *testing.T) {
 	m, dir := loadFixture(t, "megatron/qwen3_moe-torch_dist-tp2-pp2-ep2-etp1-grouped/iter_0000007/"+MetadataName)
 	twin := map[string]tensor.View{}
 	for _, name := range fixtures.Glob(t, "hf/qwen3_moe/model-*.safetensors") {
-		for _, v := range testfile.Must(safetensors.Read(testfile.Load(t, fixtures.Path(t, name))))(t).Tensors {
+		for _, v := range must.Get(safetensors.Read(testfile.Load(t, fixtures.Path(t, name)))).Tensors {
 			twin[v.Name] = v
 		}
 	}
 	fc2 := m.Tensors[slices.IndexFunc(m.Tensors, func(t *Tensor) bool { return t.Name == "decoder.layers.mlp.experts.experts.linear_fc2.weight" })]
-	views := testfile.Must(Views([]*Tensor{fc2}, dir.open))(t)[0]
+	views := must.Get(Views([]*Tensor{fc2}, dir.open))[0]
 	var reads int64
 	for path, f := range dir {
 		if path != MetadataName {
@@ -92,7 +93,7 @@ func addFile(t testing.TB, w *Writer, dir directory, path string, parts []Part, 
 	for i, part := range parts {
 		chunks[i] = tensor.Info{DType: part.Tensor.DType, Shape: part.Box.Size}
 	}
-	dir[path] = testfile.Render(t, testfile.Must(w.File(path, parts, values))(t), chunks, data)
+	dir[path] = testfile.Render(t, must.Get(w.File(path, parts, values)), chunks, data)
 }
 
 func TestRoundTrip(t *testing.T) {
@@ -105,11 +106,11 @@ func TestRoundTrip(t *testing.T) {
 	dir, state := directory{}, &pickle.List{Items: []any{"state"}}
 	addFile(t, &w, dir, "a.distcp", parts[:5], data[:5], Value{"none", []any{nil}})
 	addFile(t, &w, dir, "b.distcp", parts[5:], data[5:], Value{"none too", []any{nil}}, Value{"state", state})
-	m := testfile.Must(ReadMetadata(testfile.New(testfile.Must(w.Metadata())(t))))(t)
+	m := must.Get(ReadMetadata(testfile.New(must.Get(w.Metadata()))))
 	if len(m.Tensors) != len(tensors) || len(m.Objects) != 3 {
 		t.Fatalf("read %d tensors and %d objects", len(m.Tensors), len(m.Objects))
 	}
-	for i, views := range testfile.Must(Views(m.Tensors, dir.open))(t) {
+	for i, views := range must.Get(Views(m.Tensors, dir.open)) {
 		var got []byte
 		for _, v := range views {
 			got = append(got, testfile.Elements(t, v)...)
@@ -118,7 +119,7 @@ func TestRoundTrip(t *testing.T) {
 			t.Errorf("%v came back as %v", tensors[i], whole.Info)
 		}
 	}
-	if got := testfile.Must(ReadObject(m.Objects[2], dir.open))(t); !reflect.DeepEqual(got, state) {
+	if got := must.Get(ReadObject(m.Objects[2], dir.open)); !reflect.DeepEqual(got, state) {
 		t.Errorf("the object came back as %v", got)
 	}
 }
@@ -166,7 +167,7 @@ func TestReadRefuses(t *testing.T) {
 		m, dir := small(t)
 		damage(m, &m.Tensors[0].Chunks[1])
 		_, err := readAll(encodeIndex(m, 0), dir)
-		testfile.WantError(t, err, want)
+		must.Fail(t, err, want)
 	}
 }
 
@@ -181,11 +182,11 @@ func TestReadRefusesStorageData(t *testing.T) {
 		},
 	} {
 		m, dir := small(t)
-		root := testfile.Must(pickle.Decode(encodeIndex(m, 0)))(t)
+		root := must.Get(pickle.Decode(encodeIndex(m, 0)))
 		storage, _ := pickle.Get[*pickle.Dict](root, "storage_data")
 		damage(storage)
-		_, err := readAll(testfile.Must(pickle.Encode(root))(t), dir)
-		testfile.WantError(t, err, want)
+		_, err := readAll(must.Get(pickle.Encode(root)), dir)
+		must.Fail(t, err, want)
 	}
 }
 
@@ -200,7 +201,7 @@ func TestWriterRefuses(t *testing.T) {
 		if err == nil {
 			_, err = w.Metadata()
 		}
-		testfile.WantError(t, err, want)
+		must.Fail(t, err, want)
 	}
 }
 

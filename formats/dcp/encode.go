@@ -10,7 +10,7 @@ const (
 	filesystemModule = "torch.distributed.checkpoint.filesystem"
 )
 
-// indexEncoder writes opcodes directly: as values for package pickle, a large index would take gigabytes.
+// indexEncoder writes opcodes directly. Built from package pickle's values, a large index would take gigabytes.
 type indexEncoder struct {
 	*raw.Writer
 	strings map[string]int // in the memo

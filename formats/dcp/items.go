@@ -2,13 +2,12 @@ package dcp
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/moeckpt/moeckpt/formats/torchzip"
-	"github.com/moeckpt/moeckpt/internal/crash"
+	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -50,19 +49,8 @@ func Views(tensors []*Tensor, open Opener) ([][]tensor.View, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Every batch runs, so that the error returned does not depend on timing.
-	errs := make([]error, len(batches))
-	var group errgroup.Group
-	group.SetLimit(readers)
-	for i, b := range batches {
-		group.Go(func() error {
-			defer crash.Catch()
-			errs[i] = b.read(tensors, views)
-			return errs[i]
-		})
-	}
-	if group.Wait() != nil {
-		return nil, cmp.Or(errs...)
+	if err := workers.Each(context.Background(), readers, len(batches), func(i int) error { return batches[i].read(tensors, views) }); err != nil {
+		return nil, err
 	}
 	return views, nil
 }

@@ -2,7 +2,7 @@ package dcp
 
 import raw "github.com/moeckpt/moeckpt/formats/internal/rawpickle"
 
-// One pickled value can appear any number of times, so the work done on each must be bounded.
+// A pickle can refer to one value any number of times, so the work for each reference must be bounded.
 const (
 	maxNameSize   = 1024
 	maxAttributes = 32

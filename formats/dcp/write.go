@@ -28,7 +28,7 @@ type Value struct {
 type Writer struct {
 	index Metadata
 	keys  map[string]*Tensor // nil for an object
-	// Most items have the same frame as many others, so they share one image of it.
+	// Items of one dtype and shape, and equal objects, have the same zip headers, so they share one Image.
 	chunkImages  map[string]*formats.Image // by dtype and shape
 	objectImages map[string]*formats.Image // by pickle
 }
@@ -150,7 +150,7 @@ func (f *dataFile) add(item *formats.Image) Location {
 	return where
 }
 
-// frame joins each item's end to the start of the next, which halves the writes.
+// frame merges each item's trailer with the next item's header into one patch, which halves the writes.
 func (f *dataFile) frame(crcs []uint32) []formats.Patch {
 	patches := make([]formats.Patch, 0, len(f.offsets)+1)
 	var start int64
@@ -161,7 +161,7 @@ func (f *dataFile) frame(crcs []uint32) []formats.Patch {
 				last.Data = append(last.Data, patch.Data...)
 				continue
 			}
-			// A copy lets go of the spare room in the item's frame.
+			// Copy the data, so that the frame's spare capacity can be freed.
 			patches = append(patches, formats.Patch{Offset: start + patch.Offset, Data: append([]byte(nil), patch.Data...)})
 		}
 		crcs, start = crcs[len(item.Offsets):], start+item.Size

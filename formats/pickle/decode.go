@@ -14,8 +14,8 @@ const (
 	graphBudget = 64 << 20
 	maxDepth    = 200
 
-	// A value's weight is about its size in memory if nothing in it were shared. Limiting it spares
-	// all code that walks a value from a few bytes of pickle that unfold into billions of items.
+	// A value's weight is about its size in memory if nothing in it were shared. Without a limit,
+	// a few bytes of pickle could unfold into billions of items for any code that walks the value.
 	maxWeight   = 256 << 20
 	valueWeight = 16
 )

@@ -9,7 +9,7 @@ import (
 	raw "github.com/moeckpt/moeckpt/formats/internal/rawpickle"
 )
 
-// maxEncodeDepth is above maxDepth because shared values, once unfolded, lie deeper than they were read.
+// maxEncodeDepth exceeds maxDepth because a shared tuple is written out at each use, which can nest deeper than the pickle did.
 const maxEncodeDepth = 10_000
 
 // Encode returns a protocol 2 pickle of a value. Beside the types that Decode returns, it takes

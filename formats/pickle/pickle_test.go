@@ -11,12 +11,12 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/moeckpt/moeckpt/formats/internal/testfile"
+	"github.com/moeckpt/moeckpt/internal/must"
 )
 
 // sample returns the pickle that testdata/make.py wrote.
 func sample(t testing.TB, protocol int) []byte {
-	return testfile.Must(os.ReadFile(fmt.Sprintf("testdata/protocol%d.pkl", protocol)))(t)
+	return must.Get(os.ReadFile(fmt.Sprintf("testdata/protocol%d.pkl", protocol)))
 }
 
 func list(items ...any) *List { return &List{items} }
@@ -57,9 +57,9 @@ func checkSample(t *testing.T, root any) {
 
 func TestEveryProtocolIsReadAndWrittenBack(t *testing.T) {
 	for protocol := 2; protocol <= 5; protocol++ {
-		root := testfile.Must(Decode(sample(t, protocol)))(t)
+		root := must.Get(Decode(sample(t, protocol)))
 		checkSample(t, root)
-		checkSample(t, testfile.Must(Decode(testfile.Must(Encode(root))(t)))(t))
+		checkSample(t, must.Get(Decode(must.Get(Encode(root)))))
 	}
 }
 
@@ -71,7 +71,7 @@ func TestEncodeSpellsNewerValuesInProtocol2(t *testing.T) {
 		{"\x8c\x02os\x8c\x08path.sep\x93", "cbuiltins\ngetattr\nq\x00cos\npath\nq\x01X\x03\x00\x00\x00sep\x86R"},
 		{"cbuiltins\nint\n)}\x92", "ccopyreg\n__newobj_ex__\nq\x00cbuiltins\nint\nq\x01)}q\x02\x87Rq\x03"},
 	} {
-		got := testfile.Must(Encode(testfile.Must(Decode([]byte("\x80\x04" + c.from + ".")))(t)))(t)
+		got := must.Get(Encode(must.Get(Decode([]byte("\x80\x04" + c.from + ".")))))
 		if want := "\x80\x02" + c.want + "."; string(got) != want {
 			t.Errorf("%q became %q, want %q", c.from, got, want)
 		}
@@ -79,7 +79,7 @@ func TestEncodeSpellsNewerValuesInProtocol2(t *testing.T) {
 }
 
 func TestGoSlicesAreWrittenAsLists(t *testing.T) {
-	got := testfile.Must(Decode(testfile.Must(Encode([]any{[]int{1}, []string{"a"}, int64(2)}))(t)))(t)
+	got := must.Get(Decode(must.Get(Encode([]any{[]int{1}, []string{"a"}, int64(2)}))))
 	if want := list(list(1), list("a"), 2); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %#v", got)
 	}
@@ -95,7 +95,7 @@ func TestEncodeRefuses(t *testing.T) {
 		"10000 levels":            loop,
 	} {
 		_, err := Encode(value)
-		testfile.WantError(t, err, want)
+		must.Fail(t, err, want)
 	}
 }
 
@@ -144,10 +144,10 @@ var badPickles = map[string]string{
 func TestDecodeRefuses(t *testing.T) {
 	for want, data := range badPickles {
 		_, err := Decode([]byte(data))
-		testfile.WantError(t, err, want)
+		must.Fail(t, err, want)
 	}
 	_, err := Decode([]byte("\x80\x02" + strings.Repeat("(", 5<<20)))
-	testfile.WantError(t, err, "too many values")
+	must.Fail(t, err, "too many values")
 }
 
 // FuzzDecode checks that what is read can be written, and that writing it is stable.
@@ -167,16 +167,16 @@ func FuzzDecode(f *testing.F) {
 		if err != nil {
 			// Shared tuples and strings are written out each time, which can pass the size limit.
 			if !strings.Contains(err.Error(), "cannot pickle a value of over") {
-				testfile.WantError(t, err, "cannot pickle the name")
+				must.Fail(t, err, "cannot pickle the name")
 			}
 			return
 		}
-		if second := testfile.Must(Encode(value))(t); !bytes.Equal(first, second) {
+		if second := must.Get(Encode(value)); !bytes.Equal(first, second) {
 			t.Errorf("one value gave %q and %q", first, second)
 		}
 		// Spelling a newer value as a call can take it past a limit, but nothing else may go wrong.
 		if _, err := Decode(first); err != nil {
-			testfile.WantError(t, err, "limit")
+			must.Fail(t, err, "limit")
 		}
 	})
 }

@@ -16,8 +16,8 @@ const (
 	maxDigits   = 18 // keeps sums of offsets inside an int64
 )
 
-// parser reads the little of JSON that a header uses. Unlike encoding/json it sees duplicate keys,
-// and it stops at a limit before it has built what exceeds it.
+// parser reads the subset of JSON that a header uses. Unlike encoding/json it detects duplicate keys,
+// and checks each limit before it allocates.
 type parser struct {
 	text []byte
 	pos  int

@@ -13,13 +13,14 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats/internal/testfile"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // checkAgainstReference reads a file with both our reader and another.
 func checkAgainstReference(t *testing.T, f *testfile.File) {
 	t.Helper()
-	ours, theirs := testfile.Must(Read(f))(t), testfile.Must(reference.Deserialize(f.Bytes()))(t)
+	ours, theirs := must.Get(Read(f)), must.Get(reference.Deserialize(f.Bytes()))
 	if len(ours.Tensors) != theirs.Len() {
 		t.Fatalf("read %d tensors, want %d", len(ours.Tensors), theirs.Len())
 	}
@@ -36,7 +37,7 @@ func TestReadFixtures(t *testing.T) {
 	for _, name := range fixtures.Glob(t, "hf/[gmq]*/*.safetensors") {
 		checkAgainstReference(t, testfile.Load(t, fixtures.Path(t, name)))
 	}
-	fp8 := testfile.Must(Read(testfile.Load(t, fixtures.Path(t, "hf/deepseek_v3-fp8/model.safetensors"))))(t)
+	fp8 := must.Get(Read(testfile.Load(t, fixtures.Path(t, "hf/deepseek_v3-fp8/model.safetensors"))))
 	if !slices.ContainsFunc(fp8.Tensors, func(v tensor.View) bool { return v.DType == tensor.F8E4M3 }) {
 		t.Error("found no FP8 tensor")
 	}
@@ -46,7 +47,7 @@ func TestImageRoundTrip(t *testing.T) {
 	tensors, data := testfile.EveryDType()
 	tensors[0].Name = "a \"größe\"\n<\\>"
 	for _, metadata := range []map[string]string{nil, {}, {"format": "pt", "é\t": "\""}} {
-		header := testfile.Must(Read(testfile.Render(t, testfile.Must(Image(tensors, metadata))(t), tensors, data)))(t)
+		header := must.Get(Read(testfile.Render(t, must.Get(Image(tensors, metadata)), tensors, data)))
 		if !maps.Equal(header.Metadata, metadata) || (header.Metadata == nil) != (metadata == nil) {
 			t.Errorf("metadata is %#v, want %#v", header.Metadata, metadata)
 		}
@@ -72,7 +73,7 @@ func TestImageSuitsAnotherReader(t *testing.T) {
 			tensors[i].DType = tensor.U8
 		}
 	}
-	checkAgainstReference(t, testfile.Render(t, testfile.Must(Image(tensors, map[string]string{"format": "pt"}))(t), tensors, data))
+	checkAgainstReference(t, testfile.Render(t, must.Get(Image(tensors, map[string]string{"format": "pt"})), tensors, data))
 }
 
 func TestImageRefuses(t *testing.T) {
@@ -84,7 +85,7 @@ func TestImageRefuses(t *testing.T) {
 		"negative":     {Name: "b", DType: tensor.U8, Shape: tensor.Shape{-1}},
 	} {
 		_, err := Image([]tensor.Info{good, bad}, nil)
-		testfile.WantError(t, err, want)
+		must.Fail(t, err, want)
 	}
 }
 
@@ -99,7 +100,7 @@ func entryAt(name string, begin, end int) string {
 var badFiles = map[string]string{
 	"FILE: is an empty file":                   "",
 	"is a Git LFS pointer":                     "version https://git-lfs.github.com/spec/v1\noid sha256:00",
-	"is an HTML or XML page":                   "\n<!DOCTYPE html><html>",
+	"is an HTML page":                          "\n<!DOCTYPE html><html>",
 	`is text that begins "Entry not found"`:    "Entry not found\n",
 	"is a compressed archive":                  "\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\x03",
 	"is a GGUF file":                           "GGUF\x03\x00\x00\x00\x23\x01",
@@ -129,7 +130,7 @@ var badFiles = map[string]string{
 func TestReadRefuses(t *testing.T) {
 	for want, data := range badFiles {
 		_, err := Read(testfile.New([]byte(data)))
-		testfile.WantError(t, err, want)
+		must.Fail(t, err, want)
 	}
 }
 
@@ -153,8 +154,8 @@ func BenchmarkRead(b *testing.B) {
 	for i := range tensors {
 		tensors[i] = tensor.Info{Name: fmt.Sprintf("model.layers.%d.mlp.experts.%d.up_proj.weight", i/384, i%384), DType: tensor.F8E4M3, Shape: tensor.Shape{2048, 7168}}
 	}
-	f := testfile.Render(b, testfile.Must(Image(tensors, nil))(b), tensors, nil)
+	f := testfile.Render(b, must.Get(Image(tensors, nil)), tensors, nil)
 	for b.Loop() {
-		testfile.Must(Read(f))(b)
+		must.Get(Read(f))
 	}
 }

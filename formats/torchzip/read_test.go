@@ -13,6 +13,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -33,7 +34,7 @@ func TestReadEveryFixture(t *testing.T) {
 	const rankFiles = "/*/iter_*/mp_rank_*/model_optim_rng.pt"
 	for _, name := range append(fixtures.Glob(t, "megatron"+rankFiles), fixtures.Glob(t, "mindspeed"+rankFiles)...) {
 		f := testfile.Load(t, fixtures.Path(t, name))
-		data, root := f.Bytes(), testfile.Must(Read(f))(t)
+		data, root := f.Bytes(), must.Get(Read(f))
 		views := viewsIn(root, "model")
 		maps.Copy(views, viewsIn(root, "model0"))
 		if layers, _ := pickle.Get[int](root, "args", "num_layers"); layers == 0 || len(views) == 0 {
@@ -45,18 +46,18 @@ func TestReadEveryFixture(t *testing.T) {
 			}
 		}
 		args, _ := pickle.Get[any](root, "args")
-		testfile.Must(Image(args, nil))(t)
+		must.Get(Image(args, nil))
 	}
 }
 
 func TestViewsOfOneStorageMatchTheTwin(t *testing.T) {
-	root := testfile.Must(Read(testfile.Load(t, fixtures.Path(t, "megatron/mixtral-torch-tp1-dp2-optim/iter_0000007/mp_rank_00/model_optim_rng.pt"))))(t)
+	root := must.Get(Read(testfile.Load(t, fixtures.Path(t, "megatron/mixtral-torch-tp1-dp2-optim/iter_0000007/mp_rank_00/model_optim_rng.pt"))))
 	views := viewsIn(root, "model")
 	got := views["decoder.layers.1.self_attention.linear_proj.weight"]
 	if got.Storage != views["decoder.layers.0.self_attention.linear_proj.weight"].Storage {
 		t.Error("one storage has two pointers")
 	}
-	twin := testfile.Must(safetensors.Read(testfile.Load(t, fixtures.Path(t, "hf/mixtral/model.safetensors"))))(t).Tensors
+	twin := must.Get(safetensors.Read(testfile.Load(t, fixtures.Path(t, "hf/mixtral/model.safetensors")))).Tensors
 	want := twin[slices.IndexFunc(twin, func(v tensor.View) bool { return v.Name == "model.layers.1.self_attn.o_proj.weight" })]
 	if !bytes.Equal(testfile.Elements(t, got), testfile.Elements(t, want)) {
 		t.Error("the weights differ")
@@ -64,7 +65,7 @@ func TestViewsOfOneStorageMatchTheTwin(t *testing.T) {
 }
 
 func TestReadViews(t *testing.T) {
-	root := testfile.Must(Read(testfile.Load(t, "testdata/views.pt")))(t)
+	root := must.Get(Read(testfile.Load(t, "testdata/views.pt")))
 	views := viewsIn(root)
 	for name, want := range map[string][]byte{
 		"transposed": {0, 6, 1, 7, 2, 8},
@@ -94,8 +95,8 @@ func foreignZip(t testing.TB, method uint16, namesAndData ...string) []byte {
 	z := zip.NewWriter(&buffer)
 	for pair := range slices.Chunk(namesAndData, 2) {
 		size := uint64(len(pair[1]))
-		w := testfile.Must(z.CreateRaw(&zip.FileHeader{Name: pair[0], Method: method, CompressedSize64: size, UncompressedSize64: size}))(t)
-		testfile.Must(w.Write([]byte(pair[1])))(t)
+		w := must.Get(z.CreateRaw(&zip.FileHeader{Name: pair[0], Method: method, CompressedSize64: size, UncompressedSize64: size}))
+		must.Get(w.Write([]byte(pair[1])))
 	}
 	if z.SetComment(string(make([]byte, 2*reach))) != nil || z.Close() != nil {
 		t.Fatal("cannot finish the zip")
@@ -108,11 +109,11 @@ func fourBytes(t testing.TB, arg int, value any) string {
 	call := rebuildCall(0, tensor.Info{DType: tensor.U8, Shape: tensor.Shape{2, 2}})
 	call.Args = append(call.Args, nil)
 	call.Args[arg] = value
-	return string(testfile.Must(pickle.Encode(call))(t))
+	return string(must.Get(pickle.Encode(call)))
 }
 
 func TestReadForeignZip(t *testing.T) {
-	root := testfile.Must(Read(testfile.New(foreignZip(t, zip.Store, "a/data/0", "wxyz", "a/data.pkl", fourBytes(t, 3, pickle.Tuple{1, 2})))))(t)
+	root := must.Get(Read(testfile.New(foreignZip(t, zip.Store, "a/data/0", "wxyz", "a/data.pkl", fourBytes(t, 3, pickle.Tuple{1, 2})))))
 	if v := root.(tensor.View); string(testfile.Elements(t, v)) != "wyxz" || v.Storage != nil {
 		t.Errorf("got %q with checksum %v", testfile.Elements(t, v), v.Storage)
 	}
@@ -150,7 +151,7 @@ func badFiles(t testing.TB) map[string][]byte {
 func TestReadRefuses(t *testing.T) {
 	for want, data := range badFiles(t) {
 		_, err := Read(testfile.New(data))
-		testfile.WantError(t, err, want)
+		must.Fail(t, err, want)
 	}
 }
 

@@ -109,7 +109,8 @@ func parseStorage(value any) (t storedTensor, err error) {
 	return t, err
 }
 
-// checkBounds also zeroes what locates no element, so that later arithmetic cannot overflow on it.
+// checkBounds requires the tensor to lie in its storage. It resets any offset or stride that addresses
+// no element, so that later arithmetic cannot overflow.
 func (t *storedTensor) checkBounds() error {
 	if err := t.shape.Check(); err != nil {
 		return err

@@ -10,6 +10,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats"
 	"github.com/moeckpt/moeckpt/formats/internal/testfile"
 	"github.com/moeckpt/moeckpt/formats/pickle"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -18,7 +19,7 @@ func stateDictImage(t testing.TB, tensors []tensor.Info) formats.Image {
 	for i, info := range tensors {
 		dict.Add(info.Name, Tensor(i))
 	}
-	return testfile.Must(Image(pickle.OrderedDict(dict), tensors))(t)
+	return must.Get(Image(pickle.OrderedDict(dict), tensors))
 }
 
 // checkImage reads an image with our reader and with archive/zip, which also checks the CRCs.
@@ -26,23 +27,23 @@ func checkImage(t *testing.T, tensors []tensor.Info, data [][]byte) {
 	t.Helper()
 	image := stateDictImage(t, tensors)
 	f := testfile.Render(t, image, tensors, data)
-	views := viewsIn(testfile.Must(Read(f))(t))
-	entries := testfile.Must(zip.NewReader(f, f.Size()))(t).File
+	views := viewsIn(must.Get(Read(f)))
+	entries := must.Get(zip.NewReader(f, f.Size())).File
 	if len(entries) != smallEntries+len(tensors) {
 		t.Fatalf("archive/zip finds %d entries", len(entries))
 	}
 	for _, e := range entries[:smallEntries] {
-		testfile.Must(io.ReadAll(testfile.Must(e.Open())(t)))(t)
+		must.Get(io.ReadAll(must.Get(e.Open())))
 	}
 	for i, info := range tensors {
 		v, e := views[info.Name], entries[smallEntries+i]
 		if v.DType != info.DType || !v.Shape.Equal(info.Shape) || !v.Contiguous() || v.Offset != image.Offsets[i] || v.Offset%64 != 0 {
 			t.Fatalf("%s was read as %v %v at %d", info.Name, v.DType, v.Shape, v.Offset)
 		}
-		if testfile.Must(e.DataOffset())(t) != v.Offset || e.UncompressedSize64 != uint64(info.Size()) {
+		if must.Get(e.DataOffset()) != v.Offset || e.UncompressedSize64 != uint64(info.Size()) {
 			t.Fatalf("%s: archive/zip finds it elsewhere", info.Name)
 		}
-		if i < len(data) && data[i] != nil && !bytes.Equal(testfile.Must(io.ReadAll(testfile.Must(e.Open())(t)))(t), data[i]) {
+		if i < len(data) && data[i] != nil && !bytes.Equal(must.Get(io.ReadAll(must.Get(e.Open()))), data[i]) {
 			t.Errorf("%s: archive/zip reads other bytes", info.Name)
 		}
 	}
@@ -82,7 +83,7 @@ func TestImageOfOver65535Entries(t *testing.T) { checkImage(t, manyTensors(1<<16
 func TestImageRefuses(t *testing.T) {
 	for want, root := range map[string]any{"is not in the value": nil, "tensor 1 of 1": Tensor(1), "cannot save a tensor.View": tensor.View{}} {
 		_, err := Image(root, manyTensors(1))
-		testfile.WantError(t, err, want)
+		must.Fail(t, err, want)
 	}
 }
 

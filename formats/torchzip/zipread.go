@@ -48,8 +48,8 @@ type window struct {
 	data   []byte
 }
 
-// archive is a zip in a range of a file. Opening another reuses its memory: archive/zip would spend
-// more on each of a distributed checkpoint's many small zips than reading them takes.
+// archive is a zip in a range of a file. It reuses its buffers from one zip to the next: a
+// distributed checkpoint has so many small zips that archive/zip's allocations would outweigh the reads.
 type archive struct {
 	file        tensor.File
 	start, size int64

@@ -17,7 +17,7 @@ const (
 	zipDate      = 1<<5 | 1 // 1 January 1980, the earliest, so that output never depends on the clock
 )
 
-// contents is all that an image keeps. Plans hold very many, so the frame is built when it is wanted.
+// contents is what an Image keeps in memory. A plan holds many images, so the frame is built on demand.
 type contents struct {
 	program []byte
 	sizes   []int64 // of the storages

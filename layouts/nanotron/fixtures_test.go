@@ -11,6 +11,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -29,7 +30,7 @@ func eachSoundFixture(t *testing.T, test func(*testing.T, fixture)) {
 			continue
 		}
 		f := fixture{name: name, twin: llamoeTwin}
-		must(fmt.Sscanf(name[strings.Index(name, "-tp"):], "-tp%d-pp%d-ep%d", &f.grid.TP, &f.grid.PP, &f.grid.EP))(t)
+		must.Get(fmt.Sscanf(name[strings.Index(name, "-tp"):], "-tp%d-pp%d-ep%d", &f.grid.TP, &f.grid.PP, &f.grid.EP))
 		switch {
 		case strings.Contains(name, "-tied"):
 			f.twin, f.dialect.RopeInterleaved = tiedTwin, new(true)
@@ -60,7 +61,7 @@ func TestFixturesConvertToTheirTwins(t *testing.T) {
 		if diff := cmp.Diff(want.Spec, source.Model.Spec); diff != "" {
 			t.Errorf("spec: %s", diff)
 		}
-		got := open(t, must(convert(t, src, options))(t), "").Model
+		got := open(t, must.Get(convert(t, src, options)), "").Model
 		if len(got.Values) != len(want.Values) {
 			t.Fatalf("%d parameters, want %d", len(got.Values), len(want.Values))
 		}
@@ -69,7 +70,7 @@ func TestFixturesConvertToTheirTwins(t *testing.T) {
 			if f.twin != llamoeTwin && strings.HasSuffix(name, "router") {
 				dtype = tensor.F32
 			}
-			a, b := must(shard.Load(got.Values[name], dtype))(t), must(shard.Load(value, dtype))(t)
+			a, b := must.Get(shard.Load(got.Values[name], dtype)), must.Get(shard.Load(value, dtype))
 			if got.Values[name].DType() != dtype || string(a.Data) != string(b.Data) {
 				t.Errorf("%s differs", name)
 			}
@@ -83,7 +84,7 @@ func TestFixturesConvertToTheirTwins(t *testing.T) {
 func TestTwinsConvertToTheFixtures(t *testing.T) {
 	numpy2 := regexp.MustCompile(`np\.int64\((\d+)\)`)
 	eachSoundFixture(t, func(t *testing.T, f fixture) {
-		dst := must(convert(t, fixtures.Path(t, f.twin), moeckpt.ConvertOptions{Grid: f.grid, Dialect: f.dialect}))(t)
+		dst := must.Get(convert(t, fixtures.Path(t, f.twin), moeckpt.ConvertOptions{Grid: f.grid, Dialect: f.dialect}))
 		want := weightFiles(t, fixtures.Path(t, f.name))
 		for _, file := range want {
 			if shape, ok := file.Metadata["unsharded_shape"]; ok {
@@ -106,6 +107,6 @@ func TestFixturesComputeWhatIsExpected(t *testing.T) {
 func TestLostExpertsAreRefused(t *testing.T) {
 	for _, name := range append(fixtures.Glob(t, "nanotron/*-lossy"), fixtures.Glob(t, "nanotron/*-aborted")...) {
 		_, err := moeckpt.Open(t.Context(), fixtures.Path(t, name), moeckpt.OpenOptions{})
-		wantError(t, err, "experts were lost at save time: the files hold 1 of 4")
+		must.Fail(t, err, "experts were lost at save time: the files hold 1 of 4")
 	}
 }

@@ -75,9 +75,9 @@ func indivisible(c *modelConfig, ep, tp int) string {
 
 func words(numbers []int) string { return strings.Trim(fmt.Sprint(numbers), "[]") }
 
-// stages returns the pipeline stage of each block by nanotron's rule, down to its rounding: a stage
-// ends with the block that takes the running cost past the stage's share of the total. A layer is
-// priced as a dense one even if it has experts.
+// stages returns the pipeline stage of each block as nanotron assigns it, rounding included. A stage
+// ends with the block that takes the running cost past the stage's share of the total. Every layer
+// costs what a dense one does.
 func stages(c *modelConfig, pp int) []int {
 	layerCost := 4*c.Hidden*c.Hidden + 3*c.Intermediate*c.Hidden
 	total := float64(c.Layers*layerCost + c.Vocab*c.Hidden)
@@ -93,4 +93,14 @@ func stages(c *modelConfig, pp int) []int {
 		*head++
 	}
 	return stage
+}
+
+func gridWarnings(c *modelConfig, grid layouts.Grid, stage []int) (warnings []string) {
+	if last := stage[len(stage)-1]; last < grid.PP-1 {
+		warnings = append(warnings, fmt.Sprintf("nanotron's cost rule puts weights on only %d of the %d pipeline stages", last+1, grid.PP))
+	}
+	if c.Qwen.Is && grid.PP > 1 {
+		warnings = append(warnings, "nanotron loads Qwen2-MoE with pp > 1, but its forward pass (as of commit 2411b022) then fails on the later stages")
+	}
+	return warnings
 }

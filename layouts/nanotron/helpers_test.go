@@ -11,6 +11,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 )
 
@@ -22,31 +23,9 @@ const (
 	qwen       = "nanotron/qwen2moe-tp2-pp1-ep1"
 )
 
-func must[T any](value T, err error) func(testing.TB) T {
-	return func(t testing.TB) T {
-		t.Helper()
-		check(t, err)
-		return value
-	}
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func wantError(t *testing.T, err error, want string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), want) {
-		t.Fatalf("got error %v; want one with %q", err, want)
-	}
-}
-
 func open(t *testing.T, path, config string) *moeckpt.Checkpoint {
 	t.Helper()
-	checkpoint := must(moeckpt.Open(t.Context(), path, moeckpt.OpenOptions{Config: config}))(t)
+	checkpoint := must.Get(moeckpt.Open(t.Context(), path, moeckpt.OpenOptions{Config: config}))
 	t.Cleanup(func() { checkpoint.Close() })
 	return checkpoint
 }
@@ -69,7 +48,7 @@ func on(tp, pp, ep int) moeckpt.ConvertOptions {
 func wantEquivalent(t *testing.T, a, b string) {
 	t.Helper()
 	options := moeckpt.VerifyOptions{Device: "cpu", Tokens: 32}
-	if report := must(moeckpt.Verify(t.Context(), a, b, options))(t); !report.OK() {
+	if report := must.Get(moeckpt.Verify(t.Context(), a, b, options)); !report.OK() {
 		t.Fatalf("%s and %s differ: %+v", a, b, report)
 	}
 }
@@ -80,7 +59,7 @@ func wantExpected(t *testing.T, path, twin string) {
 	twin = fixtures.Path(t, twin)
 	options := moeckpt.VerifyOptions{OpenOptions: moeckpt.OpenOptions{Config: twin}, Device: "cpu"}
 	options.Expect = filepath.Join(twin, "expected.safetensors")
-	if report := must(moeckpt.Verify(t.Context(), path, "", options))(t); !report.OK() {
+	if report := must.Get(moeckpt.Verify(t.Context(), path, "", options)); !report.OK() {
 		t.Fatalf("%s does not compute what is expected: %+v", path, report)
 	}
 }
@@ -98,9 +77,9 @@ type weightFile struct {
 
 func readWeightFile(t *testing.T, path string) (file weightFile) {
 	t.Helper()
-	data := must(os.ReadFile(path))(t)
+	data := must.Get(os.ReadFile(path))
 	end := 8 + binary.LittleEndian.Uint64(data)
-	check(t, json.Unmarshal(data[8:end], &file))
+	must.OK(t, json.Unmarshal(data[8:end], &file))
 	file.Data = data[end:]
 	return file
 }
@@ -109,14 +88,14 @@ func editWeightFile(t *testing.T, path string, edit func(*weightFile)) {
 	t.Helper()
 	file := readWeightFile(t, path)
 	edit(&file)
-	header := must(json.Marshal(file))(t)
+	header := must.Get(json.Marshal(file))
 	write(t, path, string(binary.LittleEndian.AppendUint64(nil, uint64(len(header))))+string(header)+string(file.Data))
 }
 
 func weightFiles(t *testing.T, dir string) map[string]weightFile {
 	t.Helper()
 	files := map[string]weightFile{}
-	check(t, fs.WalkDir(os.DirFS(dir), "model", func(name string, entry fs.DirEntry, err error) error {
+	must.OK(t, fs.WalkDir(os.DirFS(dir), "model", func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() {
 			files[name] = readWeightFile(t, filepath.Join(dir, name))
 		}
@@ -127,13 +106,13 @@ func weightFiles(t *testing.T, dir string) map[string]weightFile {
 
 func read(t *testing.T, dir, name string) string {
 	t.Helper()
-	return string(must(os.ReadFile(filepath.Join(dir, name)))(t))
+	return string(must.Get(os.ReadFile(filepath.Join(dir, name))))
 }
 
 func write(t *testing.T, path, text string) {
 	t.Helper()
-	check(t, os.MkdirAll(filepath.Dir(path), 0o755))
-	check(t, os.WriteFile(path, []byte(text), 0o644))
+	must.OK(t, os.MkdirAll(filepath.Dir(path), 0o755))
+	must.OK(t, os.WriteFile(path, []byte(text), 0o644))
 }
 
 func replace(t *testing.T, dir, name, from, to string) {

@@ -12,10 +12,10 @@ import (
 // not among them: nanotron hands it to each tensor rank's slice of the embedding, where it may not fit.
 var tokenKeys = []string{"bos_token_id", "eos_token_id"}
 
-// inherit gives c the settings that the Spec does not hold: from the nanotron checkpoint that is
+// copyOtherSettings gives c the settings that the Spec does not hold: from the nanotron checkpoint that is
 // being converted, or else from the published config. Either may be nil.
-func inherit(c *modelConfig, source *settings, published *model.Config) {
-	// With no dense layer intermediate_size sizes nothing, but it still prices the pipeline stages.
+func copyOtherSettings(c *modelConfig, source *settings, published *model.Config) {
+	// Even with no dense layer, nanotron uses intermediate_size to assign layers to pipeline stages.
 	var intermediate int
 	// moe_config is written in full, so that it equals what nanotron saves after parsing it.
 	routing := document{"router_aux_loss_coef": 0.01, "token_dispatcher_type": "alltoall"}
@@ -62,8 +62,8 @@ func wholeNumber(value any) (int, bool) {
 	return n, ok
 }
 
-// publishedConfig is the inverse of inherit. It returns nil if the hints have a config, which says
-// more, or if no family describes spec.
+// publishedConfig returns a Hugging Face config with c's token ids. It returns nil if the hints have a
+// config, which has more keys, or if no family describes spec.
 func publishedConfig(spec *model.Spec, c *modelConfig, hints layouts.Hints) *model.Config {
 	if hints.Config != nil {
 		return nil

@@ -104,7 +104,7 @@ func (inv *inventory) findGrid(dir layouts.Dir, names []fileName) error {
 	return nil
 }
 
-// checkRanks requires each parameter's names, which are sorted, to count through its ranks once.
+// checkRanks requires exactly one file for each rank of each parameter. names is sorted.
 func checkRanks(dir layouts.Dir, names []fileName) error {
 	for len(names) > 0 {
 		first, count := names[0], names[0].shard().of

@@ -44,7 +44,7 @@ func split(name string, axis int, chunks ...shard.Expr) parameter {
 
 func (p parameter) expr() shard.Expr { return shard.Concat(p.axis, p.chunks...) }
 
-// fileName returns the name of the parameter's first file on a grid, on stage 0 and in the clean style.
+// fileName returns the name of the parameter's first file on a grid, on stage 0 and not doubled.
 func (p parameter) fileName(grid layouts.Grid) fileName {
 	name := fileName{parameter: p.name}
 	if p.sharing != replicated {
@@ -56,7 +56,7 @@ func (p parameter) fileName(grid layouts.Grid) fileName {
 	return name
 }
 
-// flipped goes by the file's name, because a square shard shows it in no other way.
+// flipped reports whether a file holds its shard transposed. Only the name tells: the shard may be square.
 func (p parameter) flipped(name fileName) bool { return p.flippedAlone && name.tp.of <= 1 }
 
 // share returns what a rank holds, and where that lies in the whole parameter.

@@ -78,8 +78,8 @@ func stepDir(root layouts.Dir) (layouts.Dir, error) {
 	return root.Sub(name), nil
 }
 
-// checkAllExpertsSaved recognises what llamoe leaves when it takes its experts for copies of each
-// other: one rank's share, under names that have no expert rank.
+// checkAllExpertsSaved refuses a llamoe that was saved with as many expert ranks as experts. nanotron
+// then treats the experts as replicas, and saves only one.
 func checkAllExpertsSaved(dir layouts.Dir, c *modelConfig, inv *inventory) error {
 	files := inv.weights["model.decoder.0.pp_block."+llamoeUp]
 	if !c.Llamoe.Is || len(files) == 0 || inv.grid.EP > 1 {
@@ -116,7 +116,7 @@ func bind(dir layouts.Dir, pl placement, inv *inventory) (shard.Values, error) {
 	return binder.Values()
 }
 
-// assemble joins a parameter's files by their own records, and proves that they tile it.
+// assemble joins a parameter's files by the slices in their metadata, which must cover it exactly.
 func assemble(p parameter, files []weightFile, grid layouts.Grid) (*shard.Stored, error) {
 	if got, want := files[0].name.shard().of, p.fileName(grid).shard().of; got != want {
 		return nil, fmt.Errorf("%v: saved in %d shards, but grid %v has %d", files[0].view, got, grid, want)
@@ -154,7 +154,7 @@ func chunksOf(p parameter, file weightFile) ([]shard.Chunk, error) {
 	if p.flipped(file.name) {
 		view.Shape, view.Strides = share.Shape(), []int{view.Strides[1], view.Strides[0]}
 	}
-	// nanotron also loads a shard that has no record, by its rank.
+	// nanotron also loads a shard that has no metadata, by its rank.
 	if record, ok := file.metadata[pairsKey]; ok {
 		var err error
 		if pairs, err = recordedPairs(record, file.metadata[shapeKey], view, p.expr().Shape()); err != nil {
@@ -168,7 +168,7 @@ func chunksOf(p parameter, file weightFile) ([]shard.Chunk, error) {
 	return chunks, nil
 }
 
-// recordedPairs reads a shard's record, which must be of the whole that is wanted and use all of the shard.
+// recordedPairs parses a shard's metadata. Its unsharded shape must be want, and its slices must cover the shard.
 func recordedPairs(pairsText, shapeText string, view tensor.View, want tensor.Shape) ([]pair, error) {
 	shape, err := parseShape(shapeText)
 	if err != nil {

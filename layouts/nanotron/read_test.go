@@ -10,6 +10,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 )
 
 const (
@@ -28,7 +29,7 @@ type change func(t *testing.T, dir string)
 func remove(names ...string) change {
 	return func(t *testing.T, dir string) {
 		for _, name := range names {
-			check(t, os.RemoveAll(filepath.Join(dir, name)))
+			must.OK(t, os.RemoveAll(filepath.Join(dir, name)))
 		}
 	}
 }
@@ -66,9 +67,9 @@ func setting(from, to string) change {
 
 func moveInto(step string) change {
 	return func(t *testing.T, dir string) {
-		check(t, os.Rename(dir, dir+".step"))
-		check(t, os.Mkdir(dir, 0o755))
-		check(t, os.Rename(dir+".step", filepath.Join(dir, step)))
+		must.OK(t, os.Rename(dir, dir+".step"))
+		must.OK(t, os.Mkdir(dir, 0o755))
+		must.OK(t, os.Rename(dir+".step", filepath.Join(dir, step)))
 	}
 }
 
@@ -89,8 +90,8 @@ func TestOrdinaryVariationsReadTheSame(t *testing.T) {
 			editWeightFile(t, filepath.Join(dir, layer0+"attn/qkv_proj/"+rank1), func(f *weightFile) { f.Metadata = map[string]string{"format": "pt"} })
 		},
 		"links": func(t *testing.T, dir string) {
-			check(t, os.Rename(filepath.Join(dir, layer0), dir+".layer"))
-			check(t, os.Symlink(dir+".layer", filepath.Join(dir, layer0)))
+			must.OK(t, os.Rename(filepath.Join(dir, layer0), dir+".layer"))
+			must.OK(t, os.Symlink(dir+".layer", filepath.Join(dir, layer0)))
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -134,7 +135,7 @@ func TestBadInputIsRefused(t *testing.T) {
 		"names step 7":                       put("latest.txt", "7"),
 		"want the number of a step":          put("latest.txt", "../elsewhere"),
 		"levels of directories": func(t *testing.T, dir string) {
-			check(t, os.Symlink(".", filepath.Join(dir, "model/loop")))
+			must.OK(t, os.Symlink(".", filepath.Join(dir, "model/loop")))
 		},
 	} {
 		t.Run(want, func(t *testing.T) {
@@ -142,7 +143,7 @@ func TestBadInputIsRefused(t *testing.T) {
 			dir := fixtures.Copy(t, llamoe)
 			change(t, dir)
 			_, err := moeckpt.Open(t.Context(), dir, moeckpt.OpenOptions{})
-			wantError(t, err, want)
+			must.Fail(t, err, want)
 		})
 	}
 }
@@ -155,19 +156,19 @@ func TestSwappedShardsKeepTheTensorsButNotTheForward(t *testing.T) {
 	a, b := w1+"0-of-2.safetensors", w1+"1-of-2.safetensors"
 	all(duplicate(a, "spare"), duplicate(b, a), duplicate("spare", b))(t, dir)
 	twin := fixtures.Path(t, llamoeTwin)
-	if !must(moeckpt.Diff(t.Context(), twin, dir, moeckpt.OpenOptions{}))(t).OK() {
+	if !must.Get(moeckpt.Diff(t.Context(), twin, dir, moeckpt.OpenOptions{})).OK() {
 		t.Error("the records were not followed")
 	}
-	if must(moeckpt.Verify(t.Context(), twin, dir, moeckpt.VerifyOptions{Device: "cpu"}))(t).OK() {
+	if must.Get(moeckpt.Verify(t.Context(), twin, dir, moeckpt.VerifyOptions{Device: "cpu"})).OK() {
 		t.Error("the forward pass did not notice")
 	}
 }
 
 func TestExpertsSavedUnshardedAreReadOnOneRank(t *testing.T) {
 	dir := fixtures.Copy(t, "nanotron/llamoe-tp1-pp1-ep1")
-	for _, file := range must(filepath.Glob(filepath.Join(dir, "model/model/decoder/*/pp_block/block_sparse_moe/experts/mlp/*/module/*")))(t) {
+	for _, file := range must.Get(filepath.Glob(filepath.Join(dir, "model/model/decoder/*/pp_block/block_sparse_moe/experts/mlp/*/module/*"))) {
 		editWeightFile(t, file, func(f *weightFile) { clear(f.Metadata) })
-		check(t, os.Rename(file, filepath.Join(filepath.Dir(file), "model_weight.safetensors")))
+		must.OK(t, os.Rename(file, filepath.Join(filepath.Dir(file), "model_weight.safetensors")))
 	}
 	wantEquivalent(t, fixtures.Path(t, llamoeTwin), dir)
 }
@@ -188,8 +189,8 @@ func TestTrainingStateIsAccountedFor(t *testing.T) {
 
 func TestVocabulary(t *testing.T) {
 	padded := fixtures.Path(t, qwen)
-	rewritten := must(convert(t, padded, on(1, 1, 1)))(t)
-	ours := must(convert(t, fixtures.Path(t, qwenTwin), on(4, 1, 1)))(t)
+	rewritten := must.Get(convert(t, padded, on(1, 1, 1)))
+	ours := must.Get(convert(t, fixtures.Path(t, qwenTwin), on(4, 1, 1)))
 	twin, smaller := fixtures.Path(t, qwenTwin), fixtures.Copy(t, qwenTwin)
 	replace(t, smaller, "config.json", `"vocab_size": 203`, `"vocab_size": 190`)
 	for name, test := range map[string]struct {
@@ -217,7 +218,7 @@ func TestSettingsThatChangeAttention(t *testing.T) {
 		edit("config.yaml", "sliding_window_size: null", "sliding_window_size: 5"),
 		edit("config.yaml", "rope_scaling: null", "rope_scaling: {type: yarn}"),
 	)(t, dir)
-	for _, path := range []string{dir, must(convert(t, dir, on(1, 1, 1)))(t)} {
+	for _, path := range []string{dir, must.Get(convert(t, dir, on(1, 1, 1)))} {
 		checkpoint := open(t, path, "")
 		for i, layer := range checkpoint.Model.Spec.Layers {
 			if a := layer.Attention; a.Window != 5*(1-i%2) || a.Rope.Dim != 4*(1-i%2) || a.Rope.Scaling.Kind != "" {

@@ -15,16 +15,7 @@ type settings struct {
 	version       version
 }
 
-// version is a checkpoint format's number together with its style of file names. The number alone
-// does not tell the style: 1.2 had both.
-type version struct {
-	number  string
-	doubled bool
-}
-
-var versions = []version{{"1.2", true}, {"1.3", true}, {"1.4", false}, {"1.5", false}}
-
-// readSettings returns the settings less the model's, and each copy of the model's config that can be read.
+// readSettings reads the three files. It leaves s.model for the caller to choose among copies.
 func readSettings(dir layouts.Dir) (s *settings, copies []configCopy, warnings []string, err error) {
 	s = &settings{}
 	var ofRun, ofMetadata []string

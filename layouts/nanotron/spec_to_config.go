@@ -13,9 +13,9 @@ import (
 // blockRows is the block size of llamoe's sparse kernels. An expert's width is a multiple of it.
 const blockRows = 128
 
-// express returns the config under which nanotron computes spec. If it would hold the same weights
+// configFor returns the config under which nanotron computes spec. If it would hold the same weights
 // but compute another function, that is an error or, with allowLossy, a warning.
-func express(spec *model.Spec, allowLossy bool) (c *modelConfig, warnings []string, err error) {
+func configFor(spec *model.Spec, allowLossy bool) (c *modelConfig, warnings []string, err error) {
 	if spec == nil || len(spec.Layers) == 0 {
 		return nil, nil, errors.New("nanotron holds llamoe and Qwen2-MoE, and this model's architecture is unknown")
 	}
@@ -86,7 +86,7 @@ func sameParameters(a, b *model.Spec) bool {
 	return true
 }
 
-// differences says how got, which nanotron would compute, falls short of want.
+// differences says in plain words what nanotron lacks: want is the model, and got what nanotron would compute.
 func differences(want, got *model.Spec) (reasons []string) {
 	if want.Tied != got.Tied {
 		reasons = append(reasons, "it cannot tie the head to the embedding")

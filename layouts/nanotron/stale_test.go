@@ -8,6 +8,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 )
 
 func TestStaleMetadataGivesWayWithAWarning(t *testing.T) {
@@ -27,7 +28,7 @@ func TestStaleMetadataGivesWayWithAWarning(t *testing.T) {
 		{qwen, setting("use_cache: true", "expert_dropout: 0.5"), "does not define, so they are neither converted nor verified: expert_dropout 0.5"},
 		{qwen, edit("config.yaml", "use_cache: true", "expert_dropout: 0.0\n    norm_topk_prob: false"), ""},
 		{tied, func(t *testing.T, dir string) {
-			check(t, os.CopyFS(filepath.Join(dir, head), os.DirFS(filepath.Join(dir, "model/model/token_position_embeddings/pp_block/token_embedding"))))
+			must.OK(t, os.CopyFS(filepath.Join(dir, head), os.DirFS(filepath.Join(dir, "model/model/token_position_embeddings/pp_block/token_embedding"))))
 		}, "the stored lm_head is left out, as nanotron would"},
 	} {
 		t.Run(test.want, func(t *testing.T) {
@@ -45,7 +46,7 @@ func TestAVocabularyThatNanotronWouldPadIsTheTrueOne(t *testing.T) {
 	dir := fixtures.Copy(t, qwen)
 	setting("vocab_size: 204", "vocab_size: 203")(t, dir)
 	wantWarning(t, open(t, dir, "").Warnings, "the rest is taken for padding")
-	if report := must(moeckpt.Diff(t.Context(), fixtures.Path(t, qwenTwin), dir, moeckpt.OpenOptions{}))(t); !report.OK() {
+	if report := must.Get(moeckpt.Diff(t.Context(), fixtures.Path(t, qwenTwin), dir, moeckpt.OpenOptions{})); !report.OK() {
 		t.Errorf("%+v", report.Findings)
 	}
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -20,14 +21,14 @@ const (
 
 func headPadding(t *testing.T, path string) []byte {
 	t.Helper()
-	return must(shard.Load(open(t, path, "").Model.Padding[model.Head], tensor.BF16))(t).Data
+	return must.Get(shard.Load(open(t, path, "").Model.Padding[model.Head], tensor.BF16)).Data
 }
 
 func summarise(t *testing.T, src string, options moeckpt.ConvertOptions) (string, *moeckpt.Summary) {
 	t.Helper()
 	dst := filepath.Join(t.TempDir(), "out")
 	options.To, options.NoSync = "nanotron", true
-	return dst, must(moeckpt.Convert(t.Context(), src, dst, options))(t)
+	return dst, must.Get(moeckpt.Convert(t.Context(), src, dst, options))
 }
 
 // wantWarning requires a warning that has some text, or none at all if that is empty.
@@ -49,8 +50,8 @@ func TestTrainedPaddingIsKeptAndRepeated(t *testing.T) {
 	if !bytes.HasSuffix(last.Data, bytes.Repeat(row, 224-203)) {
 		t.Error("the padding does not repeat the trained row")
 	}
-	megatron := must(convert(t, dst, moeckpt.ConvertOptions{To: "megatron-dist"}))(t)
-	if back := must(convert(t, megatron, on(2, 1, 1)))(t); !bytes.Equal(headPadding(t, back), row) {
+	megatron := must.Get(convert(t, dst, moeckpt.ConvertOptions{To: "megatron-dist"}))
+	if back := must.Get(convert(t, megatron, on(2, 1, 1))); !bytes.Equal(headPadding(t, back), row) {
 		t.Error("the row was lost on the way through Megatron")
 	}
 }

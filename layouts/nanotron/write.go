@@ -3,7 +3,6 @@ package nanotron
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -11,6 +10,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
+	"github.com/moeckpt/moeckpt/internal/torchtype"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/model"
@@ -22,7 +22,7 @@ func (l layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, e
 	if err := target.Allow(l.Name(), "tp", "pp", "ep", "nanotron-version", "rope-interleaved", "vocab-multiple", "vocab-padding"); err != nil {
 		return nil, err
 	}
-	c, warnings, err := express(m.Spec, target.AllowLossy)
+	c, warnings, err := configFor(m.Spec, target.AllowLossy)
 	if err = cmp.Or(err, m.Require()); err != nil {
 		return nil, err
 	}
@@ -62,8 +62,6 @@ func (l layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, e
 	return out, err
 }
 
-var torchTypes = map[tensor.DType]string{tensor.BF16: "bfloat16", tensor.F16: "float16", tensor.F32: "float32", tensor.F64: "float64"}
-
 // chooseSettings completes c, and fills in out's grid and dialect.
 func chooseSettings(c *modelConfig, m *model.Model, target layouts.Target, out *layouts.Output) (*settings, error) {
 	var source *settings
@@ -78,7 +76,7 @@ func chooseSettings(c *modelConfig, m *model.Model, target layouts.Target, out *
 			v = source.version
 		}
 	}
-	inherit(c, source, m.Config)
+	copyOtherSettings(c, source, m.Config)
 
 	v, err := chooseVersion(c, target.Dialect.NanotronVersion, v)
 	if err != nil {
@@ -107,51 +105,7 @@ func chooseSettings(c *modelConfig, m *model.Model, target layouts.Target, out *
 	if err != nil {
 		return nil, err
 	}
-	return settings{model: c, version: v}.withRun(source, out.Grid, document{"dtype": torchTypes[dtype], "make_vocab_size_divisible_by": multiple})
-}
-
-// defaultVersion is the oldest with clean names that has the model, since a loader refuses newer ones.
-func defaultVersion(c *modelConfig) version {
-	if c.Llamoe.Is {
-		return version{number: "1.4"}
-	}
-	return version{number: "1.5"}
-}
-
-func chooseVersion(c *modelConfig, named string, otherwise version) (version, error) {
-	i := slices.IndexFunc(versions, func(v version) bool { return v.number == named })
-	switch {
-	case named == "":
-		return otherwise, nil
-	case i < 0:
-		return otherwise, fmt.Errorf("--nanotron-version %q is unknown; valid: 1.2 1.3 1.4 1.5", named)
-	case versions[i].doubled && c.Qwen.Is:
-		return otherwise, fmt.Errorf("--nanotron-version %s: no nanotron that has Qwen2-MoE finds files with that version's names; valid: 1.4 1.5", named)
-	}
-	return versions[i], nil
-}
-
-func chooseRope(c *modelConfig, interleaved *bool) error {
-	if c.Qwen.Is {
-		c.Qwen.Interleaved = cmp.Or(interleaved, new(false))
-	} else if interleaved != nil && !*interleaved {
-		return errors.New("--rope-interleaved=false: llamoe's RoPE is always interleaved")
-	}
-	return nil
-}
-
-func dialect(c *modelConfig, v version, vocabMultiple int) layouts.Dialect {
-	return layouts.Dialect{NanotronVersion: v.number, RopeInterleaved: new(c.interleaved()), VocabMultiple: vocabMultiple}
-}
-
-func gridWarnings(c *modelConfig, grid layouts.Grid, stage []int) (warnings []string) {
-	if last := stage[len(stage)-1]; last < grid.PP-1 {
-		warnings = append(warnings, fmt.Sprintf("nanotron's cost rule puts weights on only %d of the %d pipeline stages", last+1, grid.PP))
-	}
-	if c.Qwen.Is && grid.PP > 1 {
-		warnings = append(warnings, "nanotron loads Qwen2-MoE with pp > 1, but its forward pass (as of commit 2411b022) then fails on the later stages")
-	}
-	return warnings
+	return settings{model: c, version: v}.withRun(source, out.Grid, document{"dtype": torchtype.Name(dtype), "make_vocab_size_divisible_by": multiple})
 }
 
 // trainingWarnings says how a run from the output would train differently from the source.
@@ -195,7 +149,7 @@ func configFiles(s *settings) ([]shard.File, error) {
 	return files, cmp.Or(readBack(s.model, run, "model", "model_config"), readBack(s.model, config))
 }
 
-// readBack proves that a file says, under some keys, what c says.
+// readBack parses a file that was just formatted, and checks that the model_config under keys equals c.
 func readBack(c *modelConfig, text []byte, keys ...string) error {
 	doc, err := parseDocument(text)
 	for _, key := range keys {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/nanotron"
 	"github.com/moeckpt/moeckpt/model"
@@ -26,7 +27,7 @@ func TestBothRopeConventionsGiveTheSameLogits(t *testing.T) {
 	for _, interleaved := range []bool{false, true} {
 		options := on(2, 1, 1)
 		options.Dialect.RopeInterleaved = &interleaved
-		dst := must(convert(t, fixtures.Path(t, qwenTwin), options))(t)
+		dst := must.Get(convert(t, fixtures.Path(t, qwenTwin), options))
 		wantExpected(t, dst, qwenTwin)
 		stored = append(stored, read(t, dst, bias))
 		if want := fmt.Sprint("rope_interleaved: ", interleaved); !strings.Contains(read(t, dst, "config.yaml"), want) {
@@ -63,10 +64,10 @@ func TestOtherShapesAndGrids(t *testing.T) {
 			t.Parallel()
 			config, original := filepath.Join(t.TempDir(), "config.json"), filepath.Join(t.TempDir(), "hf")
 			write(t, config, test.config)
-			must(moeckpt.Synth(t.Context(), original, moeckpt.SynthOptions{Like: config}))(t)
+			must.Get(moeckpt.Synth(t.Context(), original, moeckpt.SynthOptions{Like: config}))
 			src := original
 			for _, grid := range test.grids {
-				src = must(convert(t, src, on(grid[0], grid[1], grid[2])))(t)
+				src = must.Get(convert(t, src, on(grid[0], grid[1], grid[2])))
 				wantEquivalent(t, original, src)
 			}
 		})
@@ -78,10 +79,10 @@ func TestNoSharedExpert(t *testing.T) {
 	config, original := filepath.Join(t.TempDir(), "config.json"), filepath.Join(t.TempDir(), "hf")
 	write(t, config, read(t, fixtures.Path(t, qwenTwin), "config.json"))
 	replace(t, filepath.Dir(config), "config.json", `"shared_expert_intermediate_size": 56`, `"shared_expert_intermediate_size": 0`)
-	must(moeckpt.Synth(t.Context(), original, moeckpt.SynthOptions{Like: config}))(t)
-	trained := must(convert(t, original, on(1, 1, 1)))(t)
-	check(t, errors.Join(os.Remove(filepath.Join(trained, "moeckpt.json")), os.RemoveAll(filepath.Join(trained, "moeckpt"))))
-	exported := must(convert(t, trained, moeckpt.ConvertOptions{To: "hf"}))(t)
+	must.Get(moeckpt.Synth(t.Context(), original, moeckpt.SynthOptions{Like: config}))
+	trained := must.Get(convert(t, original, on(1, 1, 1)))
+	must.OK(t, errors.Join(os.Remove(filepath.Join(trained, "moeckpt.json")), os.RemoveAll(filepath.Join(trained, "moeckpt"))))
+	exported := must.Get(convert(t, trained, moeckpt.ConvertOptions{To: "hf"}))
 	wantEquivalent(t, original, exported)
 	if weights := read(t, exported, "model.safetensors"); !strings.Contains(weights, "layers.3.mlp.shared_expert_gate.weight") {
 		t.Error("transformers would miss the shared expert's gate")
@@ -91,7 +92,7 @@ func TestNoSharedExpert(t *testing.T) {
 func TestTokenIDsWrittenAsFloatsAreExported(t *testing.T) {
 	trained := fixtures.Copy(t, "nanotron/qwen2moe-tied-tp2-pp2-ep1-interleaved")
 	replace(t, trained, "model_config.json", `"bos_token_id": 1`, `"bos_token_id": 7.0`)
-	exported := must(convert(t, trained, moeckpt.ConvertOptions{To: "hf"}))(t)
+	exported := must.Get(convert(t, trained, moeckpt.ConvertOptions{To: "hf"}))
 	if config := read(t, exported, "config.json"); !strings.Contains(config, `"bos_token_id": 7,`) {
 		t.Errorf("the config is %s", config)
 	}
@@ -103,7 +104,7 @@ func TestReshardKeepsWhatIsNotNamed(t *testing.T) {
 		"nanotron/qwen2moe-tied-tp2-pp2-ep1-interleaved": {TP: 1},
 	} {
 		src, dst := fixtures.Path(t, fixture), filepath.Join(t.TempDir(), "out")
-		must(moeckpt.Reshard(t.Context(), src, dst, moeckpt.ConvertOptions{Grid: change, RunOptions: moeckpt.RunOptions{NoSync: true}}))(t)
+		must.Get(moeckpt.Reshard(t.Context(), src, dst, moeckpt.ConvertOptions{Grid: change, RunOptions: moeckpt.RunOptions{NoSync: true}}))
 		wantEquivalent(t, src, dst)
 		before, after := open(t, src, ""), open(t, dst, "")
 		before.Grid.TP = change.TP
@@ -113,8 +114,8 @@ func TestReshardKeepsWhatIsNotNamed(t *testing.T) {
 		for _, name := range []string{"config.yaml", "checkpoint_metadata.json", "model_config.json"} {
 			var want, got map[string]any
 			tp := strings.NewReplacer(" tp: 2", fmt.Sprint(" tp: ", change.TP), `"tp": 2`, fmt.Sprint(`"tp": `, change.TP))
-			check(t, yaml.Unmarshal([]byte(tp.Replace(read(t, src, name))), &want))
-			check(t, yaml.Unmarshal([]byte(read(t, dst, name)), &got))
+			must.OK(t, yaml.Unmarshal([]byte(tp.Replace(read(t, src, name))), &want))
+			must.OK(t, yaml.Unmarshal([]byte(read(t, dst, name)), &got))
 			if diff := cmp.Diff(want, got, ignoreNulls); diff != "" {
 				t.Errorf("%s: %s", name, diff)
 			}
@@ -152,7 +153,7 @@ func TestImpossibleTargetsAreRefused(t *testing.T) {
 		{"hf/gpt_oss", moeckpt.ConvertOptions{Edits: moeckpt.Edits{AllowLossy: true}}, "no biases and no clamp"},
 	} {
 		dst, err := convert(t, fixtures.Path(t, test.twin), test.options)
-		wantError(t, err, test.want)
+		must.Fail(t, err, test.want)
 		if _, err := os.Stat(dst); err == nil {
 			t.Errorf("%s: something was written", test.want)
 		}
@@ -176,8 +177,8 @@ func TestAnotherFunctionNeedsAllowLossy(t *testing.T) {
 		m := open(t, fixtures.Path(t, test.twin), "").Model
 		test.edit(&m.Spec.Layers[1])
 		_, err := nanotron.Layout.Place(m, layouts.Target{})
-		wantError(t, err, test.want)
-		out := must(nanotron.Layout.Place(m, layouts.Target{AllowLossy: true}))(t)
+		must.Fail(t, err, test.want)
+		out := must.Get(nanotron.Layout.Place(m, layouts.Target{AllowLossy: true}))
 		if !slices.ContainsFunc(out.Warnings, func(w string) bool { return strings.Contains(w, test.want) }) {
 			t.Errorf("warnings %q lack %q", out.Warnings, test.want)
 		}

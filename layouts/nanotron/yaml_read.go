@@ -1,10 +1,7 @@
 package nanotron
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"reflect"
 	"regexp"
@@ -15,6 +12,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/yamlfile"
 )
 
 // Limits on a config file. nanotron's are a few kilobytes, more with long lists of data sets.
@@ -56,9 +54,9 @@ func (l *loader) load(data []byte) (document, error) {
 	if len(data) > maxDocument {
 		return nil, fmt.Errorf("%d bytes; the limit is %d", len(data), maxDocument)
 	}
-	root, err := onlyDocument(data)
+	root, err := yamlfile.Root(data)
 	if err != nil {
-		root, err = onlyDocument(pythonSyntax.ReplaceAllFunc(data, respell))
+		root, err = yamlfile.Root(pythonSyntax.ReplaceAllFunc(data, respell))
 	}
 	if err != nil {
 		return nil, err
@@ -67,24 +65,6 @@ func (l *loader) load(data []byte) (document, error) {
 		return nil, fmt.Errorf("it begins %q; want a mapping of settings", data[:min(len(data), 40)])
 	}
 	return l.mapping(root, 0)
-}
-
-// onlyDocument returns the root of the one YAML document that is not empty, or nil.
-func onlyDocument(data []byte) (root *yaml.Node, err error) {
-	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
-		var next yaml.Node
-		switch err := decoder.Decode(&next); {
-		case errors.Is(err, io.EOF):
-			return root, nil
-		case err != nil:
-			return nil, err
-		case next.Content[0].ShortTag() == "!!null":
-		case root != nil:
-			return nil, fmt.Errorf("line %d: a second YAML document begins here, and nanotron reads only files that have one", next.Line)
-		default:
-			root = next.Content[0]
-		}
-	}
 }
 
 // pythonSyntax matches what Python reads and the YAML library does not: directives such as %YAML 1.2,

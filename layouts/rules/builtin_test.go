@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 )
 
@@ -101,7 +102,7 @@ func TestReshardChainWithShardsOfPadding(t *testing.T) {
 
 func TestMergeRefuses(t *testing.T) {
 	remove := func(name string) func(*testing.T, string) {
-		return func(t *testing.T, dir string) { check(t, os.Remove(filepath.Join(dir, name))) }
+		return func(t *testing.T, dir string) { must.OK(t, os.Remove(filepath.Join(dir, name))) }
 	}
 	shiftOffset := func(t *testing.T, dir string) {
 		tensors := read(t, dir, "embedding.safetensors")
@@ -110,7 +111,7 @@ func TestMergeRefuses(t *testing.T) {
 	}
 	swapRanks := func(t *testing.T, dir string) {
 		for _, move := range [][2]string{{"rank0.pt", "spare"}, {"rank1.pt", "rank0.pt"}, {"spare", "rank1.pt"}} {
-			check(t, os.Rename(filepath.Join(dir, move[0]), filepath.Join(dir, move[1])))
+			must.OK(t, os.Rename(filepath.Join(dir, move[0]), filepath.Join(dir, move[1])))
 		}
 	}
 	for name, c := range map[string]struct {
@@ -135,14 +136,14 @@ func TestMergeRefuses(t *testing.T) {
 				c.damage(t, dir)
 			}
 			_, err := route{from: c.from, to: "hf", set: c.set}.try(t, dir)
-			wantError(t, err, c.want)
+			must.Fail(t, err, c.want)
 		})
 	}
 }
 
 func TestOurOutputMissesItsLastRank(t *testing.T) {
 	dir := mambaFixtures["tp/ws3-uneven"].run(t, filepath.Join(fixtures.Path(t, "tp/ws3-uneven"), "logical.safetensors"))
-	check(t, os.Remove(filepath.Join(dir, "rank2.pt")))
+	must.OK(t, os.Remove(filepath.Join(dir, "rank2.pt")))
 	_, err := route{to: "hf"}.try(t, dir)
-	wantError(t, err, "but moeckpt.json says 3")
+	must.Fail(t, err, "but moeckpt.json says 3")
 }

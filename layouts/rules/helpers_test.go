@@ -5,7 +5,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -14,6 +13,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/shard"
@@ -24,28 +24,6 @@ type (
 	stateDict = map[string]tensor.Block
 	set       = map[string]string
 )
-
-func must[T any](value T, err error) func(testing.TB) T {
-	return func(t testing.TB) T {
-		t.Helper()
-		check(t, err)
-		return value
-	}
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func wantError(t *testing.T, err error, part string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), part) {
-		t.Fatalf("got error %v, want one with %q", err, part)
-	}
-}
 
 // route is the flags of one conversion. With no target, it is a reshard.
 type route struct {
@@ -69,19 +47,19 @@ func (r route) try(t testing.TB, src string) (string, error) {
 
 func (r route) run(t testing.TB, src string) string {
 	t.Helper()
-	return must(r.try(t, src))(t)
+	return must.Get(r.try(t, src))
 }
 
 // foreign strips an output of what a trainer would not have saved.
 func foreign(t testing.TB, dir string) string {
-	check(t, os.Remove(filepath.Join(dir, "moeckpt.json")))
-	check(t, os.RemoveAll(filepath.Join(dir, "moeckpt")))
+	must.OK(t, os.Remove(filepath.Join(dir, "moeckpt.json")))
+	must.OK(t, os.RemoveAll(filepath.Join(dir, "moeckpt")))
 	return dir
 }
 
 func ruleFile(t testing.TB, text string) string {
 	path := filepath.Join(t.TempDir(), "r.yaml")
-	check(t, os.WriteFile(path, []byte(text), 0o600))
+	must.OK(t, os.WriteFile(path, []byte(text), 0o600))
 	return path
 }
 
@@ -103,7 +81,7 @@ func writeSafetensors(t testing.TB, path string, tensors stateDict) string {
 	for _, name := range slices.Sorted(maps.Keys(tensors)) {
 		infos = append(infos, tensor.Info{Name: name, DType: tensors[name].DType, Shape: tensors[name].Shape})
 	}
-	image := must(safetensors.Image(infos, nil))(t)
+	image := must.Get(safetensors.Image(infos, nil))
 	data := make([]byte, image.Size)
 	for _, patch := range image.Frame(nil) {
 		copy(data[patch.Offset:], patch.Data)
@@ -111,7 +89,7 @@ func writeSafetensors(t testing.TB, path string, tensors stateDict) string {
 	for i, info := range infos {
 		copy(data[image.Offsets[i]:], tensors[info.Name].Data)
 	}
-	check(t, os.WriteFile(path, data, 0o600))
+	must.OK(t, os.WriteFile(path, data, 0o600))
 	return path
 }
 
@@ -125,13 +103,13 @@ func read(t testing.TB, dir, glob string, keys ...string) stateDict {
 	files := layouts.OpenDir(dir)
 	defer files.Close()
 	var views []tensor.View
-	for _, path := range must(filepath.Glob(filepath.Join(dir, glob)))(t) {
-		file := must(files.Open(must(filepath.Rel(dir, path))(t)))(t)
+	for _, path := range must.Get(filepath.Glob(filepath.Join(dir, glob))) {
+		file := must.Get(files.Open(must.Get(filepath.Rel(dir, path))))
 		if filepath.Ext(path) == ".safetensors" {
-			views = append(views, must(safetensors.Read(file))(t).Tensors...)
+			views = append(views, must.Get(safetensors.Read(file)).Tensors...)
 			continue
 		}
-		state, _ := pickle.Get[*pickle.Object](must(torchzip.Read(file))(t), keys...)
+		state, _ := pickle.Get[*pickle.Object](must.Get(torchzip.Read(file)), keys...)
 		for _, entry := range state.Dict.Entries {
 			views = append(views, entry.Value.(tensor.View))
 		}
@@ -141,7 +119,7 @@ func read(t testing.TB, dir, glob string, keys ...string) stateDict {
 	}
 	tensors := stateDict{}
 	for _, view := range views {
-		tensors[view.Name] = must(shard.Load(shard.StoredView(view), view.DType))(t)
+		tensors[view.Name] = must.Get(shard.Load(shard.StoredView(view), view.DType))
 	}
 	return tensors
 }

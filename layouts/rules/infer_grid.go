@@ -6,7 +6,7 @@ import (
 	"slices"
 )
 
-// rankCount is evidence of the grid: something has one entry for each rank along some axes.
+// rankCount is the number of ranks along some axes, as shown by file names or by a stacked tensor.
 type rankCount struct {
 	axes  []axis
 	count int
@@ -14,7 +14,7 @@ type rankCount struct {
 }
 
 // inferGrid works the grid out from the files' names and the stacked tensors' first axes. Sizes from
-// --set, else from the note, settle what those leave open, and show up a missing last rank.
+// --set, else from the note, decide what is still ambiguous, and reveal a missing last rank.
 func (r *reader) inferGrid(stated grid) error {
 	source := "--set"
 	if stated == (grid{}) {

@@ -9,8 +9,8 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// inferShapes returns the logical tensors from which the rules would make the stored ones. It only
-// proposes: binding then holds every stored tensor against the proposal.
+// inferShapes returns the logical tensors from which the rules would make the stored ones. It trusts
+// the first expert's shards; bind then checks every stored tensor against the result.
 func (r *reader) inferShapes() (map[string]tensor.Shape, error) {
 	groups, shards := r.storedGroups(), 0
 	parts := make([][]tensor.Shape, len(groups))
@@ -38,7 +38,7 @@ func (r *reader) inferShapes() (map[string]tensor.Shape, error) {
 	return shapes, nil
 }
 
-// storedGroups gathers the stored names. A group's experts is the highest number in its names, plus one.
+// storedGroups groups the stored names, and counts each group's experts by the highest number in them.
 func (r *reader) storedGroups() []*group {
 	var groups []*group
 	known := map[groupKey]*group{}
@@ -74,7 +74,7 @@ func (r *reader) inferGroup(g *group) ([]tensor.Shape, error) {
 	case g.form.stored[0].expert == localExpert:
 		g.experts *= r.grid[ep]
 	}
-	s, err := newSteps(g, r.grid, r.params, len(first))
+	s, err := resolveRule(g, r.grid, r.params, len(first))
 	if err != nil {
 		return nil, err
 	}
@@ -90,12 +90,12 @@ func (r *reader) inferGroup(g *group) ([]tensor.Shape, error) {
 }
 
 // joinedShape returns the shape of all of a group's shards laid together, padding included.
-func (r *reader) joinedShape(s *steps, dimensions int) (tensor.Shape, error) {
+func (r *reader) joinedShape(s *resolvedRule, dimensions int) (tensor.Shape, error) {
 	whole, err := r.shardShape(s, rank{}, dimensions)
 	if err != nil {
 		return nil, err
 	}
-	for _, d := range s.deals {
+	for _, d := range s.resolvedSplits {
 		for _, at := range r.grid.along(rank{}, d.over)[1:] {
 			shape, err := r.shardShape(s, at, dimensions)
 			if err != nil {
@@ -108,7 +108,7 @@ func (r *reader) joinedShape(s *steps, dimensions int) (tensor.Shape, error) {
 }
 
 // shardShape returns the shape of one rank's shard before it was cut into parts.
-func (r *reader) shardShape(s *steps, at rank, dimensions int) (tensor.Shape, error) {
+func (r *reader) shardShape(s *resolvedRule, at rank, dimensions int) (tensor.Shape, error) {
 	var whole tensor.Shape
 	for part := range s.form.stored {
 		shape, _, err := r.storedShape(s.group, part, at)
@@ -150,7 +150,7 @@ func (r *reader) storedShape(g *group, part int, at rank) (shape tensor.Shape, e
 	return shape, experts, nil
 }
 
-func (s *steps) unfuse(whole tensor.Shape) ([]tensor.Shape, error) {
+func (s *resolvedRule) unfuse(whole tensor.Shape) ([]tensor.Shape, error) {
 	if len(s.form.logical) == 1 {
 		return []tensor.Shape{whole}, nil
 	}
@@ -164,9 +164,9 @@ func (s *steps) unfuse(whole tensor.Shape) ([]tensor.Shape, error) {
 }
 
 // dropPadding shortens the padded axes of shapes to their true lengths.
-func (r *reader) dropPadding(s *steps, shapes []tensor.Shape) error {
+func (r *reader) dropPadding(s *resolvedRule, shapes []tensor.Shape) error {
 	padding := totalElements(shapes)
-	for i, d := range s.deals {
+	for i, d := range s.resolvedSplits {
 		if d.pad == 0 {
 			continue
 		}
@@ -195,7 +195,7 @@ func (r *reader) dropPadding(s *steps, shapes []tensor.Shape) error {
 }
 
 // trueLength prefers --set to the note, since training may have put padding rows to use.
-func (r *reader) trueLength(s *steps, size quantity, axis int) (int, error) {
+func (r *reader) trueLength(s *resolvedRule, size quantity, axis int) (int, error) {
 	name := s.logicalName(0, 0)
 	if axis >= len(r.note.Shapes[name]) {
 		return r.params.lookup(size)

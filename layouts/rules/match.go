@@ -9,8 +9,8 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// group is the logical tensors that one rule stores together: often just one, but also those that
-// it fuses, for every expert.
+// group is the logical tensors that one rule stores together: one tensor or several fused ones, and
+// the same tensors of every expert if the rule has experts.
 type group struct {
 	*rule
 	form    *form
@@ -45,10 +45,10 @@ func (g *group) errorf(err error) error { return g.at.errorf("%s: %w", g.logical
 type member struct {
 	*group
 	part, expert int
-	isOffset     bool // only of a stored tensor: part then counts the rule's splits
+	isOffset     bool // a stored offset tensor; part is then the index of its split
 }
 
-// byLogicalName returns a member of a new group, if the rule takes the name.
+// byLogicalName matches a name against the rule. The member's group is a new one.
 func (r *rule) byLogicalName(name string) (member, bool) {
 	return r.search(name, func(f *form) []pattern { return f.logical })
 }
@@ -80,8 +80,8 @@ func (r *rule) search(name string, patterns func(*form) []pattern) (member, bool
 	return member{}, false
 }
 
-// claim finds the one rule that takes a name.
-func (l *Layout) claim(name string, takes func(*rule, string) (member, bool)) (member, error) {
+// findRule finds the one rule that takes a name.
+func (l *Layout) findRule(name string, takes func(*rule, string) (member, bool)) (member, error) {
 	var found member
 	for _, r := range l.rules {
 		if m, ok := takes(r, name); ok && found.group != nil {
@@ -111,7 +111,7 @@ func (l *Layout) match(shapes map[string]tensor.Shape) (*matching, error) {
 	m := &matching{shapes: shapes, members: map[string]member{}}
 	groups, used := map[groupKey]*group{}, map[*rule]bool{}
 	for _, name := range slices.Sorted(maps.Keys(shapes)) {
-		found, err := l.claim(name, (*rule).byLogicalName)
+		found, err := l.findRule(name, (*rule).byLogicalName)
 		if err != nil {
 			return nil, err
 		}

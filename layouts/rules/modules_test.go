@@ -10,6 +10,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/rules"
 	"github.com/moeckpt/moeckpt/verify"
@@ -36,13 +37,13 @@ func failures(t *testing.T, report *verify.Report, modules int) []string {
 func verifyRecorded(t *testing.T, dir, from string, params set) *verify.Report {
 	var options moeckpt.VerifyOptions
 	options.From, options.Set, options.Device, options.Expect = from, params, "cpu", filepath.Join(dir, "expected.safetensors")
-	return must(moeckpt.Verify(t.Context(), dir, "", options))(t)
+	return must.Get(moeckpt.Verify(t.Context(), dir, "", options))
 }
 
 func verifyPair(t *testing.T, a, b string) *verify.Report {
 	var options moeckpt.VerifyOptions
 	options.Device, options.Tokens = "cpu", 4
-	return must(moeckpt.Verify(t.Context(), a, b, options))(t)
+	return must.Get(moeckpt.Verify(t.Context(), a, b, options))
 }
 
 func TestForwardsMatchTheFrameworks(t *testing.T) {
@@ -85,9 +86,9 @@ func TestForwardsCatchWrongRules(t *testing.T) {
 		modules       int
 	}
 	var (
-		mamba = setup{string(must(rules.Load("mamba-tp"))(t).Text()), filepath.Join(fixtures.Path(t, "tp/ws2-embeddings"), "logical.safetensors"), layouts.Grid{TP: 2}, 2}
-		popxl = setup{string(must(rules.Load("popxl-2d"))(t).Text()), fixtures.Path(t, "hf/bloom"), layouts.Grid{TP: 2, TP2: 2}, 1}
-		moe   = setup{string(must(os.ReadFile(examplePath))(t)), fixtures.Path(t, "hf/qwen3_moe"), layouts.Grid{TP: 2, EP: 4}, 1 + 4*8}
+		mamba = setup{string(must.Get(rules.Load("mamba-tp")).Text()), filepath.Join(fixtures.Path(t, "tp/ws2-embeddings"), "logical.safetensors"), layouts.Grid{TP: 2}, 2}
+		popxl = setup{string(must.Get(rules.Load("popxl-2d")).Text()), fixtures.Path(t, "hf/bloom"), layouts.Grid{TP: 2, TP2: 2}, 1}
+		moe   = setup{string(must.Get(os.ReadFile(examplePath))), fixtures.Path(t, "hf/qwen3_moe"), layouts.Grid{TP: 2, EP: 4}, 1 + 4*8}
 	)
 	const words, positions, bloomWords = "embeddings.word_embeddings", `"*position_embeddings.weight"`, "transformer.word_embeddings"
 	for name, c := range map[string]struct {
@@ -110,7 +111,7 @@ func TestForwardsCatchWrongRules(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			out := route{to: ruleFile(t, strings.NewReplacer(c.edits...).Replace(c.rules)), grid: c.grid}.run(t, c.source)
-			if diff := must(moeckpt.Diff(t.Context(), c.source, out, moeckpt.OpenOptions{}))(t); !diff.OK() {
+			if diff := must.Get(moeckpt.Diff(t.Context(), c.source, out, moeckpt.OpenOptions{})); !diff.OK() {
 				t.Fatalf("the tensors differ: %+v", diff.Findings)
 			}
 			if first := append(failures(t, verifyPair(t, c.source, out), c.modules), "")[0]; first != c.want {
@@ -121,7 +122,7 @@ func TestForwardsCatchWrongRules(t *testing.T) {
 }
 
 func TestKnownFamilyRunsItsModulesAndItsForward(t *testing.T) {
-	src, sound := fixtures.Path(t, "hf/qwen3_moe"), string(must(os.ReadFile(examplePath))(t))
+	src, sound := fixtures.Path(t, "hf/qwen3_moe"), string(must.Get(os.ReadFile(examplePath)))
 	upFirst := strings.NewReplacer("gate_proj.weight", "up_proj.weight", "up_proj.weight", "gate_proj.weight").Replace(sound)
 	for text, wantErr := range map[string]error{sound: nil, upFirst: moeckpt.ErrDifferent} {
 		split := route{to: ruleFile(t, text), grid: layouts.Grid{TP: 2}}.run(t, src)
@@ -130,7 +131,7 @@ func TestKnownFamilyRunsItsModulesAndItsForward(t *testing.T) {
 		if !errors.Is(err, wantErr) {
 			t.Fatalf("got %v, want %v", err, wantErr)
 		}
-		recorded := must(moeckpt.Verify(t.Context(), split, "", moeckpt.VerifyOptions{Device: "cpu", Expect: filepath.Join(src, "expected.safetensors")}))(t)
+		recorded := must.Get(moeckpt.Verify(t.Context(), split, "", moeckpt.VerifyOptions{Device: "cpu", Expect: filepath.Join(src, "expected.safetensors")}))
 		for _, report := range []*verify.Report{summary.Verification, recorded} {
 			if failed := failures(t, report, 1+4*8); report.Forward == nil || (failed == nil) != (wantErr == nil) {
 				t.Errorf("%v failed; the checks are %+v", failed, report.Checks)

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/rules"
@@ -69,7 +70,7 @@ func TestEachRankHoldsWhatTheRulesSay(t *testing.T) {
 }
 
 func TestPlaceSaysWhichRuleTookEachTensor(t *testing.T) {
-	out := must(must(rules.Parse("r.yaml", []byte(everyOperator)))(t).Place(zeroModel(operatorShapes), layouts.Target{}))(t)
+	out := must.Get(must.Get(rules.Parse("r.yaml", []byte(everyOperator))).Place(zeroModel(operatorShapes), layouts.Target{}))
 	for name, want := range map[string]string{"a.chunks": "r.yaml:7 a.chunks", "i.1.up": "r.yaml:15 i.{expert}.up", "j/../../scalar": "r.yaml:16 *"} {
 		if out.Rules[name] != want {
 			t.Errorf("%s: got %q, want %q", name, out.Rules[name], want)
@@ -82,7 +83,7 @@ func TestAmbiguousGridIsAskedFor(t *testing.T) {
 	file := ruleFile(t, "format: 1\ngrid: [tp, tp2]\nfile: r{rank}.pt\nrules: [{match: w, split: [{axis: 0}, {axis: 1, over: tp2}]}]")
 	out := foreign(t, route{to: file, grid: layouts.Grid{TP: 2, TP2: 2}}.run(t, sourceFile(t, whole)))
 	_, err := route{from: file, to: "hf"}.try(t, out)
-	wantError(t, err, "give --set tp=N")
+	must.Fail(t, err, "give --set tp=N")
 	wantSame(t, readHF(t, route{from: file, to: "hf", set: set{"tp2": "2"}}.run(t, out)), whole)
 }
 
@@ -93,7 +94,7 @@ func TestReplicasMustAgree(t *testing.T) {
 	whole["w"].Data[0]++
 	writeSafetensors(t, filepath.Join(out, "r1.safetensors"), whole)
 	_, err := route{to: "hf"}.try(t, out)
-	wantError(t, err, "r1.safetensors")
+	must.Fail(t, err, "r1.safetensors")
 }
 
 // Any mix of operators, on any grid and in any arrangement of files, merges back with no help from moeckpt.json.

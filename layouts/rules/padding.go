@@ -27,7 +27,7 @@ type gap struct {
 	vocabulary bool
 }
 
-// filler says what a gap holds. Only the first expert's gaps are asked about; the others' are zeros.
+// filler returns what a gap holds. It is called for the first expert only; the others' gaps are zeros.
 type filler func(gap, tensor.Shape) shard.Expr
 
 // padsVocabulary reports whether the rule pads the rows of one tensor, and knows their number as vocab_size or the like.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -30,7 +31,7 @@ func TestVocabularyPaddingIsKeptAndRepeated(t *testing.T) {
 	wantSame(t, read(t, shorter, "r0.safetensors"), stateDict{"w": floats(tensor.Shape{4, 1}, 1, 2, 6, 7)})
 
 	options, mean := moeckpt.ConvertOptions{To: rules, Dialect: layouts.Dialect{VocabPadding: "mean"}}, filepath.Join(t.TempDir(), "out")
-	must(moeckpt.Convert(t.Context(), route{to: "hf"}.run(t, wider), mean, options))(t)
+	must.Get(moeckpt.Convert(t.Context(), route{to: "hf"}.run(t, wider), mean, options))
 	wantSame(t, read(t, mean, "r0.safetensors"), stateDict{"w": floats(tensor.Shape{5, 1}, 1, 2, 6, 3, 3)})
 }
 
@@ -39,19 +40,19 @@ func TestOtherPaddingIsZeroedWithAWarning(t *testing.T) {
 	zeroed := route{from: rules}.run(t, dir)
 	wantSame(t, read(t, zeroed, "r0.safetensors"), stateDict{"w": floats(tensor.Shape{5, 1}, 1, 2, 6, 0, 0)})
 	for path, want := range map[string]bool{dir: true, zeroed: false} {
-		checkpoint := must(moeckpt.Open(t.Context(), path, moeckpt.OpenOptions{From: rules}))(t)
+		checkpoint := must.Get(moeckpt.Open(t.Context(), path, moeckpt.OpenOptions{From: rules}))
 		if strings.Contains(strings.Join(checkpoint.Warnings, ""), "the padding of w is not zero") != want {
 			t.Errorf("warnings: %q", checkpoint.Warnings)
 		}
-		check(t, checkpoint.Close())
+		must.OK(t, checkpoint.Close())
 	}
 }
 
 func TestTrainedPaddingTravelsThroughARuleFile(t *testing.T) {
 	headPadding := func(path string) []byte {
-		checkpoint := must(moeckpt.Open(t.Context(), path, moeckpt.OpenOptions{}))(t)
+		checkpoint := must.Get(moeckpt.Open(t.Context(), path, moeckpt.OpenOptions{}))
 		defer checkpoint.Close()
-		return must(shard.Load(checkpoint.Model.Padding[model.Head], tensor.BF16))(t).Data
+		return must.Get(shard.Load(checkpoint.Model.Padding[model.Head], tensor.BF16)).Data
 	}
 	src := fixtures.Path(t, "trained/qwen3_moe-torch_dist-ep2")
 	split := route{to: "../../docs/examples/qwen3-moe.yaml", grid: layouts.Grid{TP: 2}, config: fixtures.Path(t, "trained/qwen3_moe-start")}.run(t, src)

@@ -15,7 +15,7 @@ const formatVersion = 1
 
 var paramName = regexp.MustCompile(`^[A-Za-z_]\w*$`)
 
-// parser turns YAML into a Layout, and refuses all that can be refused without seeing a tensor.
+// parser turns YAML into a Layout. It reports every mistake that shows without a checkpoint.
 type parser struct {
 	walker
 	layout   *Layout
@@ -27,7 +27,11 @@ func Parse(name string, text []byte) (*Layout, error) {
 	if len(text) > maxText {
 		return nil, fmt.Errorf("%s: the limit for a rule file is %d bytes", name, maxText)
 	}
-	l := &Layout{name: name, text: toUTF8(text), axes: []axis{tp}, defaults: map[string]int{}}
+	text, err := toUTF8(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	l := &Layout{name: name, text: text, axes: []axis{tp}, defaults: map[string]int{}}
 	root, err := document(name, l.text)
 	if err != nil {
 		return nil, err
@@ -152,7 +156,7 @@ func (p *parser) patternList(n *yaml.Node, suffix string) []pattern {
 	return patterns
 }
 
-// sameWildcards requires that what one pattern captures can fill the others, and the reverse.
+// sameWildcards requires patterns to have the same wildcards, so that a name can be rewritten either way.
 func (p *parser) sameWildcards(n *yaml.Node, first pattern, others ...pattern) {
 	for _, other := range others {
 		if !slices.Equal(first.wildcards, other.wildcards) {

@@ -10,6 +10,7 @@ import (
 	"unicode/utf16"
 
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/rules"
 	"github.com/moeckpt/moeckpt/model"
@@ -72,7 +73,7 @@ func TestParseRefuses(t *testing.T) {
 	for name, c := range badFiles {
 		t.Run(name, func(t *testing.T) {
 			_, err := rules.Parse("r.yaml", []byte(c.text))
-			wantError(t, err, c.want)
+			must.Fail(t, err, c.want)
 		})
 	}
 }
@@ -82,7 +83,7 @@ func TestLoad(t *testing.T) {
 		t.Errorf("got %v, %v", layout, err)
 	}
 	_, err := rules.Load("mamba")
-	wantError(t, err, "valid: mamba-tp popxl-2d")
+	must.Fail(t, err, "valid: mamba-tp popxl-2d")
 }
 
 func zeroModel(shapes map[string]tensor.Shape) *model.Model {
@@ -110,9 +111,9 @@ func TestParseAsEditorsSave(t *testing.T) {
 		"JSON":             `{"format": 1, "file": "r{rank}.pt", "rules": [{"match": "a", "split": {"axis": 0}, "transpose": true}]}`,
 	} {
 		t.Run(name, func(t *testing.T) {
-			layout := must(rules.Parse("r.yaml", []byte(text)))(t)
-			layout = must(rules.Parse("r.yaml", layout.Text()))(t)
-			out := must(layout.Place(zeroModel(map[string]tensor.Shape{"a": {4, 3}}), layouts.Target{Grid: layouts.Grid{TP: 2}}))(t)
+			layout := must.Get(rules.Parse("r.yaml", []byte(text)))
+			layout = must.Get(rules.Parse("r.yaml", layout.Text()))
+			out := must.Get(layout.Place(zeroModel(map[string]tensor.Shape{"a": {4, 3}}), layouts.Target{Grid: layouts.Grid{TP: 2}}))
 			if got := out.Files[1]; got.Path != "r1.pt" || !got.Tensors[0].Shape.Equal(tensor.Shape{3, 2}) {
 				t.Errorf("got %s with %v", got.Path, got.Tensors[0].Info)
 			}
@@ -144,8 +145,8 @@ func TestPlaceRefuses(t *testing.T) {
 		"unknown --set":    {"- {match: '*', replicate: true}\n", layouts.Target{Dialect: layouts.Dialect{Set: map[string]string{"m": "1"}}}, "--set m"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			_, err := must(rules.Parse("r.yaml", []byte(header+c.rules)))(t).Place(zeroModel(shapes), c.target)
-			wantError(t, err, c.want)
+			_, err := must.Get(rules.Parse("r.yaml", []byte(header+c.rules))).Place(zeroModel(shapes), c.target)
+			must.Fail(t, err, c.want)
 		})
 	}
 }
@@ -153,9 +154,9 @@ func TestPlaceRefuses(t *testing.T) {
 // FuzzRules requires that no rule file panics, or names a file outside the destination.
 func FuzzRules(f *testing.F) {
 	for _, name := range rules.Builtins() {
-		f.Add(must(rules.Load(name))(f).Text())
+		f.Add(must.Get(rules.Load(name)).Text())
 	}
-	f.Add(must(os.ReadFile(examplePath))(f))
+	f.Add(must.Get(os.ReadFile(examplePath)))
 	f.Add([]byte(everyOperator))
 	for _, c := range badFiles {
 		f.Add([]byte(c.text[:min(len(c.text), 4096)]))

@@ -2,17 +2,16 @@ package rules
 
 import (
 	"bytes"
-	"encoding/binary"
-	"errors"
 	"fmt"
-	"io"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
-	"unicode/utf16"
 
 	"go.yaml.in/yaml/v3"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/moeckpt/moeckpt/layouts/internal/yamlfile"
 )
 
 // Limits on a rule file. Aliases are followed but never expanded, and the schema has a fixed depth,
@@ -37,71 +36,29 @@ func (p position) errorf(format string, args ...any) error {
 	return fmt.Errorf("%v: %w", p, fmt.Errorf(format, args...))
 }
 
-// toUTF8 undoes what editors and web pages do to text. Bytes of an 8-bit encoding are replaced: in a
-// comment they do no harm, and in a pattern they match nothing.
-func toUTF8(text []byte) []byte {
-	for mark, order := range map[string]binary.ByteOrder{"\xff\xfe": binary.LittleEndian, "\xfe\xff": binary.BigEndian} {
-		if bytes.HasPrefix(text, []byte(mark)) {
-			units := make([]uint16, len(text)/2)
-			for i := range units {
-				units[i] = order.Uint16(text[2*i:])
-			}
-			text = []byte(string(utf16.Decode(units)))
-			break
-		}
-	}
-	text = bytes.ToValidUTF8(bytes.TrimLeft(text, "\ufeff"), []byte("\ufffd"))
-	return bytes.ReplaceAll(text, []byte("\u00a0"), []byte(" "))
+// toUTF8 decodes a file as its byte-order mark says, and takes a web page's no-break spaces for spaces.
+// Invalid bytes are replaced: in a comment they do no harm, and in a pattern they match nothing.
+func toUTF8(text []byte) ([]byte, error) {
+	text, _, err := transform.Bytes(transform.Chain(unicode.BOMOverride(transform.Nop), unicode.UTF8BOM.NewDecoder()), text)
+	return bytes.ReplaceAll(text, []byte("\u00a0"), []byte(" ")), err
 }
 
-// document returns the root of the one YAML document in text.
+// document returns the root of a rule file.
 func document(name string, text []byte) (*yaml.Node, error) {
-	var root *yaml.Node
-	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
-		var next yaml.Node
-		switch err := decoder.Decode(&next); {
-		case errors.Is(err, io.EOF) && root == nil:
-			return nil, fmt.Errorf("%s: the rule file is empty; `moeckpt rules %s` prints one to start from", name, Builtins()[0])
-		case errors.Is(err, io.EOF):
-			return root, nil
-		case err != nil:
-			return nil, syntaxError(name, text, err)
-		case isNull(next.Content[0]):
-		case root != nil:
-			return nil, position{name, next.Line}.errorf("a second YAML document begins here; a rule file has one")
-		default:
-			root = next.Content[0]
+	root, err := yamlfile.Root(text)
+	if err != nil {
+		if rest, hasLine := strings.CutPrefix(err.Error(), "line "); hasLine {
+			return nil, fmt.Errorf("%s:%s", name, rest)
 		}
+		return nil, fmt.Errorf("%s: %w", name, err)
+	} else if root == nil {
+		return nil, fmt.Errorf("%s: the rule file is empty; `moeckpt rules %s` prints one to start from", name, Builtins()[0])
 	}
+	return root, nil
 }
 
-var yamlLine = regexp.MustCompile(`^line (\d+): `)
-
-// usualSlips are causes of syntax errors about which the YAML parser says nothing helpful.
-var usualSlips = []struct {
-	sign   *regexp.Regexp
-	advice string
-}{
-	{regexp.MustCompile(`(?m)^[^#"'\n]*[-:\[,] *(\*[^\s,\]]*[.*{]|\{[\w,]+\}[\w.*])`), "put quotes around a pattern that begins with * or {"},
-	{regexp.MustCompile(`(?m)^ *\t\s*[^#\s]`), "YAML is indented with spaces, not tabs"},
-	{regexp.MustCompile("(?m)^```"), "this Markdown fence is not YAML"},
-}
-
-func syntaxError(name string, text []byte, err error) error {
-	for _, slip := range usualSlips {
-		if found := slip.sign.FindIndex(text); found != nil {
-			return position{name, 1 + bytes.Count(text[:found[0]], []byte("\n"))}.errorf("%s", slip.advice)
-		}
-	}
-	message := strings.TrimPrefix(err.Error(), "yaml: ")
-	if line := yamlLine.FindStringSubmatch(message); line != nil {
-		return fmt.Errorf("%s:%s: %s", name, line[1], message[len(line[0]):])
-	}
-	return fmt.Errorf("%s: %s", name, message)
-}
-
-// walker reads YAML nodes. Its first error sticks, after which it returns zero values, so that its
-// callers need no check at each step. A nil node is a key that was left out.
+// walker reads YAML nodes. After its first error it returns zero values, so callers check err only
+// at the end. A nil node is a key that was left out.
 type walker struct {
 	name string
 	err  error

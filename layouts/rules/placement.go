@@ -9,29 +9,29 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// steps is a group's rule with all its numbers filled in, ready to be spelled in shard's operators.
-type steps struct {
+// resolvedRule is a group's rule with its parameters and negative axes resolved. It builds the placement expressions.
+type resolvedRule struct {
 	*group
-	grid      grid
-	fill      filler
-	shapes    []tensor.Shape // of each fused tensor
-	chunkAxis int
-	chunks    []int
-	deals     []deal
-	cutAxis   int
-	cutRatio  []int
+	grid           grid
+	fill           filler
+	shapes         []tensor.Shape // of each fused tensor
+	chunkAxis      int
+	chunks         []int
+	resolvedSplits []resolvedSplit
+	cutAxis        int
+	cutRatio       []int
 }
 
-// deal is a split with its numbers filled in.
-type deal struct {
+// resolvedSplit is a split with its parameters and its axis resolved.
+type resolvedSplit struct {
 	axis          int
 	over          []axis
 	multiple, pad int
 }
 
-// newSteps resolves a group's rule for tensors of so many dimensions. It leaves shapes to the caller.
-func newSteps(g *group, sizes grid, p *params, dimensions int) (s *steps, err error) {
-	s = &steps{group: g, grid: sizes}
+// resolveRule resolves a group's rule for tensors with this many dimensions. The caller sets shapes.
+func resolveRule(g *group, sizes grid, p *params, dimensions int) (s *resolvedRule, err error) {
+	s = &resolvedRule{group: g, grid: sizes}
 	index := func(axis int) int {
 		if axis < -dimensions || axis >= dimensions {
 			err = fmt.Errorf("a tensor of %d dimensions has no axis %d", dimensions, axis)
@@ -46,11 +46,11 @@ func newSteps(g *group, sizes grid, p *params, dimensions int) (s *steps, err er
 		return n
 	}
 	for _, split := range g.splits {
-		d := deal{index(split.axis), split.over, value(split.multiple), value(split.pad)}
-		if err == nil && slices.ContainsFunc(s.deals, func(other deal) bool { return other.axis == d.axis }) {
+		d := resolvedSplit{index(split.axis), split.over, value(split.multiple), value(split.pad)}
+		if err == nil && slices.ContainsFunc(s.resolvedSplits, func(other resolvedSplit) bool { return other.axis == d.axis }) {
 			err = fmt.Errorf("axis %d is split twice; list both grid axes in one `over`", d.axis)
 		}
-		s.deals = append(s.deals, d)
+		s.resolvedSplits = append(s.resolvedSplits, d)
 	}
 	if g.chunks != nil {
 		s.chunkAxis = index(g.chunkAxis())
@@ -67,7 +67,7 @@ func newSteps(g *group, sizes grid, p *params, dimensions int) (s *steps, err er
 	return s, err
 }
 
-func (s *steps) expertsPerRank() int {
+func (s *resolvedRule) expertsPerRank() int {
 	if !s.hasExperts() {
 		return 1
 	}
@@ -75,7 +75,7 @@ func (s *steps) expertsPerRank() int {
 }
 
 // placements returns what one rank stores of the group.
-func (s *steps) placements(at rank) []shard.Placement {
+func (s *resolvedRule) placements(at rank) []shard.Placement {
 	perRank, first := s.expertsPerRank(), 0
 	if s.hasExperts() {
 		first = at[ep] * perRank
@@ -96,7 +96,7 @@ func (s *steps) placements(at rank) []shard.Placement {
 }
 
 // shard returns a rank's share of each chunk, joined again.
-func (s *steps) shard(expert int, at rank) shard.Expr {
+func (s *resolvedRule) shard(expert int, at rank) shard.Expr {
 	var chunks []shard.Expr
 	for part, shape := range s.shapes {
 		chunks = append(chunks, shard.Param(s.logicalName(part, expert), shape))
@@ -105,10 +105,10 @@ func (s *steps) shard(expert int, at rank) shard.Expr {
 		chunks = cutInRatio(chunks[0], s.chunkAxis, s.chunks)
 	}
 	for i := range chunks {
-		for _, d := range s.deals {
+		for _, d := range s.resolvedSplits {
 			chunks[i] = s.pad(chunks[i], s.scaled(d, i), expert, i)
 		}
-		for _, d := range s.deals {
+		for _, d := range s.resolvedSplits {
 			chunks[i] = s.scaled(d, i).take(chunks[i], s.grid, at)
 		}
 	}
@@ -118,16 +118,16 @@ func (s *steps) shard(expert int, at rank) shard.Expr {
 	return shard.Concat(s.chunkAxis, chunks...)
 }
 
-// scaled lets a deal's units grow with the chunk, so that every shard keeps the ratio.
-func (s *steps) scaled(d deal, chunk int) deal {
+// scaled multiplies a split's units by the chunk's share of the ratio, so that every shard keeps the ratio.
+func (s *resolvedRule) scaled(d resolvedSplit, chunk int) resolvedSplit {
 	if d.axis == s.chunkAxis {
 		d.multiple, d.pad = d.multiple*s.chunks[chunk], d.pad*s.chunks[chunk]
 	}
 	return d
 }
 
-// pad lengthens a chunk until each rank's share is a multiple of the deal's.
-func (s *steps) pad(e shard.Expr, d deal, expert, chunk int) shard.Expr {
+// pad lengthens a chunk until each rank's share is a multiple of d.pad.
+func (s *resolvedRule) pad(e shard.Expr, d resolvedSplit, expert, chunk int) shard.Expr {
 	if e.Err() != nil || d.pad == 0 {
 		return e
 	}
@@ -146,7 +146,7 @@ func (s *steps) pad(e shard.Expr, d deal, expert, chunk int) shard.Expr {
 }
 
 // take returns a rank's share of e.
-func (d deal) take(e shard.Expr, sizes grid, at rank) shard.Expr {
+func (d resolvedSplit) take(e shard.Expr, sizes grid, at rank) shard.Expr {
 	if e.Err() != nil {
 		return e
 	}
@@ -161,7 +161,7 @@ func (d deal) take(e shard.Expr, sizes grid, at rank) shard.Expr {
 }
 
 // starts returns the index at which each rank's share of a split begins.
-func (s *steps) starts(d deal) []int {
+func (s *resolvedRule) starts(d resolvedSplit) []int {
 	var starts []int
 	whole, next := s.pad(shard.Zeros(s.shapes[0]), d, 1, 0), 0
 	for _, at := range s.grid.along(rank{}, d.over) {

@@ -25,15 +25,15 @@ type offsetTensor struct {
 	starts []int
 }
 
-// arrange deals the matched tensors out to the files of a grid.
-func (l *Layout) arrange(m *matching, sizes grid, p *params, fill filler) ([]*rankFile, error) {
+// rankFiles returns what each file of a grid holds of the matched tensors.
+func (l *Layout) rankFiles(m *matching, sizes grid, p *params, fill filler) ([]*rankFile, error) {
 	var files []*rankFile
 	for _, at := range sizes.along(rank{}, l.file.axes) {
 		files = append(files, &rankFile{path: l.file.name(sizes, at), rank: at})
 	}
 	owners, shards := map[string]member{}, 0
 	for _, g := range m.groups {
-		s, err := m.steps(g, sizes, p)
+		s, err := m.resolve(g, sizes, p)
 		if err == nil {
 			s.fill = fill
 			shards, err = l.countShards(shards, g, sizes)
@@ -66,10 +66,10 @@ func (l *Layout) countShards(count int, g *group, sizes grid) (int, error) {
 	return count, nil
 }
 
-// steps resolves a group's rule for the shapes that were matched.
-func (m *matching) steps(g *group, sizes grid, p *params) (*steps, error) {
+// resolve resolves a group's rule for the shapes that were matched.
+func (m *matching) resolve(g *group, sizes grid, p *params) (*resolvedRule, error) {
 	first := m.shapes[g.logicalName(0, 0)]
-	s, err := newSteps(g, sizes, p, len(first))
+	s, err := resolveRule(g, sizes, p, len(first))
 	if err != nil {
 		return nil, err
 	}
@@ -87,8 +87,8 @@ func (m *matching) steps(g *group, sizes grid, p *params) (*steps, error) {
 	return s, err
 }
 
-// inRatio reports whether a fused tensor has the length by which a merge would find it again.
-func (s *steps) inRatio(part int) bool {
+// inRatio reports whether a fused tensor's length follows the rule's ratio. A merge cuts by that ratio.
+func (s *resolvedRule) inRatio(part int) bool {
 	first, shape := s.shapes[0], s.shapes[part]
 	if len(shape) != len(first) || first[s.chunkAxis]%s.chunks[0] != 0 || shape[s.chunkAxis]%s.chunks[part] != 0 {
 		return false
@@ -96,7 +96,7 @@ func (s *steps) inRatio(part int) bool {
 	return first[s.chunkAxis]/s.chunks[0] == shape[s.chunkAxis]/s.chunks[part]
 }
 
-func (l *Layout) addShards(files []*rankFile, s *steps, owners map[string]member) error {
+func (l *Layout) addShards(files []*rankFile, s *resolvedRule, owners map[string]member) error {
 	stacked := l.stacked(s.varies())
 	for _, file := range files {
 		if !s.storedOn(file.rank) {
@@ -127,12 +127,12 @@ func (l *Layout) addShards(files []*rankFile, s *steps, owners map[string]member
 	return nil
 }
 
-func (l *Layout) addOffsets(files []*rankFile, s *steps, owners map[string]member) error {
+func (l *Layout) addOffsets(files []*rankFile, s *resolvedRule, owners map[string]member) error {
 	for i, split := range s.splits {
 		if split.offset == nil {
 			continue
 		}
-		name, starts, stacked := split.offset.fill(s.words, 0), s.starts(s.deals[i]), l.stacked(split.over)
+		name, starts, stacked := split.offset.fill(s.words, 0), s.starts(s.resolvedSplits[i]), l.stacked(split.over)
 		if last := starts[len(starts)-1]; last > math.MaxInt32 {
 			return fmt.Errorf("the offset %d does not fit in 32 bits", last)
 		}
@@ -155,17 +155,17 @@ func (l *Layout) addOffsets(files []*rankFile, s *steps, owners map[string]membe
 	return nil
 }
 
-// reserve gives a stored name to one group, and proves that a merge would trace it back there.
+// reserve gives a stored name to one group, and checks that reading would assign the name to the same group.
 func (l *Layout) reserve(name string, want member, owners map[string]member) error {
 	switch owner, taken := owners[name]; {
 	case !taken:
 		owners[name] = want
-	case owner == want: // proved already, for another rank
+	case owner == want: // checked already, for another rank
 		return nil
 	case owner.group != want.group:
 		return fmt.Errorf("it would be stored as %s, as would %s by the rule at line %d", name, owner.logicalName(0, 0), owner.at.line)
 	}
-	got, err := l.claim(name, (*rule).byStoredName)
+	got, err := l.findRule(name, (*rule).byStoredName)
 	if err != nil {
 		return fmt.Errorf("it could not be merged again: %w", err)
 	}

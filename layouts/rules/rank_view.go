@@ -6,8 +6,8 @@ import (
 	"github.com/moeckpt/moeckpt/verify"
 )
 
-// rankView hands verify the stored tensors of each rank. It uses the rules to find them by name, but
-// never asks how they were split: what a rank does with them is verify's own knowledge.
+// rankView hands verify the stored tensors of each rank. It takes only their names from the rules,
+// and not how they were split, so that verify can catch a wrong split.
 type rankView struct {
 	*reader
 	matched *matching

@@ -15,14 +15,14 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// reader holds what is known so far of a checkpoint being opened.
+// reader holds the state of one Open.
 type reader struct {
 	*Layout
 	dir     layouts.Dir
 	result  *layouts.Checkpoint
 	note    note
 	params  *params
-	numbers map[string][]int                  // of each file's name, by path
+	numbers map[string][]int                  // the numbers in each file's name, by path
 	files   map[string]map[string]tensor.View // by path, then by name
 	members map[string]member                 // by stored name
 	grid    grid
@@ -81,7 +81,7 @@ func (r *reader) readHints(hints layouts.Hints) (stated grid, err error) {
 			if stated[r.axes[i]], err = parseNumber(set[name], 1); err != nil {
 				return stated, fmt.Errorf("--set %s: %w", name, err)
 			}
-		case given && !hints.Plain: // If the target is a rule file too, it takes the name or refuses it.
+		case given && !hints.Plain: // With Plain, the name may belong to the target's rule file.
 			valid := append(slices.Sorted(maps.Keys(r.defaults)), namesOf(r.axes)...)
 			return stated, fmt.Errorf("--set %s: %s has no such parameter; valid: %s", name, r.name, strings.Join(valid, " "))
 		}
@@ -89,7 +89,7 @@ func (r *reader) readHints(hints layouts.Hints) (stated grid, err error) {
 	return stated, nil
 }
 
-// settings returns the parameters that the files were read with, and the others that were ours.
+// settings returns the parameters that reading used, and any others of this rule file that --set gave.
 func (r *reader) settings(given map[string]string) map[string]string {
 	set := map[string]string{}
 	for name, value := range given {
@@ -138,7 +138,7 @@ func (r *reader) readFiles(ctx context.Context) error {
 			if _, known := r.members[view.Name]; known {
 				continue
 			}
-			if r.members[view.Name], err = r.claim(view.Name, (*rule).byStoredName); err != nil {
+			if r.members[view.Name], err = r.findRule(view.Name, (*rule).byStoredName); err != nil {
 				return fmt.Errorf("%s: %w", file.Name(), err)
 			}
 		}
@@ -146,7 +146,7 @@ func (r *reader) readFiles(ctx context.Context) error {
 	return nil
 }
 
-// findFiles fills r.numbers, and returns the way to open those paths.
+// findFiles fills r.numbers, and returns a function that opens those paths.
 func (r *reader) findFiles() (open func(string) (tensor.File, error), err error) {
 	if info, err := r.dir.Stat("."); err == nil && !info.IsDir() && len(r.file.axes) == 0 {
 		r.numbers = map[string][]int{r.file.text: nil}
@@ -177,7 +177,7 @@ func isReserved(path string) bool {
 // bind requires the files to hold exactly what splitting the logical tensors would put there.
 func (r *reader) bind(m *matching, config *model.Config) error {
 	pads := padReader{}
-	files, err := r.arrange(m, r.grid, r.params, pads.fill)
+	files, err := r.rankFiles(m, r.grid, r.params, pads.fill)
 	if err != nil {
 		return err
 	}
@@ -209,7 +209,7 @@ func (r *reader) bind(m *matching, config *model.Config) error {
 	return err
 }
 
-// checkOffsets refuses offsets other than ours: with them, the framework would read other rows.
+// checkOffsets refuses stored offsets that contradict the shards' sizes: the framework would look up the wrong rows.
 func (r *reader) checkOffsets(path string, want offsetTensor) error {
 	view, err := r.view(path, want.name)
 	if err != nil {

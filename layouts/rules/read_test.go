@@ -12,6 +12,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -27,13 +28,13 @@ func trainerCheckpoint(t *testing.T) string {
 	root.Add("step", 7)
 	root.Add("optimizer", dict("state", []any{pickle.Tuple{torchzip.Tensor(1)}}))
 	info := tensor.Info{DType: tensor.F32, Shape: tensor.Shape{4}}
-	image := must(torchzip.Image(root, []tensor.Info{info, info}))(t)
+	image := must.Get(torchzip.Image(root, []tensor.Info{info, info}))
 	data, sum := make([]byte, image.Size), crc32.ChecksumIEEE(make([]byte, info.Size()))
 	for _, patch := range image.Frame([]uint32{sum, sum}) {
 		copy(data[patch.Offset:], patch.Data)
 	}
 	dir := t.TempDir()
-	check(t, os.WriteFile(filepath.Join(dir, "r0.pt"), data, 0o600))
+	must.OK(t, os.WriteFile(filepath.Join(dir, "r0.pt"), data, 0o600))
 	return dir
 }
 
@@ -43,11 +44,11 @@ func TestStateDictBesideAnOptimizer(t *testing.T) {
 	wantSame(t, readHF(t, route{from: nested, to: "hf"}.run(t, dir)), stateDict{"w": floats(tensor.Shape{4}, 0, 0, 0, 0)})
 
 	_, err := route{from: nested, grid: layouts.Grid{TP: 2}}.try(t, dir)
-	wantError(t, err, "optimizer state")
+	must.Fail(t, err, "optimizer state")
 	_, err = route{from: ruleFile(t, text), to: "hf"}.try(t, dir)
-	wantError(t, err, "name it with `under`")
+	must.Fail(t, err, "name it with `under`")
 	_, err = route{from: ruleFile(t, text+"under: module\n"), to: "hf"}.try(t, dir)
-	wantError(t, err, "no state dict under module")
+	must.Fail(t, err, "no state dict under module")
 }
 
 func TestStackedFileCanBeNamedItself(t *testing.T) {
@@ -63,7 +64,7 @@ func TestVocabularyMayGrowIntoPaddingButNotShrink(t *testing.T) {
 		t.Errorf("got %d rows, want 205", rows)
 	}
 	_, err := route{to: "hf", set: set{"vocab_size": "200"}}.try(t, out)
-	wantError(t, err, "would lose some of the 203")
+	must.Fail(t, err, "would lose some of the 203")
 }
 
 // Tensors with no elements cost no bytes, so a small header can claim any number of ranks or experts.
@@ -80,7 +81,7 @@ func TestEmptyTensorsCannotClaimTooMuch(t *testing.T) {
 		}
 		writeSafetensors(t, filepath.Join(dir, "all.safetensors"), tensors)
 		_, err := route{from: file, to: "hf"}.try(t, dir)
-		wantError(t, err, want)
+		must.Fail(t, err, want)
 	}
 }
 
@@ -88,20 +89,20 @@ func TestStoredTensorThatNoRuleMatches(t *testing.T) {
 	dir := fixtures.Path(t, "tp/ws3-uneven")
 	text := strings.Join([]string{"format: 1", "file: rank{rank}.pt", "rules:", "- {match: 'fc1.*', split: {axis: 0, multiple: 8}}"}, "\n")
 	_, err := route{from: ruleFile(t, text), to: "hf"}.try(t, dir)
-	wantError(t, err, "r.yaml:3: no rule matches fc2.weight")
+	must.Fail(t, err, "r.yaml:3: no rule matches fc2.weight")
 }
 
 func TestMistypedParameter(t *testing.T) {
 	dir := fixtures.Path(t, "tp/ws2-embeddings")
 	_, err := route{from: "mamba-tp", to: "hf", set: set{"multiple": "8"}}.try(t, dir)
-	wantError(t, err, "--set multiple: mamba-tp has no such parameter; valid: multiple_of tp")
+	must.Fail(t, err, "--set multiple: mamba-tp has no such parameter; valid: multiple_of tp")
 
 	// Between two rule files, a name need only be one of either's.
 	target := ruleFile(t, "format: 1\nfile: r{rank}.pt\nparams: {m: 1}\nrules: [{match: '*', split: {axis: 0, multiple: m}}]")
 	out := route{from: "mamba-tp", to: target, set: set{"multiple_of": "1", "m": "1"}}.run(t, dir)
 	_, err = route{from: "mamba-tp", to: target, set: set{"n": "1"}}.try(t, dir)
-	wantError(t, err, "--set n: ")
-	if report := must(moeckpt.Diff(t.Context(), dir, out, moeckpt.OpenOptions{From: "mamba-tp", Set: set{"multiple_of": "1"}}))(t); !report.OK() {
+	must.Fail(t, err, "--set n: ")
+	if report := must.Get(moeckpt.Diff(t.Context(), dir, out, moeckpt.OpenOptions{From: "mamba-tp", Set: set{"multiple_of": "1"}})); !report.OK() {
 		t.Errorf("the tensors differ: %+v", report.Findings)
 	}
 }

@@ -19,13 +19,13 @@ type rule struct {
 	rank0     []axis // along these, only the first rank stores the tensor
 }
 
-// form is one spelling of a rule's tensors.
+// form is one of the patterns under `match`, or all those under `fuse`, with the stored names.
 type form struct {
 	logical []pattern // several if they are fused
 	stored  []pattern // several if the shard is cut
 }
 
-// split deals an axis of a tensor out over the grid: evenly, unless multiple or pad is set.
+// split divides an axis of a tensor among ranks: evenly, unless multiple or pad is set.
 type split struct {
 	axis     int
 	over     []axis
@@ -43,7 +43,7 @@ type quantity struct {
 
 func (q quantity) given() bool { return q != quantity{} }
 
-// hasExperts reports whether the rule deals whole experts out over ep.
+// hasExperts reports whether the rule divides whole experts among the ep ranks.
 func (r *rule) hasExperts() bool { return r.forms[0].logical[0].expert != "" }
 
 // stacksExperts reports whether a rank's experts share one tensor.

@@ -10,6 +10,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/pickled"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -60,7 +61,7 @@ func (l *Layout) readFile(file tensor.File) ([]tensor.View, []layouts.Omission, 
 		case isTensor && isName:
 			view.Name = name
 			views = append(views, view)
-		case tensorBytes(entry.Value, map[any]bool{}, 0) > 0:
+		case pickled.TensorBytes(entry.Value, map[any]bool{}) > 0:
 			return nil, nil, fmt.Errorf("%s: the entry %q is not a named tensor, but holds some; if it is the state dict, name it with `under` in %s", file.Name(), name, l.name)
 		default:
 			omitted = append(omitted, layouts.Omission{Rule: "not a tensor", Name: file.Name() + ": " + name})
@@ -73,7 +74,7 @@ func (l *Layout) besideStateDict(file tensor.File, root *pickle.Dict) []layouts.
 	var omitted []layouts.Omission
 	for _, entry := range root.Entries {
 		if key, _ := entry.Key.(string); key != l.under {
-			omission := layouts.Omission{Rule: "training state", Name: file.Name() + ": " + key, Bytes: tensorBytes(entry.Value, map[any]bool{}, 0)}
+			omission := layouts.Omission{Rule: "training state", Name: file.Name() + ": " + key, Bytes: pickled.TensorBytes(entry.Value, map[any]bool{})}
 			if strings.Contains(strings.ToLower(key), "optim") && omission.Bytes > 0 {
 				omission.Rule, omission.Optimizer = "optimizer state", true
 			}
@@ -81,37 +82,4 @@ func (l *Layout) besideStateDict(file tensor.File, root *pickle.Dict) []layouts.
 		}
 	}
 	return omitted
-}
-
-// tensorBytes adds up the tensors in a value. It visits each container once, since a pickle can hold
-// one many times over, or inside itself.
-func tensorBytes(value any, seen map[any]bool, depth int) int64 {
-	const maxDepth = 8
-	var children []any
-	switch v := value.(type) {
-	case tensor.View:
-		return v.Size()
-	case pickle.Tuple:
-		if len(v) == 0 || seen[&v[0]] {
-			return 0
-		}
-		seen[&v[0]], children = true, v
-	case *pickle.List:
-		if seen[v] {
-			return 0
-		}
-		seen[v], children = true, v.Items
-	default:
-		if dict, ok := pickle.AsDict(value); ok && dict != nil && !seen[dict] {
-			seen[dict] = true
-			for _, entry := range dict.Entries {
-				children = append(children, entry.Value)
-			}
-		}
-	}
-	var total int64
-	for i := 0; depth < maxDepth && i < len(children); i++ {
-		total += tensorBytes(children[i], seen, depth+1)
-	}
-	return total
 }

@@ -15,11 +15,11 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// note is what our own output remembers, because its files cannot say it.
+// note is what moeckpt.json keeps for this layout, because the ranks' files cannot say it.
 type note struct {
 	Grid layouts.Grid      `json:"grid"`
 	Set  map[string]string `json:"set,omitempty"`
-	// Shapes has the logical tensors that were padded, or that a merge would name otherwise.
+	// Shapes has the true shapes of padded tensors, and of renamed ones that matched a rule's later pattern.
 	Shapes map[string]tensor.Shape `json:"shapes,omitempty"`
 }
 
@@ -46,7 +46,7 @@ func (l *Layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 	}
 	out := &layouts.Output{Grid: sizes.public(), Extra: shard.Values{}, Aside: matched.carried, Rules: matched.explain()}
 	pads := padWriter{m, target, out, map[gap]shard.Expr{}}
-	files, err := l.arrange(matched, sizes, p, pads.fill)
+	files, err := l.rankFiles(matched, sizes, p, pads.fill)
 	if err != nil {
 		return nil, err
 	}
@@ -63,7 +63,7 @@ func (l *Layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 		}
 		out.Files = append(out.Files, written)
 	}
-	out.Note, err = json.Marshal(note{out.Grid, out.Dialect.Set, matched.hiddenShapes()})
+	out.Note, err = json.Marshal(note{out.Grid, out.Dialect.Set, matched.notedShapes()})
 	return out, err
 }
 
@@ -97,7 +97,7 @@ func (l *Layout) targetParams(target layouts.Target, config *model.Config) (*par
 	maps.Copy(set, target.Dialect.Set)
 	p, others, err := l.newParams(set, config)
 	for _, name := range others {
-		// One --set serves both sides of a conversion.
+		// The name may be a parameter of the source's rule file, since one --set serves both.
 		if _, ok := ofSource[name]; !ok {
 			return nil, fmt.Errorf("--set %s: %s has no such parameter; it has: %s", name, l.name, l.paramNames())
 		}
@@ -105,7 +105,8 @@ func (l *Layout) targetParams(target layouts.Target, config *model.Config) (*par
 	return p, err
 }
 
-// checkCarried is the part of "a rule must match something" that a merge cannot ask for.
+// checkCarried requires each `carry` rule to match something. Only writing can check that, since the
+// ranks' files do not hold carried tensors.
 func (l *Layout) checkCarried(m *matching) error {
 	for _, r := range l.rules {
 		takes := func(name string) bool { return m.members[name].rule == r }
@@ -130,8 +131,8 @@ func (m *matching) checkSizes(p *params) error {
 	return nil
 }
 
-// hiddenShapes returns the shapes for the note.
-func (m *matching) hiddenShapes() map[string]tensor.Shape {
+// notedShapes returns note.Shapes.
+func (m *matching) notedShapes() map[string]tensor.Shape {
 	shapes := map[string]tensor.Shape{}
 	for _, g := range m.groups {
 		if name := g.logicalName(0, 0); g.padded() || g.form != &g.forms[0] && g.renames {

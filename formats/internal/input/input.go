@@ -9,6 +9,7 @@ import (
 	"io"
 	"unicode"
 
+	"github.com/moeckpt/moeckpt/internal/sniff"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -45,7 +46,10 @@ const (
 func Explain(f tensor.File, want Format, err error) error {
 	head := make([]byte, min(f.Size(), 64))
 	if ReadAt(f, head, 0) == nil {
-		if found, advice := sniff(head); found != "" && found != want {
+		if err := sniff.FailedDownload(head, string(want)); err != nil {
+			return fmt.Errorf("%s: %w", f.Name(), err)
+		}
+		if found, advice := identify(head); found != "" && found != want {
 			return fmt.Errorf("%s: is %s, not %s; %s", f.Name(), found, want, advice)
 		}
 	}
@@ -55,17 +59,13 @@ func Explain(f tensor.File, want Format, err error) error {
 // legacyMagic is the pickled number that opens a torch.save file from before the zip container.
 const legacyMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
-func sniff(head []byte) (found Format, advice string) {
+func identify(head []byte) (found Format, advice string) {
 	const again, rename = "copy or download it again", "check the file's name"
-	text := bytes.ToLower(bytes.TrimLeft(head, "\ufeff \t\r\n"))
+	text := bytes.TrimLeft(head, "\ufeff \t\r\n")
 	starts := func(data []byte, prefix string) bool { return bytes.HasPrefix(data, []byte(prefix)) }
 	switch {
 	case len(head) == 0:
 		return "an empty file", again
-	case starts(text, "version https://git-lfs"):
-		return "a Git LFS pointer", "run `git lfs pull` to fetch the weights"
-	case starts(text, "<!doctype"), starts(text, "<html"), starts(text, "<?xml"):
-		return "an HTML or XML page", "the download failed or needed a login: download it again"
 	case starts(head, "GGUF"):
 		return "a GGUF file", "use the model's original checkpoint"
 	case starts(head, "\x1f\x8b\x08"), starts(head, "\x28\xb5\x2f\xfd"):

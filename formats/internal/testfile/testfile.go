@@ -7,11 +7,11 @@ import (
 	"io"
 	"os"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"testing"
 
 	"github.com/moeckpt/moeckpt/formats"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -30,10 +30,10 @@ func New(data []byte) *File {
 // Load returns a file that holds the one at path.
 func Load(t testing.TB, path string) *File {
 	t.Helper()
-	return New(Must(os.ReadFile(path))(t))
+	return New(must.Get(os.ReadFile(path)))
 }
 
-// Render plays the executor, and fails unless the frame and the tensors tile the file. A tensor
+// Render writes an image as a run would, and fails unless the frame and the tensors tile the file. A tensor
 // starts with its entry in data, if there is one, and the rest is zeros that no CRC covers.
 func Render(t testing.TB, image formats.Image, tensors []tensor.Info, data [][]byte) *File {
 	t.Helper()
@@ -116,7 +116,7 @@ func Elements(t testing.TB, v tensor.View) []byte {
 	t.Helper()
 	if v.Contiguous() {
 		data := make([]byte, v.Size())
-		Must(v.File.ReadAt(data, v.Offset))(t)
+		must.Get(v.File.ReadAt(data, v.Offset))
 		return data
 	}
 	axis := slices.IndexFunc(v.Shape, func(n int) bool { return n > 1 })
@@ -133,24 +133,5 @@ func CheckBounds(t testing.TB, v tensor.View) {
 	span := int64(v.Shape.Span(v.Strides) * v.DType.Size())
 	if v.Shape.Check() != nil || v.Offset < 0 || span < 0 || v.Offset+span > v.File.Size() {
 		t.Fatalf("%v: shape %v, strides %v at %d is outside %d bytes", v, v.Shape, v.Strides, v.Offset, v.File.Size())
-	}
-}
-
-// Must takes a call's results; given the test, it returns the value or fails on the error.
-func Must[T any](value T, err error) func(testing.TB) T {
-	return func(t testing.TB) T {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-		return value
-	}
-}
-
-// WantError fails unless err has want in its message.
-func WantError(t testing.TB, err error, want string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), want) {
-		t.Errorf("got error %v, want one with %q", err, want)
 	}
 }
