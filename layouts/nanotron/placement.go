@@ -14,8 +14,8 @@ import (
 // parameter says what one of nanotron's parameters holds, and how ranks share it.
 type parameter struct {
 	name string
-	// block counts pipeline blocks: the embedding, each layer, then the final norm with the head.
-	block int
+	// ppBlock counts what nanotron assigns to stages: the embedding, each layer, then the final norm with the head.
+	ppBlock int
 	// chunks are joined along axis. Each rank holds its share of every chunk, in order.
 	chunks  []shard.Expr
 	axis    int
@@ -90,14 +90,14 @@ const (
 	headName      = "lm_head.pp_block.weight"
 )
 
-// parameters goes block by block, so that a config which claims an enormous model costs nothing
+// parameters goes layer by layer, so that a config which claims an enormous model costs nothing
 // beyond its first missing tensor.
 func (pl placement) parameters() iter.Seq[parameter] {
 	return func(yield func(parameter) bool) {
 		for block := range len(pl.spec.Layers) + 2 {
-			prefix, parameters := pl.block(block)
+			prefix, parameters := pl.ppBlock(block)
 			for _, p := range parameters {
-				p.name, p.block = prefix+p.name, block
+				p.name, p.ppBlock = prefix+p.name, block
 				if !yield(p) {
 					return
 				}
@@ -106,7 +106,7 @@ func (pl placement) parameters() iter.Seq[parameter] {
 	}
 }
 
-func (pl placement) block(block int) (prefix string, parameters []parameter) {
+func (pl placement) ppBlock(block int) (prefix string, parameters []parameter) {
 	vocabulary := func(name string, role model.Role) parameter {
 		if pl.fill == nil {
 			return split(name, 0, padding.Stored(pl.spec, role, pl.config.Vocab))
@@ -117,14 +117,25 @@ func (pl placement) block(block int) (prefix string, parameters []parameter) {
 	case block == 0:
 		return "model.", []parameter{vocabulary(embeddingName, model.Embedding)}
 	case layer < len(pl.spec.Layers):
-		l := layerPlacement{pl, layer}
-		return fmt.Sprintf("model.decoder.%d.pp_block.", layer), append(l.attention(), l.feedForward()...)
+		for _, b := range pl.spec.Layers[layer].Blocks() {
+			parameters = append(parameters, blockPlacements[b.Kind](layerPlacement{pl, layer})...)
+		}
+		return fmt.Sprintf("model.decoder.%d.pp_block.", layer), parameters
 	}
 	parameters = []parameter{whole("final_layer_norm.pp_block.weight", pl.spec.Expr(model.Param{Role: model.FinalNorm}))}
 	if !pl.spec.Tied {
 		parameters = append(parameters, vocabulary(headName, model.Head))
 	}
 	return "model.", parameters
+}
+
+// blockPlacements has the kinds of block that nanotron holds. checkBlocks refuses any other.
+var blockPlacements = map[model.BlockKind]func(layerPlacement) []parameter{
+	model.AttentionBlock: layerPlacement.attention,
+	model.MLPBlock: func(l layerPlacement) []parameter {
+		return l.swiGLU("mlp.", model.DenseGate, model.DenseUp, model.DenseDown)
+	},
+	model.MoEBlock: layerPlacement.moe,
 }
 
 type layerPlacement struct {
@@ -147,6 +158,7 @@ func (l layerPlacement) experts(role model.Role, orient func(shard.Expr) shard.E
 
 func asItIs(e shard.Expr) shard.Expr { return e }
 
+// attention includes the layer's second norm, which every nanotron layer has.
 func (l layerPlacement) attention() []parameter {
 	a := l.spec.Layers[l.layer].Attention
 	qkv := func(name string, query, key, value model.Role) parameter {
@@ -177,13 +189,9 @@ func (l layerPlacement) rotary(rows shard.Expr, heads int) shard.Expr {
 	return shard.Concat(0, parts...)
 }
 
-func (l layerPlacement) feedForward() []parameter {
-	moe := l.spec.Layers[l.layer].MoE
-	switch {
-	case l.config.Llamoe.Is:
+func (l layerPlacement) moe() []parameter {
+	if l.config.Llamoe.Is {
 		return l.llamoeBlock()
-	case moe.Experts == 0:
-		return l.swiGLU("mlp.", model.DenseGate, model.DenseUp, model.DenseDown)
 	}
 	router := whole("mlp.router.weight", l.of(model.RouterWeight))
 	router.dtype = tensor.F32
@@ -193,7 +201,7 @@ func (l layerPlacement) feedForward() []parameter {
 		whole("mlp.experts.merged_gate_up_proj", shard.Concat(2, stacked(model.Gate), stacked(model.Up))),
 		whole("mlp.experts.merged_down_proj", stacked(model.Down)),
 	}
-	if moe.Shared > 0 {
+	if l.spec.Layers[l.layer].MoE.Shared > 0 {
 		parameters = append(parameters, whole("mlp.shared_expert_gate.weight", l.of(model.SharedScale)))
 		parameters = append(parameters, l.swiGLU("mlp.shared_expert.", model.SharedGate, model.SharedUp, model.SharedDown)...)
 	}

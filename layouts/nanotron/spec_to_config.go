@@ -19,6 +19,9 @@ func configFor(spec *model.Spec, allowLossy bool) (c *modelConfig, warnings []st
 	if spec == nil || len(spec.Layers) == 0 {
 		return nil, nil, errors.New("nanotron holds llamoe and Qwen2-MoE, and this model's architecture is unknown")
 	}
+	if err := checkBlocks(spec); err != nil {
+		return nil, nil, err
+	}
 	c = nearestConfig(spec)
 	nearest := c.spec()
 	reasons, fits := differences(spec, nearest), sameParameters(spec, nearest) && sameParameters(nearest, spec)
@@ -42,6 +45,24 @@ func configFor(spec *model.Spec, allowLossy bool) (c *modelConfig, warnings []st
 		return nil, nil, fmt.Errorf("%s cannot run experts of width %d; its kernels need a multiple of %d", name, c.Intermediate, blockRows)
 	}
 	return c, warnings, nil
+}
+
+// checkBlocks requires each layer to be a mixer and a feed-forward block, of kinds that have a placement.
+func checkBlocks(spec *model.Spec) error {
+	for i, layer := range spec.Layers {
+		var kinds []string
+		blocks := layer.Blocks()
+		for _, block := range blocks {
+			if blockPlacements[block.Kind] == nil {
+				return fmt.Errorf("nanotron cannot express this model: it has no %s block, which layer %d needs", block.Kind, i)
+			}
+			kinds = append(kinds, string(block.Kind))
+		}
+		if len(blocks) != 2 || !blocks[0].IsMixer() || blocks[1].IsMixer() {
+			return fmt.Errorf("nanotron cannot express this model: its layers are attention and then one MLP or MoE, but layer %d has %q", i, kinds)
+		}
+	}
+	return nil
 }
 
 // nearestConfig takes each setting from the first layer that has it. Intermediate stays 0 if no
@@ -126,9 +147,8 @@ func layerDifferences(want, got model.Layer) (reasons []string) {
 		{m.ZeroExperts > 0, "it has no zero experts"},
 		{m.Bias || m.Activation.Limit != 0, "its experts have no biases and no clamp"},
 		{m.Shared != n.Shared || m.SharedScale != n.SharedScale, "only its Qwen2-MoE has a shared expert, always behind a sigmoid gate"},
-		{want.Double || want.Dense != got.Dense, "it cannot have this pattern of dense MLPs"},
+		{want.Dense != got.Dense, "it cannot have this pattern of dense MLPs"},
 		{a.Bidirectional, "its attention is always causal"},
-		{a.IsLatent(), "it has no latent attention"},
 		{a.HeadDim != b.HeadDim, "its heads are always hidden_size / num_attention_heads wide"},
 		{a.QKNorm != "" || a.ClipQKV != 0, "it neither norms nor clamps queries and keys"},
 		{a.OutBias || a.Sinks || a.QKVBias != b.QKVBias, "it lacks these attention biases or sinks"},

@@ -43,7 +43,7 @@ func (l layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, e
 	for p := range (placement{c, m.Spec, &fill}).parameters() {
 		name := p.fileName(out.Grid)
 		if name.sharded() {
-			name.pp.index, name.doubled = stage[p.block], s.version.doubled
+			name.pp.index, name.doubled = stage[p.ppBlock], s.version.doubled
 		}
 		for i := range name.shard().of {
 			file, err := placeShard(values, p, name.withShard(i), s.version)

@@ -184,3 +184,17 @@ func TestAnotherFunctionNeedsAllowLossy(t *testing.T) {
 		}
 	}
 }
+
+func TestLayersOfOtherBlocksAreRefusedByName(t *testing.T) {
+	for want, edit := range map[string]func(*model.Layer){
+		`layer 1 has ["attention"]`:                        func(l *model.Layer) { l.MoE = model.MoE{} },
+		`layer 1 has ["moe"]`:                              func(l *model.Layer) { l.Attention = model.Attention{} },
+		`layer 1 has ["attention" "dense mlp" "attention"`: func(l *model.Layer) { l.Double, l.Dense = true, 8 },
+		"no latent attention block, which layer 1 needs":   func(l *model.Layer) { l.Attention.Latent.KVRank = 8 },
+	} {
+		m := open(t, fixtures.Path(t, qwenTwin), "").Model
+		edit(&m.Spec.Layers[1])
+		_, err := nanotron.Layout.Place(m, layouts.Target{AllowLossy: true})
+		must.Fail(t, err, want)
+	}
+}
