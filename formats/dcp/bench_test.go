@@ -13,7 +13,7 @@ import (
 )
 
 // layOutLarge lays out 500,000 small chunks: 1,000 tensors, each split over 500 files.
-func layOutLarge(b *testing.B) map[string]formats.Image {
+func layOutLarge() map[string]formats.Image {
 	const keys, ranks = 1000, 500
 	parts := make([]Part, keys)
 	for i := range parts {
@@ -35,14 +35,14 @@ func layOutLarge(b *testing.B) map[string]formats.Image {
 
 func BenchmarkLayOut500kChunks(b *testing.B) {
 	for b.Loop() {
-		layOutLarge(b)
+		layOutLarge()
 	}
 }
 
 // BenchmarkOpen500kChunks reads real files, 0.5 GB of them: the index, then every chunk's header.
 func BenchmarkOpen500kChunks(b *testing.B) {
 	dir := b.TempDir()
-	for path, image := range layOutLarge(b) {
+	for path, image := range layOutLarge() {
 		data := make([]byte, image.Size)
 		for _, patch := range image.Frame(make([]uint32, len(image.Offsets))) {
 			copy(data[patch.Offset:], patch.Data)

@@ -15,7 +15,7 @@ import (
 )
 
 // sample returns the pickle that testdata/make.py wrote.
-func sample(t testing.TB, protocol int) []byte {
+func sample(protocol int) []byte {
 	return must.Get(os.ReadFile(fmt.Sprintf("testdata/protocol%d.pkl", protocol)))
 }
 
@@ -57,7 +57,7 @@ func checkSample(t *testing.T, root any) {
 
 func TestEveryProtocolIsReadAndWrittenBack(t *testing.T) {
 	for protocol := 2; protocol <= 5; protocol++ {
-		root := must.Get(Decode(sample(t, protocol)))
+		root := must.Get(Decode(sample(protocol)))
 		checkSample(t, root)
 		checkSample(t, must.Get(Decode(must.Get(Encode(root)))))
 	}
@@ -153,7 +153,7 @@ func TestDecodeRefuses(t *testing.T) {
 // FuzzDecode checks that what is read can be written, and that writing it is stable.
 func FuzzDecode(f *testing.F) {
 	for protocol := 2; protocol <= 5; protocol++ {
-		f.Add(sample(f, protocol))
+		f.Add(sample(protocol))
 	}
 	for _, data := range badPickles {
 		f.Add([]byte(data))

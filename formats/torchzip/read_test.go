@@ -105,7 +105,7 @@ func foreignZip(t testing.TB, method uint16, namesAndData ...string) []byte {
 }
 
 // fourBytes returns the pickle of a 2 x 2 tensor of bytes, with one argument changed.
-func fourBytes(t testing.TB, arg int, value any) string {
+func fourBytes(arg int, value any) string {
 	call := rebuildCall(0, tensor.Info{DType: tensor.U8, Shape: tensor.Shape{2, 2}})
 	call.Args = append(call.Args, nil)
 	call.Args[arg] = value
@@ -113,14 +113,14 @@ func fourBytes(t testing.TB, arg int, value any) string {
 }
 
 func TestReadForeignZip(t *testing.T) {
-	root := must.Get(Read(testfile.New(foreignZip(t, zip.Store, "a/data/0", "wxyz", "a/data.pkl", fourBytes(t, 3, pickle.Tuple{1, 2})))))
+	root := must.Get(Read(testfile.New(foreignZip(t, zip.Store, "a/data/0", "wxyz", "a/data.pkl", fourBytes(3, pickle.Tuple{1, 2})))))
 	if v := root.(tensor.View); string(testfile.Elements(t, v)) != "wyxz" || v.Storage != nil {
 		t.Errorf("got %q with checksum %v", testfile.Elements(t, v), v.Storage)
 	}
 }
 
 func badFiles(t testing.TB) map[string][]byte {
-	good, real := fourBytes(t, 1, 0), testfile.Load(t, "testdata/views.pt").Bytes()
+	good, real := fourBytes(1, 0), testfile.Load(t, "testdata/views.pt").Bytes()
 	with := func(program string) []byte {
 		return foreignZip(t, zip.Store, "a/data.pkl", program, "a/data/0", "wxyz")
 	}
@@ -137,12 +137,12 @@ func badFiles(t testing.TB) map[string][]byte {
 		`entry "data.pkl" twice`:       foreignZip(t, zip.Store, "a/data.pkl", good, "a/data.pkl", good),
 		`no entry "data/0"`:            foreignZip(t, zip.Store, "a/data.pkl", good),
 		"has 3 bytes, want 4":          foreignZip(t, zip.Store, "a/data.pkl", good, "a/data/0", "xyz"),
-		"offset 1 reaches outside":     with(fourBytes(t, 1, 1)),
-		"offset -1 reaches outside":    with(fourBytes(t, 1, -1)),
-		"strides [-2 1]":               with(fourBytes(t, 3, pickle.Tuple{-2, 1})),
-		"775807] and offset 0 reaches": with(fourBytes(t, 3, pickle.Tuple{math.MaxInt64, math.MaxInt64})),
-		"malformed":                    with(fourBytes(t, 3, pickle.Tuple{1})),
-		"negated or conjugated":        with(fourBytes(t, 6, &pickle.Dict{Entries: []pickle.Entry{{Key: "neg", Value: true}}})),
+		"offset 1 reaches outside":     with(fourBytes(1, 1)),
+		"offset -1 reaches outside":    with(fourBytes(1, -1)),
+		"strides [-2 1]":               with(fourBytes(3, pickle.Tuple{-2, 1})),
+		"775807] and offset 0 reaches": with(fourBytes(3, pickle.Tuple{math.MaxInt64, math.MaxInt64})),
+		"malformed":                    with(fourBytes(3, pickle.Tuple{1})),
+		"negated or conjugated":        with(fourBytes(6, &pickle.Dict{Entries: []pickle.Entry{{Key: "neg", Value: true}}})),
 		"QIntStorage\" is not":         with(string(bytes.Replace([]byte(good), []byte("Byte"), []byte("QInt"), 1))),
 		"only plain, dense tensors":    with("\x80\x02ctorch._utils\n_rebuild_sparse_tensor\n)R."),
 	}
@@ -165,8 +165,8 @@ func FuzzRead(f *testing.F) {
 
 // FuzzTensor changes the pickle alone, which in FuzzRead seldom gets past the zip's own checks.
 func FuzzTensor(f *testing.F) {
-	f.Add(fourBytes(f, 1, 0))
-	f.Add(fourBytes(f, 3, pickle.Tuple{1 << 62, 0}))
+	f.Add(fourBytes(1, 0))
+	f.Add(fourBytes(3, pickle.Tuple{1 << 62, 0}))
 	f.Fuzz(func(t *testing.T, program string) {
 		checkHostile(t, foreignZip(t, zip.Store, "a/data.pkl", program, "a/data/0", "wxyz"))
 	})

@@ -14,7 +14,7 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-func stateDictImage(t testing.TB, tensors []tensor.Info) formats.Image {
+func stateDictImage(tensors []tensor.Info) formats.Image {
 	dict := &pickle.Dict{}
 	for i, info := range tensors {
 		dict.Add(info.Name, Tensor(i))
@@ -25,7 +25,7 @@ func stateDictImage(t testing.TB, tensors []tensor.Info) formats.Image {
 // checkImage reads an image with our reader and with archive/zip, which also checks the CRCs.
 func checkImage(t *testing.T, tensors []tensor.Info, data [][]byte) {
 	t.Helper()
-	image := stateDictImage(t, tensors)
+	image := stateDictImage(tensors)
 	f := testfile.Render(t, image, tensors, data)
 	views := viewsIn(must.Get(Read(f)))
 	entries := must.Get(zip.NewReader(f, f.Size())).File
@@ -57,7 +57,7 @@ func TestImageOfEveryDType(t *testing.T) {
 func TestImageAround4GiB(t *testing.T) {
 	sizes := []int{1<<31 - 1, 3 << 30, 1<<32 - 2, 1<<32 - 1, 1 << 32, 21 << 30}
 	// These put the next header, and then the directory, on each side of the edge.
-	start := int(stateDictImage(t, bigThenSmall(1<<32)).Offsets[0])
+	start := int(stateDictImage(bigThenSmall(1<<32)).Offsets[0])
 	for _, gap := range []int{0, 1, 2, 63, 64, 65, 66, 67, 68, 69} {
 		sizes = append(sizes, 1<<32-start-gap)
 	}
@@ -93,7 +93,7 @@ func BenchmarkImage(b *testing.B) {
 	b.ReportAllocs()
 	for b.Loop() {
 		for range 512 {
-			stateDictImage(b, tensors)
+			stateDictImage(tensors)
 		}
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/model"
@@ -68,7 +67,9 @@ func (r *reader) takePadding(m *model.Model, bound padReader, config *model.Conf
 		g, value := bound[name], m.Values[name]
 		if delete(m.Values, name); g.vocabulary {
 			m.Padding[g.role(config)] = value
-		} else if zero, err := allZero(value); err != nil {
+		} else if !value.DType().IsFloat() {
+			continue
+		} else if zero, err := padding.AllZero(value); err != nil {
 			return err
 		} else if !zero {
 			used = append(used, g.tensor)
@@ -78,22 +79,6 @@ func (r *reader) takePadding(m *model.Model, bound padReader, config *model.Conf
 		r.warnf("the padding of %s is not zero, so training may have used it, and it is left out (%d such tensors); a larger `size` keeps it", used[0], len(used))
 	}
 	return nil
-}
-
-func allZero(value shard.Value) (bool, error) {
-	const bandElements = 128 << 10
-	shape := value.Shape()
-	if !value.DType().IsFloat() || shape.Elements() == 0 {
-		return true, nil
-	}
-	for row, step := 0, max(bandElements/shape[1:].Elements(), 1); row < shape[0]; row += step {
-		box := tensor.Whole(shape).With(0, row, min(step, shape[0]-row))
-		band := tensor.NewBlock(tensor.F32, box.Size)
-		if err := value.Read(box, band); err != nil || slices.ContainsFunc(kernels.Floats(band), func(x float32) bool { return x != 0 }) {
-			return false, err
-		}
-	}
-	return true, nil
 }
 
 // padWriter fills the vocabulary's padding as the other training layouts do.
@@ -133,9 +118,8 @@ func (p *padWriter) plan(g gap, shape tensor.Shape) shard.Expr {
 	}
 	p.out.Warnings = append(p.out.Warnings, fill.Warnings...)
 	for _, rows := range fill.Values {
-		name := model.Param{Role: role}.String() + " padding"
-		p.out.Extra[name] = rows
-		return shard.Param(name, shape)
+		p.out.Extra[padding.Name(role)] = rows
+		return shard.Param(padding.Name(role), shape)
 	}
 	return shard.Zeros(shape)
 }
