@@ -57,7 +57,7 @@ func TestImageOfEveryDType(t *testing.T) {
 func TestImageAround4GiB(t *testing.T) {
 	sizes := []int{1<<31 - 1, 3 << 30, 1<<32 - 2, 1<<32 - 1, 1 << 32, 21 << 30}
 	// These put the next header, and then the directory, on each side of the edge.
-	start := int(stateDictImage(bigThenSmall(1<<32)).Offsets[0])
+	start := int(stateDictImage(bigThenSmall(1 << 32)).Offsets[0])
 	for _, gap := range []int{0, 1, 2, 63, 64, 65, 66, 67, 68, 69} {
 		sizes = append(sizes, 1<<32-start-gap)
 	}
