@@ -1,21 +1,21 @@
 package moeckpt
 
 import (
+	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
-	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/engine/conversion"
+	"github.com/moeckpt/moeckpt/internal/engine/device"
+	"github.com/moeckpt/moeckpt/internal/engine/edit"
+	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/internal/errkind"
-	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/internal/units"
+	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
-	"github.com/moeckpt/moeckpt/layouts/rules"
-	"github.com/moeckpt/moeckpt/model"
-	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+	"github.com/moeckpt/moeckpt/verify"
 )
 
 // ConvertOptions say what to write, and how.
@@ -35,6 +35,23 @@ type ConvertOptions struct {
 	Warn func(warning string)
 }
 
+// Edits change a model on its way. The zero value changes nothing.
+type Edits struct {
+	// DType is the type to cast weights to: BF16, F16, F32, or F8E4M3 for block-scaled FP8.
+	DType tensor.DType
+	// AddZeroExperts inserts that many zero experts into each MoE layer, leaving the function unchanged.
+	AddZeroExperts int
+	// ZeroBias, if set, is the selection bias of the new zero experts. It makes them live, and is lossy.
+	ZeroBias          *float64
+	RemoveZeroExperts bool
+	// Drop holds globs of tensors to leave out.
+	Drop []string
+	// WeightsOnly lets Reshard leave optimizer state behind.
+	WeightsOnly bool
+	// AllowLossy goes on, with a warning, where the result would compute another function.
+	AllowLossy bool
+}
+
 // ErrDifferent is the error of a conversion that failed its verification. The Summary that comes
 // with it holds the report. Nothing was published, and the staging is kept.
 var ErrDifferent = errors.New("the output differs from the source")
@@ -45,214 +62,95 @@ func Convert(ctx context.Context, src, dst string, o ConvertOptions) (*Summary, 
 	if o.To == "" {
 		return nil, errors.New("name the target layout with --to")
 	}
-	target, err := lookupLayout(o.To)
+	target, err := source.LookupLayout(o.To)
 	if err != nil {
 		return nil, err
 	}
-	source, err := open(ctx, src, o.OpenOptions, target.Traits().Plain)
+	from, err := source.OpenFor(ctx, src, source.Options(o.OpenOptions), target)
 	if err != nil {
 		return nil, err
 	}
-	defer source.Close()
-	if !target.Traits().Plain {
-		source.recognise()
-	}
-	return (&conversion{source: source, target: target, options: o}).run(ctx, dst)
+	defer from.Close()
+	return o.convert(ctx, from, dst, target, false)
 }
 
 // Reshard is Convert to the source's own layout. What the options do not name stays as it is, where
 // that is valid. A source with optimizer state is refused unless WeightsOnly is set.
 func Reshard(ctx context.Context, src, dst string, o ConvertOptions) (*Summary, error) {
-	source, err := open(ctx, src, o.OpenOptions, false)
+	from, err := source.OpenAsStored(ctx, src, source.Options(o.OpenOptions), false)
 	if err != nil {
 		return nil, err
 	}
-	defer source.Close()
+	defer from.Close()
 	var optimizerBytes int64
-	for _, omitted := range source.Omitted {
+	for _, omitted := range from.Omitted {
 		if omitted.Optimizer {
 			optimizerBytes += max(omitted.Bytes, 1)
 		}
 	}
 	if optimizerBytes > 0 && !o.WeightsOnly {
 		return nil, fmt.Errorf("%s holds %s of optimizer state, which cannot be resharded yet; --weights-only leaves it behind",
-			source.Path, units.Bytes(optimizerBytes))
+			from.Path, units.Bytes(optimizerBytes))
 	}
-	return (&conversion{source: source, target: source.layout, options: o, reshard: true}).run(ctx, dst)
+	return o.convert(ctx, from, dst, from.Format, true)
 }
 
-type conversion struct {
-	source  *Checkpoint
-	target  layouts.Layout
-	options ConvertOptions
-	reshard bool
-
-	model    *edited
-	output   *layouts.Output
-	plan     *shard.Plan
-	manifest manifest.Manifest
-}
-
-func (c *conversion) run(ctx context.Context, dst string) (*Summary, error) {
-	o := c.options
-	writing, err := o.resolve()
+func (o ConvertOptions) convert(ctx context.Context, from *source.Checkpoint, dst string, target layouts.Layout, reshard bool) (*Summary, error) {
+	writing, errRun := o.resolve()
+	choice, errDevice := device.Parse(o.Device)
+	if err := cmp.Or(errRun, errDevice, from.CheckApart(dst)); err != nil {
+		return nil, err
+	}
+	c, err := conversion.New(ctx, from, target, conversion.Options{
+		Grid: o.Grid, Dialect: o.Dialect, Set: o.Set, Edits: edit.Options(o.Edits), Reshard: reshard, DryRun: o.DryRun, Jobs: o.Jobs,
+	})
 	if err != nil {
 		return nil, err
 	}
-	device, err := parseDevice(o.Device)
-	if err != nil {
-		return nil, err
+	described := describe(from)
+	summary := &Summary{
+		Source: &described, Destination: Description{dst, target.Name(), described.Family, c.Output.Grid, c.Output.Dialect},
+		Carried: c.Carried(), Omitted: c.Omitted(), Rules: c.Output.Rules, Edits: c.Edits(), Warnings: distinct(c.Warnings()),
 	}
-	if err := checkApart(c.source, dst); err != nil {
-		return nil, err
-	}
-	if err := c.place(ctx); err != nil {
-		return nil, err
-	}
-	if err := c.makePlan(); err != nil {
-		return nil, err
-	}
-	summary := c.summarise(dst)
-	for _, warning := range summary.Warnings {
-		if o.Warn != nil {
+	if writing.Warn = o.Warn; o.Warn != nil {
+		for _, warning := range summary.Warnings {
 			o.Warn(warning)
 		}
 	}
 	if o.Verify && !o.DryRun {
-		opened, err := device.open(o.Jobs)
+		opened, err := choice.Open(o.Jobs)
 		if err != nil {
 			return nil, err
 		}
 		defer opened.Close()
 		writing.Verify = func(dir string) (err error) {
-			if summary.Verification, err = c.verify(ctx, dir, dst, opened); err == nil && !summary.Verification.OK() {
-				err = ErrDifferent
+			summary.Verification, err = c.Verify(ctx, dir, dst, verify.Options{
+				Device: func() (kernels.Device, error) { return opened, nil }, Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: o.Progress.ofChecks(),
+			})
+			if err != nil {
+				return err
 			}
-			return err
+			device.WarnOfFallback(summary.Verification, opened)
+			return failureOf(summary.Verification)
 		}
 	}
-	writing.Manifest, writing.Source, writing.Settings = c.manifest, sourceDigest(c.source), c.settings()
-	c.watchSource(&writing)
-	writing.CheckSource = replicaCheck(ctx, c.source.Model.Values, o.Jobs)
-	if err := summary.write(ctx, c.plan, writing, o.DryRun); errors.Is(err, ErrDifferent) {
-		return summary, err
-	} else if err != nil {
+	c.Prepare(ctx, &writing)
+	if err = summary.write(ctx, c.Plan, writing, o.DryRun); err != nil && !errors.Is(err, ErrDifferent) {
 		return nil, err
 	}
-	return summary, nil
+	return summary, err
 }
 
-// place edits the model and has the target lay it out.
-func (c *conversion) place(ctx context.Context) (err error) {
-	o, traits := c.options, c.target.Traits()
-	if err := checkGrid(o.Grid); err != nil {
-		return err
-	}
-	if err := o.check(c.target); err != nil {
-		return err
-	}
-	if c.source.noSpec != nil {
-		return fmt.Errorf("%s is not the model that %s describes: %w", c.source.Path, c.source.configPath, c.source.noSpec)
-	}
-	if c.source.Model.Spec == nil && !traits.Plain && !traits.Published {
-		return c.source.errNoFamily()
-	}
-	if c.model, err = o.apply(ctx, c.source, c.target); err != nil {
-		return err
-	}
-	target := layouts.Target{Grid: o.Grid, Dialect: o.Dialect, Source: c.source.Checkpoint, Reshard: c.reshard, AllowLossy: o.AllowLossy}
-	if traits.Plain && target.Dialect.Set == nil {
-		target.Dialect.Set = o.Set
-	} else if len(o.Set) > 0 && !traits.Plain && !c.source.layout.Traits().Plain {
-		return errors.New("--set gives a rule file its parameters, and neither side is one")
-	}
-	c.output, err = c.target.Place(c.model.Model, target)
-	return err
-}
-
-// maxRanks bounds each axis of a grid, so that a slip of the finger is an error and not a hang.
-const maxRanks = 1 << 16
-
-func checkGrid(g layouts.Grid) error {
-	for _, size := range slices.Concat([]int{g.TP, g.PP, g.VPP, g.EP, g.ETP, g.TP2}, g.PPLayers) {
-		if size < 0 || size > maxRanks {
-			return fmt.Errorf("the grid %v has a size outside 1 to %d", g, maxRanks)
-		}
-	}
-	return nil
-}
-
-func (c *Checkpoint) errNoFamily() error {
-	var names []string
-	for _, family := range model.Families() {
-		names = append(names, family.Name)
-	}
-	what, kind := "has no config (give one with --config)", model.ErrUnknownFamily
-	if c.baseConfig != nil {
-		what, kind = fmt.Sprintf("is of the unknown family %q", c.baseConfig.Family()), &model.UnknownFamilyError{ModelType: c.baseConfig.Family()}
-	}
-	return errkind.Errorf(kind, "%s %s, so it can go only to hf, hf-fused or a rule file; known families: %s", c.Path, what, strings.Join(names, " "))
-}
-
-// makePlan adds the side files to the layout's, and has the planner prove the whole.
-func (c *conversion) makePlan() (err error) {
-	if c.manifest, err = newManifest(c.target, c.output); err != nil {
-		return err
-	}
-	if spec := c.model.Spec; spec != nil && spec.VocabPadded && c.target.Traits().Published {
-		c.manifest.PaddedVocab = spec.Vocab
-	}
-	if traits := c.target.Traits(); !traits.Published && !traits.Plain {
-		c.manifest.AbsentCopies = c.model.Copies.Absent
-	}
-	side, err := sideFiles(&c.manifest, c.model.Values, c.output.Aside, c.configToKeep(), c.source.Assets, c.target.Traits().Published)
-	if err != nil {
-		return err
-	}
-	files := slices.Concat(c.output.Files, side)
-	if slices.ContainsFunc(files, func(f shard.File) bool { return f.Path == manifest.Name }) {
-		return fmt.Errorf("the name %s is reserved", manifest.Name)
-	}
-	values := c.model.Values
-	if len(c.output.Extra) > 0 {
-		values = maps.Clone(values)
-		maps.Copy(values, c.output.Extra)
-	}
-	c.plan, err = shard.NewPlan(values, files)
-	return err
-}
-
-// configToKeep returns the config that a later export should start from. One that was made up around
-// placeholders is not kept, since it would turn them into facts.
-func (c *conversion) configToKeep() *model.Config {
-	m := c.model
-	if c.source.baseConfig == nil && (len(m.Unknown) > 0 || m.Spec != nil && m.Spec.VocabPadded) {
+// failureOf returns the ErrDifferent of a report that failed. A source that cannot be run is named as the cause.
+func failureOf(report *verify.Report) error {
+	switch findings := report.Findings; {
+	case report.OK():
 		return nil
+	case len(findings) != 1 || !findings[0].NotFinite:
+		return ErrDifferent
+	case findings[0].Tensor == "":
+		return errkind.Errorf(ErrDifferent, "the output cannot be verified: the source computes NaN or infinity in %s", findings[0].Place())
+	default:
+		return errkind.Errorf(ErrDifferent, "the output cannot be verified: the source holds NaN or infinity, in %s: %s", findings[0].File, findings[0].Tensor)
 	}
-	if m.base == nil {
-		return m.Config
-	}
-	return m.base
-}
-
-func newManifest(layout layouts.Layout, output *layouts.Output) (manifest.Manifest, error) {
-	m := manifest.Manifest{Layout: layout.Name(), Note: output.Note, Marker: output.Marker}
-	if ruleFile, ok := layout.(*rules.Layout); ok {
-		m.Rules = string(ruleFile.Text())
-	}
-	var errGrid, errDialect error
-	m.Grid, errGrid = json.Marshal(output.Grid)
-	m.Dialect, errDialect = json.Marshal(output.Dialect)
-	return m, errors.Join(errGrid, errDialect)
-}
-
-// settings spells out every choice that shapes the output, for a resumed run to compare.
-func (c *conversion) settings() string {
-	o := c.options
-	var config []byte
-	if c.model.base != nil {
-		config = c.model.base.Bytes()
-	}
-	text, _ := json.Marshal([]any{c.manifest, c.source.Layout, config, o.Set, o.DType, o.AddZeroExperts, o.ZeroBias, o.RemoveZeroExperts, o.Drop})
-	return string(text)
 }

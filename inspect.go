@@ -2,9 +2,9 @@ package moeckpt
 
 import (
 	"context"
-	"path"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -62,7 +62,7 @@ type Architecture struct {
 
 // Inspect describes a checkpoint from its headers.
 func Inspect(ctx context.Context, path string, o OpenOptions) (*Inspection, error) {
-	c, err := Open(ctx, path, o)
+	c, err := source.Open(ctx, path, source.Options(o))
 	if err != nil {
 		return nil, err
 	}
@@ -72,8 +72,8 @@ func Inspect(ctx context.Context, path string, o OpenOptions) (*Inspection, erro
 		m = c.Model // It is still worth describing, though its scales count as parameters.
 	}
 	in := &Inspection{
-		Description: c.describe(), Iteration: c.Iteration, DTypes: map[tensor.DType]int64{},
-		Carried: []string{}, Omitted: orEmpty(c.Omitted), Assets: []string{}, Problems: c.problems(),
+		Description: describe(c), Iteration: c.Iteration, DTypes: map[tensor.DType]int64{},
+		Carried: []string{}, Omitted: orEmpty(c.Omitted), Assets: []string{}, Problems: c.Problems(),
 	}
 	for _, value := range m.Values {
 		in.Parameters += int64(value.Shape().Elements())
@@ -94,47 +94,8 @@ func Inspect(ctx context.Context, path string, o OpenOptions) (*Inspection, erro
 	for _, asset := range c.Assets {
 		in.Assets = append(in.Assets, asset.Path)
 	}
-	in.TotalBytes = max(in.Bytes, c.savedBytes(in.Files))
+	in.TotalBytes = max(in.Bytes, c.SavedBytes())
 	return in, nil
-}
-
-// savedBytes sums the files that were saved with the weights: not other iterations, nor what lies in
-// the subdirectories of a Hugging Face model.
-func (c *Checkpoint) savedBytes(weights []FileSize) int64 {
-	save := "."
-	if len(weights) > 0 {
-		if first, _, nested := strings.Cut(weights[0].Path, "/"); nested && iteration.MatchString(first) {
-			save = first
-		}
-	}
-	return treeBytes(c.dir, save, !c.layout.Traits().Published)
-}
-
-func treeBytes(dir layouts.Dir, name string, descend bool) (total int64) {
-	entries, _ := dir.List(name) // What cannot be listed is not counted.
-	for _, entry := range entries {
-		child := path.Join(name, entry.Name())
-		if entry.IsDir() && descend {
-			total += treeBytes(dir, child, true)
-		} else if info, err := dir.Stat(child); err == nil && info.Mode().IsRegular() {
-			total += info.Size()
-		}
-	}
-	return total
-}
-
-func (c *Checkpoint) problems() []string {
-	problems := append([]string{}, c.Warnings...)
-	if err := c.Model.Require(); err != nil {
-		problems = append(problems, err.Error())
-	}
-	if _, err := configOf(c.Model, c.baseConfig); err != nil {
-		problems = append(problems, err.Error())
-	}
-	if c.noSpec != nil {
-		problems = append(problems, c.noSpec.Error())
-	}
-	return append(problems, replicaProblems(c.Model.Values)...)
 }
 
 func architectureOf(m *model.Model, grid layouts.Grid) *Architecture {
@@ -158,7 +119,7 @@ func architectureOf(m *model.Model, grid layouts.Grid) *Architecture {
 			ranks *= max(grid.TP, 1)
 		}
 		if value := m.Values[p.String()]; value != nil {
-			a.BytesPerRank += sizeOf(value) / int64(ranks)
+			a.BytesPerRank += tensor.Info{DType: value.DType(), Shape: shape}.Size() / int64(ranks)
 		}
 		if p.Layer < len(spec.Layers) && (!p.Role.OfExpert() || p.Expert < spec.Layers[p.Layer].MoE.Router.TopK) {
 			a.ActiveParameters += int64(shape.Elements())

@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/engine/conversion"
+	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/model"
@@ -48,7 +50,7 @@ func Synth(ctx context.Context, dst string, o SynthOptions) (*Summary, error) {
 	if err != nil {
 		return nil, err
 	}
-	if writing.Manifest, err = newManifest(hf.Published, output); err != nil {
+	if writing.Manifest, err = conversion.NewManifest(hf.Published, output); err != nil {
 		return nil, err
 	}
 	writing.Sparse, writing.Settings = o.Sparse, fmt.Sprint(o.Seed, o.Sparse, string(m.Config.Bytes()))
@@ -64,16 +66,11 @@ func synthConfig(like string) (*model.Config, error) {
 		return nil, errors.New("name a model or a config.json with --like; models: " + strings.Join(model.PresetNames(), " "))
 	}
 	config, err := model.Preset(like)
-	path, errPath := locate(like)
+	path, errPath := source.Locate(like)
 	if looksLikePath := strings.Contains(like, "/") || filepath.Ext(like) == ".json"; err == nil || errPath != nil && !looksLikePath {
 		return config, err
 	} else if errPath != nil {
 		return nil, errPath
 	}
-	dir := layouts.OpenDir(path)
-	defer dir.Close()
-	if isDir(path) {
-		return readConfig(dir, "config.json")
-	}
-	return readConfig(dir, ".")
+	return source.ReadConfig(path)
 }

@@ -1,4 +1,4 @@
-package moeckpt
+package source
 
 import (
 	"errors"
@@ -15,13 +15,13 @@ import (
 	"github.com/moeckpt/moeckpt/shard/run"
 )
 
-// locate returns where the checkpoint or the config that the user named lies.
-func locate(path string) (string, error) {
-	if err := checkLocal(path); err != nil {
+// Locate returns where the checkpoint or the config that the user named lies.
+func Locate(path string) (string, error) {
+	if err := CheckLocal(path); err != nil {
 		return "", err
 	}
 	if run.Unfinished(path) {
-		return "", errkind.Errorf(ErrUnfinished, "%s is an unfinished output of moeckpt; repeat its conversion with --resume", path)
+		return "", errkind.Errorf(run.ErrUnfinished, "%s is an unfinished output of moeckpt; repeat its conversion with --resume", path)
 	}
 	if _, err := os.Stat(path); err == nil {
 		path = files.Clean(path)
@@ -38,20 +38,20 @@ func locate(path string) (string, error) {
 
 var urlScheme = regexp.MustCompile(`^\w[\w+.-]*://`)
 
-// checkLocal refuses a URL, which the system would take for a path in a directory named like "s3:".
-func checkLocal(path string) error {
+// CheckLocal refuses a URL, which the system would take for a path in a directory named like "s3:".
+func CheckLocal(path string) error {
 	if urlScheme.MatchString(path) {
 		return fmt.Errorf("%s is a URL, and moeckpt reads and writes only local files; copy the checkpoint, or mount its storage", path)
 	}
 	return nil
 }
 
-// checkApart refuses a destination whose writing or replacing would change the source. Directories
+// CheckApart refuses a destination whose writing or replacing would change the source. Directories
 // are compared by identity, since links and mounts give one many names.
-func checkApart(source *Checkpoint, dst string) error {
+func (c *Checkpoint) CheckApart(dst string) error {
 	for dir := range ancestors(realPath(dst)) {
-		if files.Same(dir, source.Path) {
-			return fmt.Errorf("%s is, or lies inside, the source %s, which is never changed; choose another destination", dst, source.Path)
+		if files.Same(dir, c.Path) {
+			return fmt.Errorf("%s is, or lies inside, the source %s, which is never changed; choose another destination", dst, c.Path)
 		}
 	}
 	for _, territory := range run.Territory(dst) {
@@ -59,7 +59,7 @@ func checkApart(source *Checkpoint, dst string) error {
 			continue
 		}
 		seen := map[string]bool{}
-		for _, file := range source.files() {
+		for _, file := range c.files() {
 			for dir := range ancestors(filepath.Dir(realPath(file.Name()))) {
 				if !seen[dir] && files.Same(territory, dir) {
 					return fmt.Errorf("%s holds %s, which is part of the source; choose another destination", territory, file.Name())

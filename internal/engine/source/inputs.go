@@ -1,4 +1,4 @@
-package moeckpt
+package source
 
 import (
 	"cmp"
@@ -43,23 +43,22 @@ func sourceDigest(c *Checkpoint) string {
 	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q", lines)))
 }
 
-// watchSource tells the run all that was read to make the plan, so that it notices a change.
-func (c *conversion) watchSource(o *run.Options) {
-	source := c.source
-	if ruleFile, ok := source.layout.(*rules.Layout); ok {
+// Watch tells the run all that was read to make the plan, so that it notices a change.
+func (c *Checkpoint) Watch(o *run.Options) {
+	o.Source = sourceDigest(c)
+	if ruleFile, ok := c.Format.(*rules.Layout); ok {
 		o.Settings += string(ruleFile.Text())
 	}
-	recorded := source.recordedFiles(source.Path)
-	if config, err := locate(c.options.Config); c.options.Config != "" && err == nil {
-		maps.Copy(recorded, source.recordedFiles(config))
+	recorded := c.recordedFiles(c.Path)
+	if c.givenConfig != "" {
+		maps.Copy(recorded, c.recordedFiles(c.givenConfig))
 	}
-	for _, file := range source.dir.Opened() {
+	for _, file := range c.dir.Opened() {
 		// A trainer that saves beside the iteration being read rewrites its pointer to the latest one.
-		if !strings.HasPrefix(filepath.Base(file.Name()), "latest") || slices.Contains(source.files(), file) {
+		if !strings.HasPrefix(filepath.Base(file.Name()), "latest") || slices.Contains(c.files(), file) {
 			o.Inputs = append(o.Inputs, run.Input{File: file, Recorded: recorded[file.(*files.File).Version()]})
 		}
 	}
-	o.Warn = c.options.Warn
 }
 
 // recordedFiles returns what moeckpt.json says of the files at a path, if moeckpt wrote them.

@@ -1,4 +1,4 @@
-package moeckpt
+package source
 
 import (
 	"cmp"
@@ -16,9 +16,9 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// replicaCheck returns a check that all copies of a weight agree, since only one of them is converted.
+// ReplicaCheck returns a check that all copies of a weight agree, since only one of them is converted.
 // Equal zip CRCs settle most pairs unread. The parts of a run share the rest.
-func replicaCheck(ctx context.Context, values shard.Values, jobs int) func(run.Part) error {
+func ReplicaCheck(ctx context.Context, values shard.Values, jobs int) func(run.Part) error {
 	return func(part run.Part) error {
 		group, groupCtx := errgroup.WithContext(ctx)
 		group.SetLimit(cmp.Or(jobs, cores.Count()))

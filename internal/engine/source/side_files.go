@@ -1,4 +1,4 @@
-package moeckpt
+package source
 
 import (
 	"context"
@@ -16,14 +16,16 @@ import (
 	"github.com/moeckpt/moeckpt/shard"
 )
 
-// companions are what travels with a model but not in a training framework's own files.
-type companions struct {
+// sideFiles hold what travels with a model but not in a training framework's own files.
+type sideFiles struct {
 	manifest   *manifest.Manifest
 	config     *model.Config
 	configPath string
 	assets     []layouts.Asset
 	carried    shard.Values
 	warnings   []string
+	// path is where --config led.
+	path string
 	// absentCopies names the copies that the MTP layers of the Hugging Face model did not store.
 	absentCopies []string
 }
@@ -45,14 +47,14 @@ func rootOf(dir layouts.Dir) layouts.Dir {
 	return dir
 }
 
-// ownCompanions reads what moeckpt left beside the checkpoint, if it wrote it.
-func ownCompanions(dir layouts.Dir) (companions, error) {
+// ownSideFiles reads what moeckpt left beside the checkpoint, if it wrote it.
+func ownSideFiles(dir layouts.Dir) (sideFiles, error) {
 	dir = rootOf(dir)
 	m, err := manifest.Read(dir.Path("."))
 	if err != nil || m == nil {
-		return companions{}, err
+		return sideFiles{}, err
 	}
-	c := companions{manifest: m, carried: shard.Values{}, absentCopies: m.AbsentCopies}
+	c := sideFiles{manifest: m, carried: shard.Values{}, absentCopies: m.AbsentCopies}
 	if err := c.readSideFiles(dir); errors.Is(err, fs.ErrNotExist) {
 		return c, fmt.Errorf("%w; %s lists it, so copy it too, or rename that file to go on without", err, dir.Path(manifest.Name))
 	} else if err != nil {
@@ -61,7 +63,7 @@ func ownCompanions(dir layouts.Dir) (companions, error) {
 	return c, nil
 }
 
-func (c *companions) readSideFiles(dir layouts.Dir) error {
+func (c *sideFiles) readSideFiles(dir layouts.Dir) error {
 	m := c.manifest
 	if m.Config != "" {
 		if err := c.readConfig(dir, m.Config); err != nil {
@@ -94,20 +96,21 @@ func (c *companions) readSideFiles(dir layouts.Dir) error {
 	return nil
 }
 
-// givenCompanions reads what --config names. Its files belong to the source's Dir, and close with it.
-func givenCompanions(ctx context.Context, source layouts.Dir, configPath string, wantTensors bool) (c companions, err error) {
+// givenSideFiles reads what --config names. Its files belong to the source's Dir, and close with it.
+func givenSideFiles(ctx context.Context, source layouts.Dir, configPath string, wantTensors bool) (c sideFiles, err error) {
 	if configPath == "" {
 		return c, nil
 	}
-	if configPath, err = locate(configPath); err != nil {
+	if configPath, err = Locate(configPath); err != nil {
 		return c, err
 	}
+	defer func() { c.path = configPath }()
 	dir := source.At(configPath)
 	if !isDir(configPath) {
 		err = c.readConfig(dir, ".")
 		return c, err
 	}
-	if c, err = ownCompanions(dir); err != nil || c.config != nil {
+	if c, err = ownSideFiles(dir); err != nil || c.config != nil {
 		return c, err
 	}
 	if !dir.Has("config.json") {
@@ -138,7 +141,7 @@ func givenCompanions(ctx context.Context, source layouts.Dir, configPath string,
 	return c, ctx.Err()
 }
 
-func (c *companions) readConfig(dir layouts.Dir, name string) (err error) {
+func (c *sideFiles) readConfig(dir layouts.Dir, name string) (err error) {
 	c.configPath = dir.Path(name)
 	c.config, err = readConfig(dir, name)
 	return err
@@ -154,4 +157,32 @@ func readConfig(dir layouts.Dir, name string) (*model.Config, error) {
 		return nil, fmt.Errorf("%s: %w", dir.Path(name), err)
 	}
 	return config, nil
+}
+
+// AnnouncedMTP reports whether the config that came with the weights counts MTP layers.
+func (c *Checkpoint) AnnouncedMTP() bool {
+	config, err := readConfig(c.dir, "config.json")
+	if err != nil {
+		config = c.BaseConfig
+	}
+	if config == nil || c.Model.Spec == nil {
+		return false
+	}
+	spec, err := config.Spec()
+	return err == nil && len(spec.MTP) > 0
+}
+
+// OwnConfigWins reports whether --config was given for a model that has a config of its own.
+func (c *Checkpoint) OwnConfigWins() bool {
+	return c.givenConfig != "" && c.Format.Traits().Published && c.dir.Has("config.json")
+}
+
+// ReadConfig reads a config.json, or that of a directory.
+func ReadConfig(path string) (*model.Config, error) {
+	dir := layouts.OpenDir(path)
+	defer dir.Close()
+	if isDir(path) {
+		return readConfig(dir, "config.json")
+	}
+	return readConfig(dir, ".")
 }

@@ -1,4 +1,4 @@
-package moeckpt
+package edit
 
 import (
 	"maps"
@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/model"
@@ -13,7 +14,7 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-func (m *edited) drop(glob string, source *Checkpoint) error {
+func (m *Result) drop(glob string, src *source.Checkpoint) error {
 	sizes := m.publishedSizes()
 	next, names, err := m.Drop(glob)
 	if err != nil {
@@ -21,65 +22,52 @@ func (m *edited) drop(glob string, source *Checkpoint) error {
 			matched, _ := path.Match(glob, name) // A bad glob matches nothing.
 			return matched
 		}
-		if slices.ContainsFunc(m.leftOut(source), matches) && !slices.ContainsFunc(slices.Collect(maps.Keys(sizes)), matches) {
+		if slices.ContainsFunc(m.leftOut(src), matches) && !slices.ContainsFunc(slices.Collect(maps.Keys(sizes)), matches) {
 			return nil // What was asked for has been done.
 		}
-		if matches("mtp.") && source.announcedMTP() && len(m.Spec.MTP) == 0 {
+		if matches("mtp.") && src.AnnouncedMTP() && len(m.Spec.MTP) == 0 {
 			return nil // The layers were never saved.
 		}
 		return err
 	}
 	for _, name := range names {
-		m.dropped = append(m.dropped, layouts.Omission{Rule: "--drop " + glob, Name: name, Bytes: sizes[name]})
+		m.Dropped = append(m.Dropped, layouts.Omission{Rule: "--drop " + glob, Name: name, Bytes: sizes[name]})
 	}
 	return m.become(next, nil)
 }
 
-// announcedMTP reports whether the config that came with the weights counts MTP layers.
-func (c *Checkpoint) announcedMTP() bool {
-	config, err := readConfig(c.dir, "config.json")
-	if err != nil {
-		config = c.baseConfig
-	}
-	if config == nil || c.Model.Spec == nil {
-		return false
-	}
-	spec, err := config.Spec()
-	return err == nil && len(spec.MTP) > 0
-}
-
 // leaveQuantiserFiles takes a quantiser's files out of the assets, unless they came with these very
 // weights and still describe them. A server would believe them over the weights.
-func (m *edited) leaveQuantiserFiles(source *Checkpoint) {
-	source.Assets = slices.DeleteFunc(source.Assets, func(asset layouts.Asset) bool {
+func (m *Result) leaveQuantiserFiles(src *source.Checkpoint) {
+	src.Assets = slices.DeleteFunc(src.Assets, func(asset layouts.Asset) bool {
 		beside := func(v tensor.View) bool { return filepath.Dir(v.File.Name()) == filepath.Dir(asset.File.Name()) }
-		if !hf.DescribesQuantisation(asset) || m.roundedTo == 0 && m.Quantised() && slices.ContainsFunc(source.Tensors, beside) {
+		if !hf.DescribesQuantisation(asset) || m.RoundedTo == 0 && m.Quantised() && slices.ContainsFunc(src.Tensors, beside) {
 			return false
 		}
-		m.dropped = append(m.dropped, layouts.Omission{Rule: "describes another quantisation", Name: asset.Path, Bytes: asset.File.Size()})
+		m.Dropped = append(m.Dropped, layouts.Omission{Rule: "describes another quantisation", Name: asset.Path, Bytes: asset.File.Size()})
 		return true
 	})
 }
 
 // leftOut names what is already left out as a whole, unlike a tensor that loses only its padding.
-func (m *edited) leftOut(source *Checkpoint) (names []string) {
+func (m *Result) leftOut(src *source.Checkpoint) (names []string) {
 	used := map[string]bool{}
-	for _, view := range source.Tensors {
+	for _, view := range src.Tensors {
 		used[view.Name] = true
 	}
-	for _, omitted := range source.Omitted {
+	for _, omitted := range src.Omitted {
 		if !used[omitted.Name] {
 			names = append(names, omitted.Name)
 		}
 	}
-	for _, dropped := range m.dropped {
+	for _, dropped := range m.Dropped {
 		names = append(names, dropped.Name)
 	}
 	return names
 }
 
 // publishedSizes gives the bytes of each tensor, scales included, under its Hugging Face name.
-func (m *edited) publishedSizes() map[string]int64 {
+func (m *Result) publishedSizes() map[string]int64 {
 	sizes := map[string]int64{}
 	for _, name := range m.Carried {
 		sizes[name] = sizeOf(m.Values[name])

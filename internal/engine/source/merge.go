@@ -1,4 +1,4 @@
-package moeckpt
+package source
 
 import (
 	"fmt"
@@ -11,53 +11,53 @@ import (
 	"github.com/moeckpt/moeckpt/shard"
 )
 
-// adopt joins companions to the checkpoint. Of files, those that were given win over its own;
+// merge joins side files to the checkpoint. Of files, those that were given win over its own;
 // of tensors, its own do.
-func (c *Checkpoint) adopt(own, given companions) error {
+func (c *Checkpoint) merge(own, given sideFiles) error {
 	if err := c.checkConfig(given); err != nil {
 		return fmt.Errorf("--config: %w", err)
 	}
-	if _, err := configOf(c.Model, given.config); err != nil && len(given.carried) > 0 {
-		c.warnf("no tensors are taken from --config, because %v", err)
+	if _, err := ConfigOf(c.Model, given.config); err != nil && len(given.carried) > 0 {
+		c.Warnf("no tensors are taken from --config, because %v", err)
 		given.carried = nil
 	}
 	if err := c.checkConfig(own); err != nil && given.config != nil {
-		c.warnf("%v, so nothing that was kept with it is used", err)
-		own = companions{}
+		c.Warnf("%v, so nothing that was kept with it is used", err)
+		own = sideFiles{}
 	} else if err != nil {
-		c.warnf("%v; give this model's own with --config", err)
+		c.Warnf("%v; give this model's own with --config", err)
 	}
 	fromGiven := c.addAssets(given.assets)
 	if fromOwn := c.addAssets(own.assets); len(fromGiven) > 0 && len(fromOwn) > 0 {
-		c.warnf("the files of --config are joined by those that only %s has: %s", c.Path, strings.Join(fromOwn, ", "))
+		c.Warnf("the files of --config are joined by those that only %s has: %s", c.Path, strings.Join(fromOwn, ", "))
 	}
 	if added := c.carry(own.carried); added < len(own.carried) {
 		return fmt.Errorf("%s: a tensor is stored both there and in the checkpoint", c.dir.Path(own.manifest.Carried))
 	}
 	if added := c.carry(given.carried); added > 0 {
-		c.warnf("%d tensors that %s does not hold are taken from --config", added, c.Path)
+		c.Warnf("%d tensors that %s does not hold are taken from --config", added, c.Path)
 	}
 	c.Warnings = append(c.Warnings, given.warnings...)
-	if !c.layout.Traits().Published {
-		c.adoptCopies(own, given)
+	if !c.Format.Traits().Published {
+		c.mergeCopies(own, given)
 	}
 	return nil
 }
 
-// adoptCopies gives the MTP layers of a training checkpoint the form that they had in Hugging Face.
-func (c *Checkpoint) adoptCopies(own, given companions) {
+// mergeCopies gives the MTP layers of a training checkpoint the form that they had in Hugging Face.
+func (c *Checkpoint) mergeCopies(own, given sideFiles) {
 	c.Model.Copies.Absent = slices.Concat(own.absentCopies, given.absentCopies)
 	if names := c.Model.OwnCopies(); len(names) > 0 {
-		c.warnf("the MTP layer's own %s come from a side file, and %s neither uses nor trains them; --drop them to export the main model's instead",
+		c.Warnf("the MTP layer's own %s come from a side file, and %s neither uses nor trains them; --drop them to export the main model's instead",
 			strings.Join(names, ", "), c.Layout)
 	}
 }
 
-// checkConfig fails if the companions' config is plainly of another model than the one that a
+// checkConfig fails if the side files' config is plainly of another model than the one that a
 // training layout has found. One that merely lags behind, in depth or zero experts, passes.
-func (c *Checkpoint) checkConfig(of companions) error {
+func (c *Checkpoint) checkConfig(of sideFiles) error {
 	spec := c.Model.Spec
-	if of.config == nil || spec == nil || c.layout.Traits().Published {
+	if of.config == nil || spec == nil || c.Format.Traits().Published {
 		return nil
 	}
 	if other, err := of.config.Spec(); err == nil && other.Hidden != spec.Hidden {
@@ -71,7 +71,8 @@ func (c *Checkpoint) checkConfig(of companions) error {
 	return nil
 }
 
-func (c *Checkpoint) warnf(format string, values ...any) {
+// Warnf adds a warning.
+func (c *Checkpoint) Warnf(format string, values ...any) {
 	c.Warnings = append(c.Warnings, fmt.Sprintf(format, values...))
 }
 
@@ -95,4 +96,19 @@ func (c *Checkpoint) carry(tensors shard.Values) (added int) {
 		}
 	}
 	return added
+}
+
+// warnOfConfig names the settings that nothing here understands, and those of the given or kept config
+// that the checkpoint overrules.
+func (c *Checkpoint) warnOfConfig() {
+	if c.BaseConfig == nil {
+		return
+	}
+	c.Warnings = append(c.Warnings, c.BaseConfig.Warnings()...)
+	if c.Model.Config == nil || c.Model.Config == c.BaseConfig {
+		return
+	}
+	if changes := c.Model.Config.Differences(c.BaseConfig); len(changes) > 0 {
+		c.Warnf("the checkpoint overrules %s: %s", c.ConfigPath, strings.Join(changes, "; "))
+	}
 }

@@ -1,4 +1,4 @@
-package moeckpt
+package source
 
 import (
 	"context"
@@ -8,16 +8,18 @@ import (
 	"github.com/moeckpt/moeckpt/layouts"
 )
 
-// A pair holds one or two checkpoints whose tensors go by the same names.
-type pair []*Checkpoint
+// A Pair holds one or two checkpoints whose tensors go by the same names.
+type Pair []*Checkpoint
 
-func (p pair) close() {
+// Close closes both.
+func (p Pair) Close() {
 	for _, c := range p {
 		c.Close()
 	}
 }
 
-func openPair(ctx context.Context, a, b string, o OpenOptions) (pair, error) {
+// OpenPair opens a, and b unless it is empty. Close the result even after an error.
+func OpenPair(ctx context.Context, a, b string, o Options) (Pair, error) {
 	paths := []string{a}
 	if b != "" {
 		paths = append(paths, b)
@@ -26,7 +28,7 @@ func openPair(ctx context.Context, a, b string, o OpenOptions) (pair, error) {
 	if err != nil {
 		return nil, err
 	}
-	var p pair
+	var p Pair
 	for i, path := range paths {
 		c, err := Open(ctx, path, options[i])
 		if err != nil {
@@ -35,7 +37,7 @@ func openPair(ctx context.Context, a, b string, o OpenOptions) (pair, error) {
 		p = append(p, c)
 	}
 	// A state dict that came from a rule file is compared under the other side's stored names.
-	if slices.ContainsFunc(p, func(c *Checkpoint) bool { return c.layout.Traits().Plain }) &&
+	if slices.ContainsFunc(p, func(c *Checkpoint) bool { return c.Format.Traits().Plain }) &&
 		slices.ContainsFunc(p, func(c *Checkpoint) bool { return c.Model.Spec == nil }) {
 		for i, path := range paths {
 			plain, err := openFlat(ctx, path, options[i])
@@ -50,18 +52,18 @@ func openPair(ctx context.Context, a, b string, o OpenOptions) (pair, error) {
 }
 
 // optionsForEach keeps --from and its --set for the paths that look like that layout, or for the last if none does.
-func optionsForEach(paths []string, o OpenOptions) ([]OpenOptions, error) {
-	options := slices.Repeat([]OpenOptions{o}, len(paths))
+func optionsForEach(paths []string, o Options) ([]Options, error) {
+	options := slices.Repeat([]Options{o}, len(paths))
 	if o.From == "" {
 		return options, nil
 	}
-	layout, err := lookupLayout(o.From)
+	layout, err := LookupLayout(o.From)
 	if err != nil {
 		return nil, err
 	}
 	matched := false
 	for i, path := range paths {
-		path, err := locate(path)
+		path, err := Locate(path)
 		if err != nil {
 			return nil, err
 		}
@@ -80,8 +82,8 @@ func optionsForEach(paths []string, o OpenOptions) ([]OpenOptions, error) {
 }
 
 // openFlat opens any checkpoint as a state dict with Hugging Face's names.
-func openFlat(ctx context.Context, path string, o OpenOptions) (*Checkpoint, error) {
-	c, err := open(ctx, path, o, true)
+func openFlat(ctx context.Context, path string, o Options) (*Checkpoint, error) {
+	c, err := OpenAsStored(ctx, path, o, true)
 	if err != nil || c.Model.Spec == nil {
 		return c, err
 	}

@@ -1,4 +1,5 @@
-package moeckpt
+// Package device chooses the CPU or a GPU for verification.
+package device
 
 import (
 	"errors"
@@ -13,22 +14,24 @@ import (
 	"github.com/moeckpt/moeckpt/verify"
 )
 
-// deviceChoice is what --device says.
-type deviceChoice struct {
+// Choice is what --device says.
+type Choice struct {
 	name, kind string
 	index      int
 }
 
-func parseDevice(name string) (deviceChoice, error) {
+// Parse reads what --device says.
+func Parse(name string) (Choice, error) {
 	kind, number, numbered := strings.Cut(strings.ToLower(name), ":")
 	index, err := strconv.Atoi(number)
 	if numbered && (kind != "cuda" || err != nil || index < 0) || !slices.Contains([]string{"", "auto", "cpu", "cuda"}, kind) {
-		return deviceChoice{}, fmt.Errorf("--device %s: valid: auto cpu cuda cuda:N", name)
+		return Choice{}, fmt.Errorf("--device %s: valid: auto cpu cuda cuda:N", name)
 	}
-	return deviceChoice{name, kind, index}, nil
+	return Choice{name, kind, index}, nil
 }
 
-func (d deviceChoice) open(jobs int) (kernels.Device, error) {
+// Open starts the device. Only "auto" falls back to the CPU.
+func (d Choice) Open(jobs int) (kernels.Device, error) {
 	if d.kind == "cpu" {
 		return cpu.New(jobs), nil
 	}
@@ -50,8 +53,8 @@ type fallback struct {
 	reason error
 }
 
-// warnOfFallback says why a forward pass did not run on the GPU.
-func warnOfFallback(report *verify.Report, device kernels.Device) {
+// WarnOfFallback says why a forward pass did not run on the GPU.
+func WarnOfFallback(report *verify.Report, device kernels.Device) {
 	if f, ok := device.(fallback); ok && report != nil && report.Forward != nil {
 		report.Warnings = append(report.Warnings, fmt.Sprintf("the GPU cannot be used, so the CPU was: %v", f.reason))
 	}

@@ -1,4 +1,4 @@
-package moeckpt
+package conversion
 
 import (
 	"fmt"

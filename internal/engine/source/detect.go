@@ -1,4 +1,4 @@
-package moeckpt
+package source
 
 import (
 	"fmt"
@@ -12,8 +12,8 @@ import (
 	"github.com/moeckpt/moeckpt/layouts/rules"
 )
 
-// lookupLayout finds what --from or --to names: a registered layout, a built-in rule file, or a path to one.
-func lookupLayout(name string) (layouts.Layout, error) {
+// LookupLayout finds what --from or --to names: a registered layout, a built-in rule file, or a path to one.
+func LookupLayout(name string) (layouts.Layout, error) {
 	extension := strings.ToLower(filepath.Ext(name))
 	if extension == ".yaml" || extension == ".yml" || slices.Contains(rules.Builtins(), strings.ToLower(name)) {
 		layout, err := rules.Load(name)
@@ -28,7 +28,7 @@ func lookupLayout(name string) (layouts.Layout, error) {
 func chooseLayout(dir layouts.Dir, from string, m *manifest.Manifest) (layouts.Layout, error) {
 	switch {
 	case from != "":
-		return lookupLayout(from)
+		return LookupLayout(from)
 	case m != nil && m.Rules != "":
 		layout, err := rules.Parse(m.Layout, []byte(m.Rules))
 		if err != nil {

@@ -1,0 +1,61 @@
+package conversion
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/internal/engine/edit"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/model"
+)
+
+// Carried names the tensors that lie outside the architecture.
+func (c *Conversion) Carried() []string {
+	if c.model.Spec != nil {
+		return c.model.Carried
+	}
+	return c.Output.Aside
+}
+
+// Edits describes each edit.
+func (c *Conversion) Edits() (notes []string) {
+	for _, note := range c.model.Notes {
+		if c.Output.Lossy { // The edit may be exact, but the layout's reading of it is not.
+			note = strings.TrimSuffix(note, edit.UnchangedSuffix)
+		}
+		notes = append(notes, note)
+	}
+	return notes
+}
+
+// Warnings returns those that are known before anything is written.
+func (c *Conversion) Warnings() []string {
+	warnings := slices.Concat(c.source.Warnings, c.model.Lossy, c.Output.Warnings)
+	if c.source.OwnConfigWins() {
+		warnings = append(warnings, fmt.Sprintf("%s has a config.json of its own, which wins over that of --config", c.source.Path))
+	}
+	if rows := c.manifest.PaddedVocab; rows > 0 {
+		warnings = append(warnings, fmt.Sprintf("the exported vocab_size of %d may count padding rows; --config gives the true one", rows))
+	}
+	return warnings
+}
+
+// Omitted lists all that the source stores and the output does not. Padding rows that are kept are not.
+func (c *Conversion) Omitted() (omitted []layouts.Omission) {
+	var stored, kept int64
+	for role, rows := range c.source.Model.Padding {
+		if written := c.Output.Extra[model.Param{Role: role}.String()+" padding"]; written != nil {
+			stored, kept = int64(rows.Shape()[0]), int64(min(rows.Shape()[0], written.Shape()[0]))
+		}
+	}
+	for _, o := range c.source.Omitted {
+		if o.Rule == "vocabulary padding" && kept > 0 {
+			if o.Bytes = o.Bytes / stored * (stored - kept); o.Bytes == 0 {
+				continue
+			}
+		}
+		omitted = append(omitted, o)
+	}
+	return append(omitted, c.model.Dropped...)
+}

@@ -1,0 +1,163 @@
+// Package conversion joins a source, its edits and a target layout into one plan.
+package conversion
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/internal/engine/edit"
+	"github.com/moeckpt/moeckpt/internal/engine/source"
+	"github.com/moeckpt/moeckpt/internal/manifest"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/rules"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/shard/run"
+)
+
+// Options are those of moeckpt.ConvertOptions that bear on the plan.
+type Options struct {
+	Grid    layouts.Grid
+	Dialect layouts.Dialect
+	Set     map[string]string
+	Edits   edit.Options
+	Reshard bool
+	DryRun  bool
+	Jobs    int
+}
+
+// Conversion is a conversion that is planned and not yet written.
+type Conversion struct {
+	Output *layouts.Output
+	Plan   *shard.Plan
+
+	source   *source.Checkpoint
+	target   layouts.Layout
+	options  Options
+	model    *edit.Result
+	manifest manifest.Manifest
+}
+
+// New plans a conversion.
+func New(ctx context.Context, src *source.Checkpoint, target layouts.Layout, o Options) (*Conversion, error) {
+	c := &Conversion{source: src, target: target, options: o}
+	if err := c.place(ctx); err != nil {
+		return nil, err
+	}
+	return c, c.makePlan()
+}
+
+// Prepare tells a run what it writes from, so that it can refuse to mix two conversions or two sources.
+func (c *Conversion) Prepare(ctx context.Context, o *run.Options) {
+	o.Manifest, o.Settings = c.manifest, c.settings()
+	o.CheckSource = source.ReplicaCheck(ctx, c.source.Model.Values, c.options.Jobs)
+	c.source.Watch(o)
+}
+
+// place edits the model and has the target lay it out.
+func (c *Conversion) place(ctx context.Context) (err error) {
+	o, traits := c.options, c.target.Traits()
+	if err := checkGrid(o.Grid); err != nil {
+		return err
+	}
+	if err := o.Edits.Check(c.target); err != nil {
+		return err
+	}
+	if c.source.Mismatch != nil {
+		return fmt.Errorf("%s is not the model that %s describes: %w", c.source.Path, c.source.ConfigPath, c.source.Mismatch)
+	}
+	if c.source.Model.Spec == nil && !traits.Plain && !traits.Published {
+		return c.source.ErrNoFamily()
+	}
+	if c.model, err = o.Edits.Apply(ctx, c.source, c.target, o.DryRun, o.Jobs); err != nil {
+		return err
+	}
+	target := layouts.Target{Grid: o.Grid, Dialect: o.Dialect, Source: c.source.Checkpoint, Reshard: o.Reshard, AllowLossy: o.Edits.AllowLossy}
+	if traits.Plain && target.Dialect.Set == nil {
+		target.Dialect.Set = o.Set
+	} else if len(o.Set) > 0 && !traits.Plain && !c.source.Format.Traits().Plain {
+		return errors.New("--set gives a rule file its parameters, and neither side is one")
+	}
+	c.Output, err = c.target.Place(c.model.Model, target)
+	return err
+}
+
+// maxRanks bounds each axis of a grid, so that a slip of the finger is an error and not a hang.
+const maxRanks = 1 << 16
+
+func checkGrid(g layouts.Grid) error {
+	for _, size := range slices.Concat([]int{g.TP, g.PP, g.VPP, g.EP, g.ETP, g.TP2}, g.PPLayers) {
+		if size < 0 || size > maxRanks {
+			return fmt.Errorf("the grid %v has a size outside 1 to %d", g, maxRanks)
+		}
+	}
+	return nil
+}
+
+// makePlan adds the side files to the layout's, and has the planner prove the whole.
+func (c *Conversion) makePlan() (err error) {
+	if c.manifest, err = NewManifest(c.target, c.Output); err != nil {
+		return err
+	}
+	if spec := c.model.Spec; spec != nil && spec.VocabPadded && c.target.Traits().Published {
+		c.manifest.PaddedVocab = spec.Vocab
+	}
+	if traits := c.target.Traits(); !traits.Published && !traits.Plain {
+		c.manifest.AbsentCopies = c.model.Copies.Absent
+	}
+	side, err := sideFiles(&c.manifest, c.model.Values, c.Output.Aside, c.configToKeep(), c.source.Assets, c.target.Traits().Published)
+	if err != nil {
+		return err
+	}
+	files := slices.Concat(c.Output.Files, side)
+	if slices.ContainsFunc(files, func(f shard.File) bool { return f.Path == manifest.Name }) {
+		return fmt.Errorf("the name %s is reserved", manifest.Name)
+	}
+	values := c.model.Values
+	if len(c.Output.Extra) > 0 {
+		values = maps.Clone(values)
+		maps.Copy(values, c.Output.Extra)
+	}
+	c.Plan, err = shard.NewPlan(values, files)
+	return err
+}
+
+// configToKeep returns the config that a later export should start from. One that was made up around
+// placeholders is not kept, since it would turn them into facts.
+func (c *Conversion) configToKeep() *model.Config {
+	m := c.model
+	if c.source.BaseConfig == nil && (len(m.Unknown) > 0 || m.Spec != nil && m.Spec.VocabPadded) {
+		return nil
+	}
+	if m.Base == nil {
+		return m.Config
+	}
+	return m.Base
+}
+
+// NewManifest returns the moeckpt.json of an output, less its files.
+func NewManifest(layout layouts.Layout, output *layouts.Output) (manifest.Manifest, error) {
+	m := manifest.Manifest{Layout: layout.Name(), Note: output.Note, Marker: output.Marker}
+	if ruleFile, ok := layout.(*rules.Layout); ok {
+		m.Rules = string(ruleFile.Text())
+	}
+	var errGrid, errDialect error
+	m.Grid, errGrid = json.Marshal(output.Grid)
+	m.Dialect, errDialect = json.Marshal(output.Dialect)
+	return m, errors.Join(errGrid, errDialect)
+}
+
+// settings spells out every choice that shapes the output, for a resumed run to compare.
+func (c *Conversion) settings() string {
+	o, e := c.options, c.options.Edits
+	var config []byte
+	if c.model.Base != nil {
+		config = c.model.Base.Bytes()
+	}
+	text, _ := json.Marshal([]any{c.manifest, c.source.Layout, config, o.Set, e.DType, e.AddZeroExperts, e.ZeroBias, e.RemoveZeroExperts, e.Drop})
+	return string(text)
+}

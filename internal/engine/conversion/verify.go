@@ -1,0 +1,26 @@
+package conversion
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/moeckpt/moeckpt/internal/engine/source"
+	"github.com/moeckpt/moeckpt/verify"
+)
+
+// Verify holds the staged output in dir against the source, with the edits that were asked for.
+// The report calls the output dst.
+func (c *Conversion) Verify(ctx context.Context, dir, dst string, o verify.Options) (*verify.Report, error) {
+	output, err := source.OpenAsStored(ctx, dir, source.Options{}, c.target.Traits().Plain)
+	if err != nil {
+		return nil, fmt.Errorf("the output cannot be read back: %w", err)
+	}
+	defer output.Close()
+	a, b := c.source.Subject(), output.Subject()
+	a.Edited, b.Name = c.model.Model, dst
+	if c.target.Traits().Plain {
+		a.Model, a.Ranks = c.model.Model, nil
+	}
+	o.Cast, o.AllowRerouting = c.model.RoundedTo, len(c.model.Lossy) > 0 || c.Output.Lossy
+	return verify.Run(ctx, a, b, o)
+}

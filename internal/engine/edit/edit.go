@@ -1,0 +1,141 @@
+// Package edit applies the edits that were asked for, in order, and keeps an account of them.
+package edit
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/internal/engine/source"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// Options is moeckpt.Edits.
+type Options struct {
+	DType             tensor.DType
+	AddZeroExperts    int
+	ZeroBias          *float64
+	RemoveZeroExperts bool
+	Drop              []string
+	WeightsOnly       bool
+	AllowLossy        bool
+}
+
+// Result is a model after its edits, with an account of them.
+type Result struct {
+	*model.Model
+	// Base is the last config that described the model.
+	Base    *model.Config
+	Dropped []layouts.Omission
+	Notes   []string
+	// Lossy says how the function was changed, other than by rounding.
+	Lossy []string
+	// RoundedTo is the type of a cast that lost precision.
+	RoundedTo tensor.DType
+}
+
+// Check refuses options that contradict each other or the target.
+func (e Options) Check(target layouts.Layout) error {
+	switch {
+	case e.AddZeroExperts < 0:
+		return fmt.Errorf("--add-zero-experts %d: want a positive number", e.AddZeroExperts)
+	case e.AddZeroExperts > 0 && e.RemoveZeroExperts:
+		return errors.New("--add-zero-experts and --remove-zero-experts exclude each other")
+	case e.ZeroBias != nil && e.AddZeroExperts == 0:
+		return errors.New("--zero-bias needs --add-zero-experts")
+	case e.DType == tensor.F8E4M3 && !target.Traits().Published:
+		return fmt.Errorf("--dtype fp8 is for serving, and %s holds no scales; use --to hf or --to hf-fused", target.Name())
+	case e.DType != 0 && e.DType != tensor.F8E4M3 && e.DType != tensor.BF16 && e.DType != tensor.F16 && e.DType != tensor.F32:
+		return fmt.Errorf("--dtype %v: valid: bf16 f16 f32 fp8", e.DType)
+	}
+	return nil
+}
+
+// Apply edits a source for a target, which is handed the model in the form that its traits ask for.
+// Only a dry run reads no large tensor.
+func (e Options) Apply(ctx context.Context, src *source.Checkpoint, target layouts.Layout, dryRun bool, jobs int) (*Result, error) {
+	m, traits := &Result{Model: src.Model, Base: src.BaseConfig}, target.Traits()
+	for _, glob := range e.Drop {
+		if err := m.drop(glob, src); err != nil {
+			return nil, err
+		}
+	}
+	if !dryRun { // after the drops, since what is dropped need not be read
+		proved, warnings, err := m.ProveCopies(ctx, jobs)
+		if err := m.become(proved, err); err != nil {
+			return nil, err
+		}
+		src.Warnings = append(src.Warnings, warnings...)
+	}
+	if own := m.OwnCopies(); len(own) > 0 && !traits.Published && !traits.Plain {
+		src.Warnf("%s gives an MTP layer the main model's embedding and head, so its predictions change; its own (%s) wait in a side file, and return on export",
+			target.Name(), strings.Join(own, ", "))
+	}
+	if !traits.Published {
+		if err := m.become(m.Dequantised()); err != nil {
+			return nil, err
+		}
+	}
+	if err := m.editZeroExperts(e); err != nil {
+		return nil, err
+	}
+	if e.DType != 0 {
+		if err := m.cast(e.DType); err != nil {
+			return nil, err
+		}
+	}
+	if err := m.checkZeroExperts(target); err != nil {
+		return nil, err
+	}
+	m.leaveQuantiserFiles(src)
+	if !traits.Published {
+		m.Base = m.Base.WithScaleFormatOf(src.BaseConfig)
+	}
+	if m.Spec == nil || !traits.Published && !traits.Plain {
+		return m, nil
+	}
+	if err := m.Require(); err != nil {
+		return nil, err
+	}
+	described := *m.Model
+	var err error
+	if described.Config, err = source.ConfigOf(m.Model, m.Base); err != nil && src.ConfigPath != "" {
+		return nil, fmt.Errorf("%s: %w; give this model's own config with --config", src.ConfigPath, err)
+	} else if err != nil {
+		return nil, err
+	}
+	if m.Model = &described; traits.Plain {
+		err = m.become(m.Flatten())
+	}
+	return m, err
+}
+
+func (m *Result) become(next *model.Model, err error) error {
+	if err == nil {
+		m.Model, m.Base = next, cmp.Or(next.Config, m.Base)
+	}
+	return err
+}
+
+func (m *Result) cast(dtype tensor.DType) error {
+	before := m.Model
+	if err := m.become(m.Cast(dtype)); err != nil {
+		return err
+	}
+	for name, value := range before.Values {
+		// Quantised weights, which are stored under other names than the result's, decode to BF16.
+		if after := m.Values[name]; after == nil && !dtype.Holds(tensor.BF16) || after != nil && !after.DType().Holds(value.DType()) {
+			m.RoundedTo = dtype
+		}
+	}
+	// FP8 in blocks of another size keeps its names and its type, and is rounded all the same.
+	if dtype == tensor.F8E4M3 && m.Model != before {
+		m.RoundedTo = dtype
+	}
+	m.Notes = append(m.Notes, "cast to "+dtype.String())
+	return nil
+}
