@@ -49,6 +49,7 @@ var usualKeys = map[string]string{
 }
 
 func keyNote(field string) string {
+	field = strings.Replace(field, ".MTP.", ".Layers.", 1)
 	for setting, key := range usualKeys {
 		if strings.HasPrefix(field+".", setting+".") {
 			return " (" + key + ")"

@@ -1,4 +1,4 @@
-package moeckpt_test
+package endtoend
 
 import (
 	"fmt"
@@ -11,6 +11,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -44,7 +45,7 @@ func TestReleasedOutputsStillOpen(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
 			output, source := fixtures.Path(t, "released/outputs/"+c.name), fixtures.Path(t, c.source)
-			if report := must(moeckpt.Check(t.Context(), output, nil)); len(report.Problems) > 0 {
+			if report := must.Get(moeckpt.Check(t.Context(), output, nil)); len(report.Problems) > 0 {
 				t.Errorf("check: %+v", report)
 			}
 			twin := source
@@ -57,7 +58,7 @@ func TestReleasedOutputsStillOpen(t *testing.T) {
 			}
 			exported := convert(t, output, to("hf", layouts.Grid{}))
 			for _, dir := range []string{output, exported} {
-				if report := must(moeckpt.Diff(t.Context(), twin, dir, moeckpt.OpenOptions{})); !report.OK() {
+				if report := must.Get(moeckpt.Diff(t.Context(), twin, dir, moeckpt.OpenOptions{})); !report.OK() {
 					t.Error(text(report))
 				}
 			}
@@ -78,7 +79,7 @@ func TestReleasedOutputsCanBeOverwritten(t *testing.T) {
 			dst, source, o := fixtures.Copy(t, "released/outputs/"+c.name), fixtures.Path(t, c.source), to(c.layout, c.grid)
 			fresh := convert(t, source, o)
 			o.Overwrite = true
-			must(moeckpt.Convert(t.Context(), source, dst, o))
+			must.Get(moeckpt.Convert(t.Context(), source, dst, o))
 			wantSameTree(t, fresh, dst)
 		})
 	}
@@ -104,10 +105,10 @@ func TestReleasedStagingsCanBeFinished(t *testing.T) {
 			source, staging, o := stagedSource(t), fixtures.Copy(t, "released/stagings/"+c.name+".partial"), c.options
 			dst, fresh := filepath.Join(filepath.Dir(staging), c.name), convert(t, source, o)
 			o.Resume, o.Part = true, c.part
-			summary := must(moeckpt.Convert(t.Context(), source, dst, o))
+			summary := must.Get(moeckpt.Convert(t.Context(), source, dst, o))
 			if slices.Equal(summary.Waiting, []int{0}) { // what part 0 wrote could not be reused
 				o.Part = "0/2"
-				summary = must(moeckpt.Convert(t.Context(), source, dst, o))
+				summary = must.Get(moeckpt.Convert(t.Context(), source, dst, o))
 			}
 			if _, err := os.Stat(staging); !summary.Published || err == nil {
 				t.Fatalf("published: %v, waiting for %v; the staging is left: %v", summary.Published, summary.Waiting, err == nil)
@@ -122,7 +123,7 @@ func stagedSource(t *testing.T) string {
 	t.Helper()
 	source, then := fixtures.Copy(t, "hf/qwen3_moe"), time.Date(2026, time.January, 1, 0, 0, 0, 0, time.UTC)
 	for name := range tree(t, source) {
-		ok(t, os.Chtimes(filepath.Join(source, name), then, then))
+		must.OK(t, os.Chtimes(filepath.Join(source, name), then, then))
 	}
 	return source
 }

@@ -1,4 +1,4 @@
-package moeckpt_test
+package endtoend
 
 import (
 	"flag"
@@ -14,6 +14,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 )
@@ -80,7 +81,7 @@ func TestConformance(t *testing.T) {
 				}
 				name := filepath.Base(twin) + "/" + layout.Name()
 				if reason, refused := refusedVariants[name]; refused {
-					wantError(t, err, reason)
+					must.Fail(t, err, reason)
 					continue
 				}
 				t.Run(name, func(t *testing.T) {
@@ -95,10 +96,10 @@ func TestConformance(t *testing.T) {
 func conform(t *testing.T, twin string, o moeckpt.ConvertOptions) {
 	out := convert(t, twin, o)
 	wantVerified(t, twin, out, moeckpt.VerifyOptions{Expect: filepath.Join(twin, "expected.safetensors")})
-	if checked := must(moeckpt.Check(t.Context(), out, nil)); len(checked.Problems)+len(checked.Unlisted) > 0 {
+	if checked := must.Get(moeckpt.Check(t.Context(), out, nil)); len(checked.Problems)+len(checked.Unlisted) > 0 {
 		t.Errorf("%+v", checked)
 	}
-	if found := must(moeckpt.Inspect(t.Context(), out, moeckpt.OpenOptions{})); found.Layout != o.To && (o.To != "hf-fused" || found.Architecture.Experts > 0) {
+	if found := must.Get(moeckpt.Inspect(t.Context(), out, moeckpt.OpenOptions{})); found.Layout != o.To && (o.To != "hf-fused" || found.Architecture.Experts > 0) {
 		t.Errorf("detected as %s", found.Layout)
 	}
 
@@ -138,11 +139,11 @@ func TestTableOfFamilies(t *testing.T) {
 		table += "\n"
 	}
 	const path = "docs/layouts.md"
-	page := string(must(os.ReadFile(path)))
+	page := string(must.Get(os.ReadFile(path)))
 	old := regexp.MustCompile(`(?m)^\| Family \|.*\n(\|.*\n)*`).FindString(page)
 	if *update {
-		ok(t, os.WriteFile(path, []byte(strings.Replace(page, old, table, 1)), 0o666))
+		must.OK(t, os.WriteFile(path, []byte(strings.Replace(page, old, table, 1)), 0o666))
 	} else if old != table {
-		t.Errorf("%s is out of date; run go test -run TableOfFamilies -update .\n%s", path, cmp.Diff(old, table))
+		t.Errorf("%s is out of date; run go test ./internal/endtoend -run TableOfFamilies -update\n%s", path, cmp.Diff(old, table))
 	}
 }

@@ -1,4 +1,4 @@
-package moeckpt_test
+package endtoend
 
 import (
 	"errors"
@@ -8,6 +8,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 )
@@ -34,7 +35,7 @@ func TestEveryKeyThatTheCheckpointOverrulesIsNamed(t *testing.T) {
 		"norm_topk_prob": false, "num_experts_per_tok": 1, "rms_norm_eps": 0.01, "tie_word_embeddings": true, "rope_parameters": map[string]any{"rope_theta": 5},
 	})
 	_, summary, err := tryConvert(t, src, o)
-	ok(t, err)
+	must.OK(t, err)
 	for _, change := range []string{"norm_topk_prob is true, not false", "num_experts_per_tok is", "rms_norm_eps is", "tie_word_embeddings is false", "rope_theta is"} {
 		if !warningWith(summary.Warnings, "overrules", change) {
 			t.Errorf("no warning that %s: %q", change, summary.Warnings)
@@ -49,7 +50,7 @@ func TestEveryKeyThatTheCheckpointOverrulesIsNamed(t *testing.T) {
 func TestAnUnknownSettingIsNamed(t *testing.T) {
 	src := editedConfig(t, "hf/mixtral", map[string]any{"final_logit_softcapping": 30})
 	_, summary, err := tryConvert(t, src, to("megatron", layouts.Grid{}))
-	if ok(t, err); !warningWith(summary.Warnings, "final_logit_softcapping 30") {
+	if must.OK(t, err); !warningWith(summary.Warnings, "final_logit_softcapping 30") {
 		t.Errorf("warnings: %q", summary.Warnings)
 	}
 }
@@ -63,7 +64,7 @@ func TestBidirectionalAttentionGoesOnlyWhereItCanBeSaid(t *testing.T) {
 				t.Errorf("%s to %s: %v", fixture, layout.Name(), err)
 			}
 		}
-		if report := must(moeckpt.Verify(t.Context(), src, fixtures.Path(t, fixture), moeckpt.VerifyOptions{Device: "cpu"})); report.OK() {
+		if report := must.Get(moeckpt.Verify(t.Context(), src, fixtures.Path(t, fixture), moeckpt.VerifyOptions{Device: "cpu"})); report.OK() {
 			t.Errorf("%s: %s", fixture, text(report))
 		}
 	}

@@ -1,4 +1,4 @@
-package moeckpt_test
+package endtoend
 
 import (
 	"context"
@@ -15,6 +15,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -61,8 +62,8 @@ func writeAndRead(t *testing.T, spec *model.Spec, layout string) roundTrip {
 	if err != nil {
 		return roundTrip{refused: true}
 	}
-	ok(t, os.Remove(filepath.Join(dst, "moeckpt.json")))
-	ok(t, os.RemoveAll(filepath.Join(dst, "moeckpt")))
+	must.OK(t, os.Remove(filepath.Join(dst, "moeckpt.json")))
+	must.OK(t, os.RemoveAll(filepath.Join(dst, "moeckpt")))
 	back, err := moeckpt.Open(t.Context(), dst, moeckpt.OpenOptions{})
 	if err != nil {
 		t.Errorf("what was written cannot be read: %v", err)
@@ -184,8 +185,8 @@ func TestEverySettingSurvivesOrIsNamed(t *testing.T) {
 		"hf/qwen3_moe", "hf/qwen3_moe-tied-yarn", "hf/deepseek_v3", "hf/gpt_oss", "hf/llama4_text", "hf/longcat_flash",
 		"nanotron/qwen2moe-tied-hf", "nanotron/llamoe-logical", "dense/hf/llama",
 	} {
-		config := must(model.ParseConfig(must(os.ReadFile(filepath.Join(fixtures.Path(t, name), "config.json")))))
-		spec := must(config.Spec())
+		config := must.Get(model.ParseConfig(must.Get(os.ReadFile(filepath.Join(fixtures.Path(t, name), "config.json")))))
+		spec := must.Get(config.Spec())
 		spec.Layers = spec.Layers[max(len(spec.Layers)-2, 0):]
 		bases = append(bases, spec)
 	}

@@ -1,4 +1,4 @@
-package moeckpt_test
+package endtoend
 
 import (
 	"go/ast"
@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+
+	"github.com/moeckpt/moeckpt/internal/must"
 )
 
 const module = "github.com/moeckpt/moeckpt"
@@ -41,7 +43,7 @@ func layerOf(pkg string) (layer int, sibling string) {
 func sources(t *testing.T) map[string]*ast.File {
 	t.Helper()
 	files := map[string]*ast.File{}
-	ok(t, fs.WalkDir(os.DirFS("."), ".", func(name string, entry fs.DirEntry, err error) error {
+	must.OK(t, fs.WalkDir(os.DirFS("."), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.IsDir() && name != "." && strings.HasPrefix(entry.Name(), ".") {
 			return fs.SkipDir
 		}
@@ -64,7 +66,7 @@ func TestImportsPointDown(t *testing.T) {
 			t.Errorf("%s is in no layer", name)
 		}
 		for _, spec := range file.Imports {
-			if rest, ours := strings.CutPrefix(must(strconv.Unquote(spec.Path.Value)), module); ours {
+			if rest, ours := strings.CutPrefix(must.Get(strconv.Unquote(spec.Path.Value)), module); ours {
 				checked++
 				if layer, sibling := layerOf(path.Clean("./" + rest)); layer < own || layer == own && sibling != ownSibling {
 					t.Errorf("%s imports %s", name, spec.Path.Value)

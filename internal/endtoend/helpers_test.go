@@ -1,4 +1,5 @@
-package moeckpt_test
+// Package endtoend tests the library through its front door, as a program would use it.
+package endtoend
 
 import (
 	"encoding/json"
@@ -12,31 +13,15 @@ import (
 	"github.com/nlpodyssey/safetensors"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
-func ok(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func wantError(t *testing.T, err error, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if err == nil || !strings.Contains(err.Error(), part) {
-			t.Fatalf("got %v, want an error with %q", err, part)
-		}
-	}
+// TestMain runs the tests from the module's root, since they read its docs and its sources.
+func TestMain(m *testing.M) {
+	must.Do(os.Chdir("../.."))
+	m.Run()
 }
 
 func to(layout string, grid layouts.Grid) moeckpt.ConvertOptions {
@@ -72,7 +57,7 @@ func wantVerified(t *testing.T, a, b string, o moeckpt.VerifyOptions) *verify.Re
 	t.Helper()
 	o.Device, o.Tokens = "cpu", 16
 	report, err := moeckpt.Verify(t.Context(), a, b, o)
-	if ok(t, err); !report.OK() {
+	if must.OK(t, err); !report.OK() {
 		t.Fatal(text(report))
 	}
 	return report
@@ -82,9 +67,9 @@ func wantVerified(t *testing.T, a, b string, o moeckpt.VerifyOptions) *verify.Re
 func weights(t *testing.T, dir string) map[string]string {
 	t.Helper()
 	tensors := map[string]string{}
-	for _, path := range must(filepath.Glob(filepath.Join(dir, "model*.safetensors"))) {
-		file, err := safetensors.Deserialize(must(os.ReadFile(path)))
-		ok(t, err)
+	for _, path := range must.Get(filepath.Glob(filepath.Join(dir, "model*.safetensors"))) {
+		file, err := safetensors.Deserialize(must.Get(os.ReadFile(path)))
+		must.OK(t, err)
 		for _, named := range file.Tensors() {
 			view := named.TensorView
 			tensors[named.Name] = fmt.Sprint(view.DType(), view.Shape()) + string(view.Data())
@@ -112,22 +97,22 @@ func wantSameWeights(t *testing.T, wantDir, gotDir string, exempt func(name stri
 
 func config(t *testing.T, dir string) (keys map[string]any) {
 	t.Helper()
-	ok(t, json.Unmarshal(must(os.ReadFile(filepath.Join(dir, "config.json"))), &keys))
+	must.OK(t, json.Unmarshal(must.Get(os.ReadFile(filepath.Join(dir, "config.json"))), &keys))
 	return keys
 }
 
 func writeConfig(t *testing.T, dir string, keys map[string]any) {
 	t.Helper()
-	ok(t, os.WriteFile(filepath.Join(dir, "config.json"), must(json.Marshal(keys)), 0o666))
+	must.OK(t, os.WriteFile(filepath.Join(dir, "config.json"), must.Get(json.Marshal(keys)), 0o666))
 }
 
 // tree returns the contents of every file below a directory.
 func tree(t *testing.T, dir string) map[string]string {
 	t.Helper()
 	files := map[string]string{}
-	ok(t, fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
+	must.OK(t, fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() {
-			files[name] = string(must(os.ReadFile(filepath.Join(dir, name))))
+			files[name] = string(must.Get(os.ReadFile(filepath.Join(dir, name))))
 		}
 		return err
 	}))

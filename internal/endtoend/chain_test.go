@@ -1,4 +1,4 @@
-package moeckpt_test
+package endtoend
 
 import (
 	"flag"
@@ -12,6 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/verify"
 )
@@ -82,7 +83,7 @@ func TestRandomChains(t *testing.T) {
 			writeConfig(t, dir, randomConfig(r, family))
 			start := filepath.Join(dir, "start")
 			_, err := moeckpt.Synth(t.Context(), start, moeckpt.SynthOptions{Like: filepath.Join(dir, "config.json"), Seed: seed, RunOptions: moeckpt.RunOptions{NoSync: true}})
-			ok(t, err)
+			must.OK(t, err)
 
 			at, widened := start, false
 			for steps := 0; steps < 4; {

@@ -1,4 +1,4 @@
-package moeckpt_test
+package endtoend
 
 import (
 	"bytes"
@@ -7,6 +7,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -15,9 +16,9 @@ import (
 
 func headPadding(t *testing.T, path string) []byte {
 	t.Helper()
-	c := must(moeckpt.Open(t.Context(), path, moeckpt.OpenOptions{}))
+	c := must.Get(moeckpt.Open(t.Context(), path, moeckpt.OpenOptions{}))
 	defer c.Close()
-	return must(shard.Load(c.Model.Padding[model.Head], tensor.F32)).Data
+	return must.Get(shard.Load(c.Model.Padding[model.Head], tensor.F32)).Data
 }
 
 func paddingLeftOut(s *moeckpt.Summary) (size int64) {
@@ -37,7 +38,7 @@ func TestTrainedPaddingRowsTravelBetweenTrainingLayouts(t *testing.T) {
 	}
 	o, resharded := to("", layouts.Grid{EP: 1}), filepath.Join(t.TempDir(), "out")
 	o.WeightsOnly = true
-	if summary := must(moeckpt.Reshard(t.Context(), src, resharded, o)); !bytes.Equal(headPadding(t, resharded), trained) || paddingLeftOut(summary) > 0 {
+	if summary := must.Get(moeckpt.Reshard(t.Context(), src, resharded, o)); !bytes.Equal(headPadding(t, resharded), trained) || paddingLeftOut(summary) > 0 {
 		t.Errorf("reshard changed the rows, or says so: %+v", summary.Omitted)
 	}
 
@@ -51,7 +52,7 @@ func TestTrainedPaddingRowsTravelBetweenTrainingLayouts(t *testing.T) {
 	o = to("megatron-dist", layouts.Grid{})
 	o.Dialect.VocabMultiple = 11
 	dst, summary, err := tryConvert(t, src, o)
-	ok(t, err)
+	must.OK(t, err)
 	// Float32 rows of the head are as large as bf16 rows of both the head and the embedding.
 	if kept := headPadding(t, dst); !bytes.HasPrefix(trained, kept) || paddingLeftOut(summary) != int64(len(trained)-len(kept)) {
 		t.Errorf("%d bytes of %d are kept, and %d left out", len(kept), len(trained), paddingLeftOut(summary))

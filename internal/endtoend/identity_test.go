@@ -1,4 +1,4 @@
-package moeckpt_test
+package endtoend
 
 import (
 	"context"
@@ -16,6 +16,7 @@ import (
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/internal/fusetest"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -24,9 +25,9 @@ import (
 func synthesised(t *testing.T, seed uint64) string {
 	t.Helper()
 	dir, then := filepath.Join(t.TempDir(), "model"), time.Unix(1e9, 0)
-	must(moeckpt.Synth(t.Context(), dir, moeckpt.SynthOptions{Like: "tiny", Seed: seed, RunOptions: moeckpt.RunOptions{NoSync: true}}))
+	must.Get(moeckpt.Synth(t.Context(), dir, moeckpt.SynthOptions{Like: "tiny", Seed: seed, RunOptions: moeckpt.RunOptions{NoSync: true}}))
 	for name := range tree(t, dir) {
-		ok(t, os.Chtimes(filepath.Join(dir, name), then, then))
+		must.OK(t, os.Chtimes(filepath.Join(dir, name), then, then))
 	}
 	return dir
 }
@@ -34,9 +35,9 @@ func synthesised(t *testing.T, seed uint64) string {
 // rewriteQuietly edits a file in place, and keeps its modification time as cp -p does.
 func rewriteQuietly(t *testing.T, path string, edit func(data []byte)) {
 	t.Helper()
-	data, then := must(os.ReadFile(path)), must(os.Stat(path)).ModTime()
+	data, then := must.Get(os.ReadFile(path)), must.Get(os.Stat(path)).ModTime()
 	edit(data)
-	ok(t, errors.Join(os.WriteFile(path, data, 0o666), os.Chtimes(path, then, then)))
+	must.OK(t, errors.Join(os.WriteFile(path, data, 0o666), os.Chtimes(path, then, then)))
 }
 
 func flipLastByte(data []byte) { data[len(data)-1] ^= 1 }
@@ -63,18 +64,18 @@ func TestSourceIsNeverReplacedUnderAnotherName(t *testing.T) {
 		"hard links": func(t *testing.T, src, _ string) string {
 			dir := t.TempDir()
 			for name := range tree(t, src) {
-				ok(t, os.Link(filepath.Join(src, name), filepath.Join(dir, name)))
+				must.OK(t, os.Link(filepath.Join(src, name), filepath.Join(dir, name)))
 			}
 			return dir
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			src, link := synthesised(t, 1), filepath.Join(t.TempDir(), "link")
-			ok(t, errors.Join(os.Mkdir(src+"-work", 0o777), os.Symlink(src+"-work", link)))
+			must.OK(t, errors.Join(os.Mkdir(src+"-work", 0o777), os.Symlink(src+"-work", link)))
 			before, o := tree(t, src), to("hf-fused", noGrid)
 			o.Overwrite = true
 			_, err := moeckpt.Convert(t.Context(), src, alias(t, src, link), o)
-			if wantError(t, err, "the source"); !maps.Equal(before, tree(t, src)) {
+			if must.Fail(t, err, "the source"); !maps.Equal(before, tree(t, src)) {
 				t.Error("the source has changed")
 			}
 		})
@@ -83,11 +84,11 @@ func TestSourceIsNeverReplacedUnderAnotherName(t *testing.T) {
 
 func TestDotsAfterALinkLeadWhereTheSystemGoes(t *testing.T) {
 	src, decoy := synthesised(t, 1), synthesised(t, 2)
-	ok(t, errors.Join(os.WriteFile(src+"/tokenizer.json", []byte("{}"), 0o666), os.Mkdir(src+"-work", 0o777), os.Symlink(src+"-work", decoy+"-link")))
+	must.OK(t, errors.Join(os.WriteFile(src+"/tokenizer.json", []byte("{}"), 0o666), os.Mkdir(src+"-work", 0o777), os.Symlink(src+"-work", decoy+"-link")))
 	up := decoy + "-link/../"
-	must(moeckpt.Convert(t.Context(), up+"model", up+"out", to("hf", noGrid)))
+	must.Get(moeckpt.Convert(t.Context(), up+"model", up+"out", to("hf", noGrid)))
 	wantSameWeights(t, src, filepath.Dir(src)+"/out", nil)
-	must(moeckpt.Check(t.Context(), up+"out", nil))
+	must.Get(moeckpt.Check(t.Context(), up+"out", nil))
 
 	o := to("hf", noGrid)
 	o.Config = up + "model"
@@ -104,8 +105,8 @@ func TestSourceThatChangesDuringARunIsRefused(t *testing.T) {
 				src, o := fixtures.Copy(t, "hf/qwen3_moe"), to("hf-fused", noGrid)
 				path := filepath.Join(src, name)
 				o.Progress = onceWriting(func() {
-					if then := must(os.Stat(path)).ModTime(); how == "replaced" {
-						ok(t, errors.Join(os.WriteFile(path+"~", must(os.ReadFile(path)), 0o666), os.Chtimes(path+"~", then, then), os.Rename(path+"~", path)))
+					if then := must.Get(os.Stat(path)).ModTime(); how == "replaced" {
+						must.OK(t, errors.Join(os.WriteFile(path+"~", must.Get(os.ReadFile(path)), 0o666), os.Chtimes(path+"~", then, then), os.Rename(path+"~", path)))
 					}
 					rewriteQuietly(t, path, flipLastByte)
 				})
@@ -117,7 +118,7 @@ func TestSourceThatChangesDuringARunIsRefused(t *testing.T) {
 				}
 				dst, _, err := tryConvert(t, src, o)
 				wantKind(t, err, moeckpt.ErrSourceChanged)
-				wantError(t, err, name)
+				must.Fail(t, err, name)
 				_, err = os.Stat(dst)
 				wantKind(t, err, fs.ErrNotExist)
 			})
@@ -127,12 +128,12 @@ func TestSourceThatChangesDuringARunIsRefused(t *testing.T) {
 
 func TestChmodDuringARunCostsOnlyAResume(t *testing.T) {
 	src, o := synthesised(t, 1), to("hf", noGrid)
-	o.Progress = onceWriting(func() { ok(t, os.Chmod(src+"/model.safetensors", 0o400)) })
+	o.Progress = onceWriting(func() { must.OK(t, os.Chmod(src+"/model.safetensors", 0o400)) })
 	dst, _, err := tryConvert(t, src, o)
 	wantKind(t, err, moeckpt.ErrSourceChanged)
-	ok(t, os.Rename(src, src+"-moved"))
+	must.OK(t, os.Rename(src, src+"-moved"))
 	o.Resume = true
-	if summary := must(moeckpt.Convert(t.Context(), src+"-moved", dst, o)); summary.Written != 0 {
+	if summary := must.Get(moeckpt.Convert(t.Context(), src+"-moved", dst, o)); summary.Written != 0 {
 		t.Errorf("%d bytes were written again", summary.Written)
 	}
 	wantSameWeights(t, src+"-moved", dst, nil)
@@ -153,7 +154,7 @@ func TestProcessesMustReadTheSameModel(t *testing.T) {
 		o.Part, o.Resume = parts[1], true
 		_, err := moeckpt.Convert(t.Context(), other, dst, o)
 		wantKind(t, err, moeckpt.ErrSourceChanged)
-		if must(moeckpt.Convert(t.Context(), twin, dst, o)); !maps.Equal(want, tree(t, dst)) {
+		if must.Get(moeckpt.Convert(t.Context(), twin, dst, o)); !maps.Equal(want, tree(t, dst)) {
 			t.Error("a copy of the source gave other bytes")
 		}
 	}
@@ -168,7 +169,7 @@ func TestOnlyWhatWeWroteIsOverwritten(t *testing.T) {
 		for _, run := range []moeckpt.RunOptions{{Overwrite: true}, {Overwrite: true, DryRun: true}, {Overwrite: true, Part: "0/1"}, {Resume: true}} {
 			_, err := moeckpt.Convert(t.Context(), src, dst, moeckpt.ConvertOptions{To: "hf", RunOptions: run})
 			wantKind(t, err, moeckpt.ErrExists)
-			if wantError(t, err, name); !maps.Equal(before, tree(t, dst)) {
+			if must.Fail(t, err, name); !maps.Equal(before, tree(t, dst)) {
 				t.Errorf("%+v changed the destination", run)
 			}
 		}
@@ -183,7 +184,7 @@ func TestOverwriteFromInsideTheDestination(t *testing.T) {
 		t.Run(path, func(t *testing.T) {
 			dst := convert(t, src, to("megatron", noGrid))
 			t.Chdir(filepath.Join(dst, inside))
-			if must(moeckpt.Convert(t.Context(), src, path, o)); !maps.Equal(want, tree(t, dst)) {
+			if must.Get(moeckpt.Convert(t.Context(), src, path, o)); !maps.Equal(want, tree(t, dst)) {
 				t.Error("the destination is not just the new output")
 			}
 		})
@@ -196,13 +197,13 @@ func TestReadOnlyOutputIsLeftWhole(t *testing.T) {
 	for _, name := range []string{"release", "release/mp_rank_00"} {
 		dst := convert(t, src, o)
 		before, dir := tree(t, dst), filepath.Join(dst, name)
-		ok(t, os.Chmod(dir, 0o555))
-		t.Cleanup(func() { ok(t, os.Chmod(dir, 0o777)) })
+		must.OK(t, os.Chmod(dir, 0o555))
+		t.Cleanup(func() { must.OK(t, os.Chmod(dir, 0o777)) })
 		// Nothing is read-only for root.
 		if _, err := moeckpt.Convert(t.Context(), src, dst, o); os.Geteuid() != 0 {
-			wantError(t, err, name+" is read-only")
+			must.Fail(t, err, name+" is read-only")
 		} else {
-			ok(t, err)
+			must.OK(t, err)
 		}
 		if !maps.Equal(before, tree(t, dst)) {
 			t.Errorf("with %s read-only, the destination is not whole", name)
@@ -232,7 +233,7 @@ func TestChangedOutputWarnsAsASource(t *testing.T) {
 				rewriteQuietly(t, filepath.Join(src, c.file), c.edit)
 			}
 			_, summary, err := tryConvert(t, src, o)
-			ok(t, err)
+			must.OK(t, err)
 			about := slices.DeleteFunc(slices.Clone(told), func(w string) bool { return !strings.Contains(w, "checksum") })
 			if !slices.Equal(told, summary.Warnings) || changed != (len(about) > 0) || changed && (len(about) > 1 || !strings.Contains(about[0], c.file)) {
 				t.Errorf("%s, %s changed: %v; told %q, and the summary has %q", c.layout, c.file, changed, told, summary.Warnings)
@@ -244,15 +245,15 @@ func TestChangedOutputWarnsAsASource(t *testing.T) {
 func TestTrainerMaySaveBesideTheSource(t *testing.T) {
 	src := convert(t, fixtures.Path(t, "hf/qwen3_moe"), to("megatron", noGrid))
 	save := func(iteration string) {
-		ok(t, os.CopyFS(filepath.Join(src, "iter_00000"+iteration), os.DirFS(filepath.Join(src, "release"))))
-		ok(t, os.WriteFile(filepath.Join(src, "latest_checkpointed_iteration.txt"), []byte(iteration), 0o666))
+		must.OK(t, os.CopyFS(filepath.Join(src, "iter_00000"+iteration), os.DirFS(filepath.Join(src, "release"))))
+		must.OK(t, os.WriteFile(filepath.Join(src, "latest_checkpointed_iteration.txt"), []byte(iteration), 0o666))
 	}
 	save("10")
 	rewriteQuietly(t, filepath.Join(src, "release/mp_rank_00/model_optim_rng.pt"), flipLastByte)
 	o := to("hf", noGrid)
 	o.Progress = onceWriting(func() { save("20") })
 	_, summary, err := tryConvert(t, src, o)
-	if ok(t, err); strings.Contains(strings.Join(summary.Warnings, ""), "checksum") {
+	if must.OK(t, err); strings.Contains(strings.Join(summary.Warnings, ""), "checksum") {
 		t.Errorf("a false alarm: %q", summary.Warnings)
 	}
 }
@@ -264,9 +265,9 @@ func TestDestinationOnFUSE(t *testing.T) {
 	o.NoSync = false
 	for _, o.Overwrite = range []bool{false, true} {
 		o.Verify = o.Overwrite
-		must(moeckpt.Convert(t.Context(), src, dst, o))
+		must.Get(moeckpt.Convert(t.Context(), src, dst, o))
 		_, err := os.Stat(below + "/out/.moeckpt.partial")
-		if len(must(os.ReadDir(below))) != 1 || err == nil || !maps.Equal(want, tree(t, below+"/out")) {
+		if len(must.Get(os.ReadDir(below))) != 1 || err == nil || !maps.Equal(want, tree(t, below+"/out")) {
 			t.Fatalf("with Overwrite %v, the mount holds other things than the output", o.Overwrite)
 		}
 	}
@@ -297,7 +298,7 @@ func TestErrorsHaveKinds(t *testing.T) {
 
 	o := to("hf", noGrid)
 	o.Part, o.Progress = "0/2", onceWriting(func() { wantKind(t, failure(moeckpt.Convert(ctx, src, dst, to("hf", noGrid))), moeckpt.ErrBusy) })
-	must(moeckpt.Convert(ctx, src, dst, o))
+	must.Get(moeckpt.Convert(ctx, src, dst, o))
 	wantKind(t, failure(moeckpt.Open(ctx, dst, moeckpt.OpenOptions{})), moeckpt.ErrUnfinished)
 	wantKind(t, failure(moeckpt.Convert(ctx, src, dst, to("hf", noGrid))), moeckpt.ErrUnfinished)
 	wantKind(t, failure(moeckpt.Convert(ctx, src, synthesised(t, 2), to("hf", noGrid))), fs.ErrExist)

@@ -1,4 +1,4 @@
-package moeckpt_test
+package endtoend
 
 import (
 	"context"
@@ -10,6 +10,7 @@ import (
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/formats"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -76,7 +77,7 @@ func (toyLayout) Open(_ context.Context, dir layouts.Dir, hints layouts.Hints) (
 	var binder shard.Binder
 	for rank := range c.Grid.TP {
 		stored := map[string]*shard.Stored{}
-		for _, view := range must(safetensors.Read(must(dir.Open(toyFile(rank))))).Tensors {
+		for _, view := range must.Get(safetensors.Read(must.Get(dir.Open(toyFile(rank))))).Tensors {
 			stored[view.Name], c.Tensors = shard.StoredView(view), append(c.Tensors, view)
 		}
 		if err := binder.Bind(toyFile(rank), stored, toyPlacements(hints.Spec, rank, c.Grid.TP)); err != nil {
@@ -101,13 +102,13 @@ func TestToyLayoutAndFamily(t *testing.T) {
 		"toy_count": 4, "toy_width": 16, "toys_per_token": 1,
 	})
 	start := filepath.Join(dir, "start")
-	must(moeckpt.Synth(t.Context(), start, moeckpt.SynthOptions{Like: filepath.Join(dir, "config.json")}))
+	must.Get(moeckpt.Synth(t.Context(), start, moeckpt.SynthOptions{Like: filepath.Join(dir, "config.json")}))
 	if weights(t, start)["model.layers.1.toys.chooser.weight"] == "" {
 		t.Error("the family's names were not used")
 	}
 
 	toy := convert(t, start, to("toy", layouts.Grid{TP: 3}))
-	if report := must(moeckpt.Diff(t.Context(), start, toy, moeckpt.OpenOptions{})); !report.OK() {
+	if report := must.Get(moeckpt.Diff(t.Context(), start, toy, moeckpt.OpenOptions{})); !report.OK() {
 		t.Fatal(text(report))
 	}
 	megatron := convert(t, toy, to("megatron", layouts.Grid{TP: 2, EP: 2}))

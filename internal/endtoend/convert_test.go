@@ -1,4 +1,4 @@
-package moeckpt_test
+package endtoend
 
 import (
 	"context"
@@ -15,6 +15,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/model"
@@ -28,7 +29,7 @@ func TestDropIsListed(t *testing.T) {
 	o := to("megatron", noGrid)
 	o.Drop, o.Verify = []string{"vision_model.*"}, true
 	_, summary, err := tryConvert(t, fixtures.Path(t, "hf/llama4-multimodal"), o)
-	ok(t, err)
+	must.OK(t, err)
 	listed := layouts.Omission{Rule: "--drop vision_model.*", Name: "vision_model.class_embedding", Bytes: 32}
 	if !slices.Contains(summary.Omitted, listed) || !slices.Equal(summary.Carried, []string{"multi_modal_projector.linear_1.weight"}) {
 		t.Errorf("omitted %v, carried %v", summary.Omitted, summary.Carried)
@@ -39,8 +40,8 @@ func TestDroppedPredictionLayerHasASize(t *testing.T) {
 	src, o := fixtures.Path(t, "hf/deepseek_v3-mtp"), to("hf", noGrid)
 	o.Drop = []string{"mtp.*"}
 	_, summary, err := tryConvert(t, src, o)
-	ok(t, err)
-	stored, sizes := must(moeckpt.Inspect(t.Context(), src, moeckpt.OpenOptions{})).Tensors, map[string]int64{}
+	must.OK(t, err)
+	stored, sizes := must.Get(moeckpt.Inspect(t.Context(), src, moeckpt.OpenOptions{})).Tensors, map[string]int64{}
 	for _, omitted := range summary.Omitted {
 		sizes[omitted.Name] = omitted.Bytes
 	}
@@ -60,12 +61,12 @@ func TestDryRunPredictsEveryByte(t *testing.T) {
 		}
 		o.DryRun = true
 		dst, summary, err := tryConvert(t, src, o)
-		ok(t, err)
+		must.OK(t, err)
 		predicted := map[string]int64{}
 		for _, file := range summary.Files {
 			predicted[file.Path] = file.Size
 		}
-		if diff := cmp.Diff(written, predicted); diff != "" || len(must(os.ReadDir(filepath.Dir(dst)))) > 0 {
+		if diff := cmp.Diff(written, predicted); diff != "" || len(must.Get(os.ReadDir(filepath.Dir(dst)))) > 0 {
 			t.Errorf("%s: %s", layout.Name(), diff)
 		}
 	}
@@ -117,7 +118,7 @@ func TestOnlyAnExactOutputIsCalledUnchanged(t *testing.T) {
 		o := to("mindspeed", noGrid)
 		o.AddZeroExperts, o.AllowLossy, o.DryRun = 4, true, true
 		_, summary, err := tryConvert(t, fixtures.Path(t, fixture), o)
-		if ok(t, err); strings.Contains(summary.Edits[0], "unchanged") != want {
+		if must.OK(t, err); strings.Contains(summary.Edits[0], "unchanged") != want {
 			t.Errorf("%s: %q", fixture, summary.Edits)
 		}
 	}
@@ -169,7 +170,7 @@ func TestFailedVerificationPublishesNothing(t *testing.T) {
 	if !errors.Is(err, moeckpt.ErrDifferent) || summary == nil || summary.Verification.OK() || summary.Published {
 		t.Fatalf("got %v, %+v", err, summary)
 	}
-	if names := must(filepath.Glob(dst + "*")); !slices.Equal(names, []string{dst + ".partial"}) {
+	if names := must.Get(filepath.Glob(dst + "*")); !slices.Equal(names, []string{dst + ".partial"}) {
 		t.Errorf("found %v, want only the staging", names)
 	}
 }
@@ -185,7 +186,7 @@ func (s misreading) Place(m *model.Model, target layouts.Target) (*layouts.Outpu
 	for i := range spec.Layers {
 		spec.Layers[i].MoE.Router.TopK = 1
 	}
-	changed.Spec, changed.Config = spec, must(model.ConfigFor(spec, m.Config))
+	changed.Spec, changed.Config = spec, must.Get(model.ConfigFor(spec, m.Config))
 	return s.Layout.Place(&changed, target)
 }
 
@@ -208,7 +209,7 @@ func TestSourceInTheStagingIsSpared(t *testing.T) {
 	o = to("megatron", noGrid)
 	o.Overwrite = true
 	_, err := moeckpt.Convert(t.Context(), dst+".partial/data", dst, o)
-	wantError(t, err, "part of the source")
+	must.Fail(t, err, "part of the source")
 }
 
 func TestResumeNoticesAChangedSource(t *testing.T) {
@@ -221,9 +222,9 @@ func TestResumeNoticesAChangedSource(t *testing.T) {
 		t.Fatalf("got %v, want a cancelled run that left the source alone", err)
 	}
 	path := filepath.Join(src, "model.safetensors")
-	later := must(os.Stat(path)).ModTime().Add(1e9)
-	ok(t, os.Chtimes(path, later, later))
+	later := must.Get(os.Stat(path)).ModTime().Add(1e9)
+	must.OK(t, os.Chtimes(path, later, later))
 	o.Resume = true
 	_, err := moeckpt.Convert(t.Context(), src, dst, o)
-	wantError(t, err, "source that has changed")
+	must.Fail(t, err, "source that has changed")
 }

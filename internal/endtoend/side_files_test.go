@@ -1,4 +1,4 @@
-package moeckpt_test
+package endtoend
 
 import (
 	"errors"
@@ -10,6 +10,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 )
 
@@ -23,7 +24,7 @@ func withConfig(layout, config string) moeckpt.ConvertOptions {
 func convertWarning(t *testing.T, src string, o moeckpt.ConvertOptions, want string) string {
 	t.Helper()
 	dst, summary, err := tryConvert(t, src, o)
-	if ok(t, err); !slices.ContainsFunc(summary.Warnings, func(w string) bool { return strings.Contains(w, want) }) {
+	if must.OK(t, err); !slices.ContainsFunc(summary.Warnings, func(w string) bool { return strings.Contains(w, want) }) {
 		t.Errorf("warnings %q, want one with %q", summary.Warnings, want)
 	}
 	return dst
@@ -33,7 +34,7 @@ func withFiles(t *testing.T, fixture string, files map[string]string) string {
 	t.Helper()
 	dir := fixtures.Copy(t, fixture)
 	for name, data := range files {
-		ok(t, os.WriteFile(filepath.Join(dir, name), []byte(data), 0o666))
+		must.OK(t, os.WriteFile(filepath.Join(dir, name), []byte(data), 0o666))
 	}
 	return dir
 }
@@ -55,18 +56,18 @@ func TestCompanionsTravel(t *testing.T) {
 	second := convert(t, first, to("megatron-dist", noGrid))
 	wantAll(convert(t, second, to("hf", noGrid)))
 	link := filepath.Join(t.TempDir(), "latest")
-	ok(t, os.Symlink(filepath.Join(first, "release"), link))
+	must.OK(t, os.Symlink(filepath.Join(first, "release"), link))
 	wantAll(convert(t, link, to("hf", noGrid)))
 
 	// After training elsewhere there is only the framework's own checkpoint. --config gives the rest back.
-	ok(t, errors.Join(os.RemoveAll(filepath.Join(second, "moeckpt")), os.Remove(filepath.Join(second, "moeckpt.json"))))
+	must.OK(t, errors.Join(os.RemoveAll(filepath.Join(second, "moeckpt")), os.Remove(filepath.Join(second, "moeckpt.json"))))
 	for _, reference := range []string{src, first} {
 		wantAll(convert(t, second, withConfig("hf", reference)))
 	}
 
-	ok(t, os.Remove(filepath.Join(first, "moeckpt/carried.safetensors")))
+	must.OK(t, os.Remove(filepath.Join(first, "moeckpt/carried.safetensors")))
 	_, _, err := tryConvert(t, first, to("hf", noGrid))
-	wantError(t, err, "carried.safetensors", "moeckpt.json lists it")
+	must.Fail(t, err, "carried.safetensors", "moeckpt.json lists it")
 }
 
 func TestGivenTokenizerWinsOverTheKeptOne(t *testing.T) {
@@ -85,7 +86,7 @@ func TestConfigOfAnotherModel(t *testing.T) {
 	multimodal, bloom := fixtures.Path(t, "hf/llama4-multimodal"), fixtures.Path(t, "hf/bloom")
 	qwen := fixtures.Path(t, "megatron/qwen3_moe-torch-tp1")
 	_, _, err := tryConvert(t, qwen, withConfig("megatron-dist", fixtures.Path(t, "hf/mixtral")))
-	wantError(t, err, "mixtral/config.json is of another model")
+	must.Fail(t, err, "mixtral/config.json is of another model")
 	if _, kept := tree(t, convertWarning(t, qwen, withConfig("megatron-dist", multimodal), "no tensors"))["moeckpt/carried.safetensors"]; kept {
 		t.Error("another model's vision tower was carried")
 	}
@@ -94,18 +95,18 @@ func TestConfigOfAnotherModel(t *testing.T) {
 	o.Drop = []string{"*ln_f.bias"}
 	incomplete := convert(t, bloom, o)
 	_, _, err = tryConvert(t, incomplete, withConfig("hf", multimodal))
-	wantError(t, err, "is not the model that")
-	if must(moeckpt.Diff(t.Context(), bloom, incomplete, moeckpt.OpenOptions{Config: bloom})).OK() {
+	must.Fail(t, err, "is not the model that")
+	if must.Get(moeckpt.Diff(t.Context(), bloom, incomplete, moeckpt.OpenOptions{Config: bloom})).OK() {
 		t.Error("--config stood in for a missing weight")
 	}
 }
 
 func TestAnotherModelSavedIntoAnOutput(t *testing.T) {
 	dir := convert(t, withFiles(t, "hf/mixtral", map[string]string{"tokenizer.json": "stale"}), to("megatron", noGrid))
-	ok(t, os.Remove(filepath.Join(dir, "latest_checkpointed_iteration.txt")))
-	ok(t, os.CopyFS(dir, os.DirFS(fixtures.Path(t, "megatron/qwen3_moe-torch_dist-tp1"))))
+	must.OK(t, os.Remove(filepath.Join(dir, "latest_checkpointed_iteration.txt")))
+	must.OK(t, os.CopyFS(dir, os.DirFS(fixtures.Path(t, "megatron/qwen3_moe-torch_dist-tp1"))))
 	_, _, err := tryConvert(t, dir, to("hf", noGrid))
-	wantError(t, err, "moeckpt/config.json", "--config")
+	must.Fail(t, err, "moeckpt/config.json", "--config")
 
 	twin := fixtures.Path(t, "hf/qwen3_moe")
 	exported := convertWarning(t, dir, withConfig("hf", twin), "another model")
@@ -116,8 +117,8 @@ func TestAnotherModelSavedIntoAnOutput(t *testing.T) {
 
 func TestTrainingSavedIntoAnExportWins(t *testing.T) {
 	dir := convert(t, fixtures.Path(t, "hf/qwen3_moe"), to("hf", noGrid))
-	ok(t, os.CopyFS(dir, os.DirFS(fixtures.Path(t, "megatron/qwen3_moe-torch-tp1"))))
-	if found := must(moeckpt.Inspect(t.Context(), dir, moeckpt.OpenOptions{})); found.Layout != "megatron" {
+	must.OK(t, os.CopyFS(dir, os.DirFS(fixtures.Path(t, "megatron/qwen3_moe-torch-tp1"))))
+	if found := must.Get(moeckpt.Inspect(t.Context(), dir, moeckpt.OpenOptions{})); found.Layout != "megatron" {
 		t.Errorf("found %s, want megatron", found.Layout)
 	}
 }
@@ -126,7 +127,7 @@ func TestUnknownVocabularyStaysUnknown(t *testing.T) {
 	src, o := fixtures.Path(t, "hf/qwen2_moe"), to("nanotron", noGrid)
 	o.Dialect.VocabMultiple = 128
 	foreign := convert(t, src, o)
-	ok(t, errors.Join(os.RemoveAll(filepath.Join(foreign, "moeckpt")), os.Remove(filepath.Join(foreign, "moeckpt.json"))))
+	must.OK(t, errors.Join(os.RemoveAll(filepath.Join(foreign, "moeckpt")), os.Remove(filepath.Join(foreign, "moeckpt.json"))))
 	padded := convertWarning(t, foreign, to("hf", noGrid), "may count padding rows")
 	again := convert(t, padded, to("megatron", layouts.Grid{TP: 4}))
 	wantVerified(t, src, padded, moeckpt.VerifyOptions{})
