@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -86,7 +87,7 @@ func BenchmarkKernels(b *testing.B) {
 		b.Run(w.name, func(b *testing.B) {
 			b.SetBytes(int64(w.written))
 			for b.Loop() {
-				must(b, w.run())
+				must.OK(b, w.run())
 			}
 		})
 	}

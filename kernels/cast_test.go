@@ -6,6 +6,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -79,7 +80,7 @@ func TestOverflowNamesTheValue(t *testing.T) {
 			values := slices.Repeat([]float32{1}, 70*40)
 			values[r.IntN(len(values))] = -70000
 			err := Copy(scattered(r, tensor.F16, 70, 40), FloatBlock(values, tensor.Shape{70, 40}))
-			wantError(t, err, "value -70000 overflows F16")
+			must.Fail(t, err, "value -70000 overflows F16")
 		}
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -35,7 +36,7 @@ func TestCopyKeepsBitsAndSparesGaps(t *testing.T) {
 			for i := range src.Shape.Elements() {
 				copy(element(want, i), element(src, i))
 			}
-			must(t, Copy(dst, src))
+			must.OK(t, Copy(dst, src))
 			if !bytes.Equal(dst.Data, want.Data) {
 				t.Fatalf("%v %v from strides %v to %v: wrong bytes", dtype, shape, src.Strides, dst.Strides)
 			}
@@ -77,15 +78,15 @@ func TestCopyRefusesBadBlocks(t *testing.T) {
 		"775807] does not fit":          with(tensor.F32, 3, math.MaxInt),
 		"[0 0] does not fit in 0 bytes": {DType: tensor.F32, Shape: good.Shape, Strides: []int{0, 0}},
 	} {
-		wantError(t, Copy(good, bad), want)
-		wantError(t, Copy(bad, good), want)
+		must.Fail(t, Copy(good, bad), want)
+		must.Fail(t, Copy(bad, good), want)
 	}
-	wantError(t, Copy(with(tensor.F8E4M3, 3, 1), good), "cannot cast F32 to F8_E4M3")
+	must.Fail(t, Copy(with(tensor.F8E4M3, 3, 1), good), "cannot cast F32 to F8_E4M3")
 }
 
 func TestKernelsDoNotAllocate(t *testing.T) {
 	for _, w := range workloads() {
-		if allocations := testing.AllocsPerRun(1, func() { must(t, w.run()) }); allocations > 0 {
+		if allocations := testing.AllocsPerRun(1, func() { must.OK(t, w.run()) }); allocations > 0 {
 			t.Errorf("%s: %v allocations", w.name, allocations)
 		}
 	}

@@ -6,9 +6,9 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -29,20 +29,6 @@ func portably(do func()) {
 func seeded() *rand.Rand { return rand.New(rand.NewPCG(1, 2)) }
 
 func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func wantError(t *testing.T, err error, text string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), text) {
-		t.Errorf("got error %v, want one with %q", err, text)
-	}
-}
 
 // layout is a float format by its definition. The reference conversions built on it use float64
 // arithmetic and share no code with the kernels.
@@ -148,7 +134,7 @@ func checkWrites(t *testing.T, dst tensor.Block, write func() error, want func(p
 	t.Helper()
 	expected := dst
 	expected.Data = slices.Clone(dst.Data)
-	must(t, write())
+	must.OK(t, write())
 	for i := range dst.Shape.Elements() {
 		if got := valueAt(dst, i); !sameValue(got, want(i)) {
 			t.Fatalf("%v %v, strides %v: element %d is %v, want %v", dst.DType, dst.Shape, dst.Strides, i, got, want(i))

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -76,9 +77,9 @@ func TestDecodeMXFP4OfEveryByteAndScale(t *testing.T) {
 			decode := func() error { return DecodeMXFP4(dst, codes, scales) }
 			switch scale {
 			case 255:
-				wantError(t, decode(), "scale 255 means NaN")
+				must.Fail(t, decode(), "scale 255 means NaN")
 			case 253, 254:
-				wantError(t, decode(), "overflows BF16")
+				must.Fail(t, decode(), "overflows BF16")
 				small := blockOf(tensor.U8, slices.Repeat([]uint64{0xb1}, 256), 2, 128)
 				checkWrites(t, dst, func() error { return DecodeMXFP4(dst, small, scales) },
 					func(i int) float64 { return decodedMXFP4(small, scales, i) })
@@ -176,7 +177,7 @@ func TestQuantisedFormatsRefuseBadInput(t *testing.T) {
 			"scales [2 2]: want":        DecodeMXFP4(values, filled(tensor.U8, 0, 2, 16), filled(tensor.U8, 0, 2, 2)),
 			"shape [1], want 2 axes":    DecodeMXFP4(values, blockOf(tensor.U8, []uint64{0}, 1), filled(tensor.U8, 0, 2, 1)),
 		} {
-			wantError(t, err, want)
+			must.Fail(t, err, want)
 		}
 	})
 }
@@ -184,17 +185,17 @@ func TestQuantisedFormatsRefuseBadInput(t *testing.T) {
 // readTensors loads every tensor of a Hugging Face fixture.
 func readTensors(t *testing.T, fixture string) map[string]tensor.Block {
 	paths, err := filepath.Glob(filepath.Join(fixtures.Path(t, fixture), "model*.safetensors"))
-	must(t, err)
+	must.OK(t, err)
 	tensors := map[string]tensor.Block{}
 	for _, path := range paths {
 		file, err := os.ReadFile(path)
-		must(t, err)
+		must.OK(t, err)
 		start := 8 + binary.LittleEndian.Uint64(file)
 		var header map[string]struct {
 			tensor.Info
 			Offsets [2]uint64 `json:"data_offsets"`
 		}
-		must(t, json.Unmarshal(file[8:start], &header))
+		must.OK(t, json.Unmarshal(file[8:start], &header))
 		for name, entry := range header {
 			tensors[name] = tensor.BlockOf(file[start+entry.Offsets[0]:], entry.DType, entry.Shape)
 		}
@@ -225,7 +226,7 @@ func checkTwin(t *testing.T, fixture, suffix string, decode func(dst tensor.Bloc
 
 func TestDecodeFP8MatchesTransformers(t *testing.T) {
 	checkTwin(t, "hf/deepseek_v3-fp8", "_scale_inv", func(dst tensor.Block, stored func(string) tensor.Block) {
-		must(t, DecodeFP8(dst, stored(""), stored("_scale_inv"), [2]int{4, 4}, [2]int{}))
+		must.OK(t, DecodeFP8(dst, stored(""), stored("_scale_inv"), [2]int{4, 4}, [2]int{}))
 	})
 }
 
@@ -236,7 +237,7 @@ func TestDecodeMXFP4MatchesTransformers(t *testing.T) {
 			expert := func(stack tensor.Block, rows, cols int) tensor.Block {
 				return tensor.BlockOf(stack.Data[e*stack.Strides[0]*stack.DType.Size():], stack.DType, tensor.Shape{rows, cols})
 			}
-			must(t, DecodeMXFP4(transposedBlock(expert(dst, in, out)),
+			must.OK(t, DecodeMXFP4(transposedBlock(expert(dst, in, out)),
 				expert(stored("_blocks"), out, in/2), expert(stored("_scales"), out, in/32)))
 		}
 	})

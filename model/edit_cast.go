@@ -1,35 +1,28 @@
 package model
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
-	"github.com/moeckpt/moeckpt/internal/pyjson"
+	"github.com/moeckpt/moeckpt/internal/schemes"
+	"github.com/moeckpt/moeckpt/internal/torchtype"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
 var (
-	torchNames = map[tensor.DType]string{tensor.BF16: "bfloat16", tensor.F16: "float16", tensor.F32: "float32"}
-	dtypeKeys  = []string{"torch_dtype", "dtype"}
-
-	// projections are the matrices that block FP8 quantises.
-	projections = []Role{
-		Query, Key, Value, Output, QueryDown, KVDown, KVUp,
-		DenseGate, DenseUp, DenseDown, SharedGate, SharedUp, SharedDown, Gate, Up, Down,
-	}
+	castTypes = []tensor.DType{tensor.BF16, tensor.F16, tensor.F32}
+	dtypeKeys = []string{"torch_dtype", "dtype"}
 )
 
 // WithDType returns the config with every dtype that it states, nested ones too, set to dtype.
 // A nil Config stays nil.
 func (c *Config) WithDType(dtype tensor.DType) *Config {
-	name, known := torchNames[dtype]
-	if c == nil || !known {
+	if c == nil || !slices.Contains(castTypes, dtype) {
 		return c
 	}
-	edited, changed := c.edit(), false
+	edited, name, changed := c.edit(), torchtype.Name(dtype), false
 	for _, settings := range append(mapped(edited.root.Keys(), edited.root.Child), edited.root) {
 		for _, key := range dtypeKeys {
 			value := settings.Value(key)
@@ -51,9 +44,9 @@ func (c *Config) WithDType(dtype tensor.DType) *Config {
 // which experts are chosen.
 func (m *Model) Cast(dtype tensor.DType) (*Model, error) {
 	if dtype == tensor.F8E4M3 {
-		return m.castToFP8()
+		return m.quantise(schemes.UsualFP8(m.Config.section(quantisationKey)))
 	}
-	if _, known := torchNames[dtype]; !known {
+	if !slices.Contains(castTypes, dtype) {
 		return nil, fmt.Errorf("cannot cast to %v; valid: bf16 f16 f32 fp8", dtype)
 	}
 	plain, err := m.decoded()
@@ -62,8 +55,9 @@ func (m *Model) Cast(dtype tensor.DType) (*Model, error) {
 	}
 	cast := plain.clone()
 	cast.Config = cast.Config.WithDType(dtype)
+	keepsF32 := selectionNames()
 	for name, value := range cast.Values {
-		if isSelectionBias(name) {
+		if slices.ContainsFunc(keepsF32, func(suffix string) bool { return strings.HasSuffix(name, suffix) }) {
 			cast.Values[name] = shard.Cast(value, tensor.F32)
 		} else if value.DType().IsFloat() {
 			cast.Values[name] = shard.Cast(value, dtype)
@@ -72,19 +66,36 @@ func (m *Model) Cast(dtype tensor.DType) (*Model, error) {
 	return cast, nil
 }
 
-// isSelectionBias also knows the names that the bias has in carried tensors.
-func isSelectionBias(name string) bool {
-	return slices.ContainsFunc([]string{string(SelectionBias), "e_score_correction_bias", "expert_bias"},
-		func(suffix string) bool { return strings.HasSuffix(name, suffix) })
+// selectionNames returns how the names of selection biases end, in parameters and in carried tensors.
+func selectionNames() []string {
+	suffixes := []string{"e_score_correction_bias", "expert_bias"}
+	for _, role := range allRoles {
+		if role.Class() == ClassSelection {
+			suffixes = append(suffixes, string(role))
+		}
+	}
+	return suffixes
 }
 
-func (m *Model) castToFP8() (*Model, error) {
-	target := Quantisation{FP8, [2]int{fp8Block, fp8Block}}
-	if q, err := m.Quantisation(); err == nil && q == target {
+// WithScaleFormatOf returns the config with the quantization_config of a release, if that says how
+// FP8 scales must be made. A later cast to FP8 then makes them so. A nil Config stays nil.
+func (c *Config) WithScaleFormatOf(release *Config) *Config {
+	settings := release.section(quantisationKey)
+	if c == nil || schemes.UsualFP8(settings) == schemes.UsualFP8(nil) {
+		return c
+	}
+	edited := c.edit()
+	edited.root.Set(quantisationKey, settings)
+	return edited
+}
+
+// quantise returns the model with its projections stored in a scheme.
+func (m *Model) quantise(scheme schemes.Encoder) (*Model, error) {
+	if set, _ := m.Config.Schemes(); len(set) == 1 && set[0] == scheme && m.hasCodes() {
 		return m, nil // encoding again could only lose
 	}
 	if m.Spec == nil {
-		return nil, errors.New("fp8 needs a known family, which says what the projections are")
+		return nil, fmt.Errorf("%s needs a known family, which says what the projections are", strings.ToLower(scheme.String()))
 	}
 	plain, err := m.decoded()
 	if err != nil {
@@ -94,32 +105,29 @@ func (m *Model) castToFP8() (*Model, error) {
 	if err != nil {
 		return nil, err
 	}
-	cast, encode := plain.clone(), shard.EncodeFP8
-	if m.Config.powerOfTwoScales() {
-		encode = shard.EncodeFP8PowerOfTwo
-	}
+	cast, parts := plain.clone(), scheme.Parts()
 	for p := range m.Spec.Params() {
-		weight := plain.Values[p.String()]
-		if p.Role == SelectionBias {
+		switch weight := plain.Values[p.String()]; p.Role.Class() {
+		case ClassSelection:
 			cast.Values[p.String()] = shard.Cast(weight, tensor.F32)
-		} else if slices.Contains(projections, p.Role) {
-			codes, scales := p, p
-			codes.State, scales.State = Codes, Scales
-			cast.Values[codes.String()], cast.Values[scales.String()] = encode(weight, target.Block)
+		case ClassProjection:
+			for i, value := range shard.Encode(scheme, weight) {
+				cast.Values[p.in(parts[i]).String()] = value
+			}
 			delete(cast.Values, p.String())
 		}
 	}
 	names, _ := config.Names() // ConfigFor has found the family
 	cast.Config = config.WithDType(plain.value(Param{Role: Embedding}, "").DType()).edit()
-	cast.Config.root.Set(quantisationKey, fp8Settings(cast.plainModules(names), m.Config.powerOfTwoScales()))
+	cast.Config.root.Set(quantisationKey, scheme.Config(cast.plainModules(names)))
 	return cast, nil
 }
 
-// plainModules names the modules whose matrices are not quantised, which loaders must be told.
+// plainModules names the linear modules that are not quantised, which loaders must be told.
 func (m *Model) plainModules(names Names) []string {
 	tensors := []string{names.Of(m.Spec, Param{Role: Head})}
 	for p := range m.Spec.Params() {
-		if p.Role == RouterWeight || p.Role == SharedScale || p.Role == MTPProjection {
+		if p.Role.Class() == ClassMatrix && p.Role != Embedding && p.Role != Head {
 			tensors = append(tensors, names.Of(m.Spec, p))
 		}
 	}
@@ -129,18 +137,4 @@ func (m *Model) plainModules(names Names) []string {
 		}
 	}
 	return mapped(tensors, func(name string) string { return strings.TrimSuffix(name, ".weight") })
-}
-
-func fp8Settings(plainModules []string, powerOfTwo bool) *pyjson.Object {
-	settings := pyjson.New()
-	settings.Set("activation_scheme", "dynamic")
-	settings.Set("fmt", "e4m3")
-	settings.Set("quant_method", string(FP8))
-	settings.Set("weight_block_size", []int{fp8Block, fp8Block})
-	if powerOfTwo {
-		settings.Set("scale_fmt", "ue8m0")
-	}
-	settings.Set("modules_to_not_convert", plainModules)
-	settings.Set("ignored_layers", plainModules) // older releases of vLLM read only this
-	return settings
 }

@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/cores"
+	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -70,11 +71,16 @@ func (m *Model) copies() []Tensor {
 // OwnCopies names the embeddings and heads of MTP layers that are not the main model's.
 func (m *Model) OwnCopies() (own []string) {
 	for _, t := range m.copies() {
-		if m.Values[t.Name] != nil {
+		if m.owns(t) {
 			own = append(own, t.Name)
 		}
 	}
 	return own
+}
+
+// owns reports whether a tensor, quantised or not, is carried in place of a copy.
+func (m *Model) owns(t Tensor) bool {
+	return m.Values[t.Name] != nil || slices.ContainsFunc(schemes.All().Parts(), func(part schemes.Part) bool { return m.Values[part.Name(t.Name)] != nil })
 }
 
 // WithCopiesLike returns the model with its MTP layers' embeddings and heads spelt out wherever other
@@ -189,7 +195,7 @@ func (m *Model) untie(head shard.Value) error {
 // writes reports whether a tensor of the architecture is written from the model's parameters.
 func (m *Model) writes(t Tensor) bool {
 	if t.Presence == Copy {
-		return m.Values[t.Name] == nil && !slices.Contains(m.Copies.Absent, t.Name)
+		return !m.owns(t) && !slices.Contains(m.Copies.Absent, t.Name)
 	}
 	return t.Presence != TiedCopy
 }

@@ -1,11 +1,11 @@
 package model
 
 import (
-	"errors"
 	"fmt"
 	"iter"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -108,40 +108,47 @@ func (n Names) stackedFrom(spec *Spec, p Param) []Tensor {
 	return []Tensor{t}
 }
 
-// Placements states what the tensor holds. If q is not the zero value, there are two placements:
-// the codes, then the scales.
-func (t Tensor) Placements(q Quantisation) []shard.Placement {
-	if q.Method == "" {
-		return []shard.Placement{{Name: t.Name, Expr: t.expr(q, "")}}
+// PlacementsIn states what the tensor holds: one placement for each part of a scheme, or just one if that is nil.
+func (t Tensor) PlacementsIn(scheme schemes.Scheme) []shard.Placement {
+	shape := t.shape
+	if shape == nil {
+		shape = t.spec.Shape(t.Param)
 	}
-	codes, scales := q.Names(t.Name)
-	return []shard.Placement{{Name: codes, Expr: t.expr(q, Codes)}, {Name: scales, Expr: t.expr(q, Scales)}}
+	if scheme == nil {
+		return []shard.Placement{{Name: t.Name, Expr: t.expr(schemes.Part{}, shape, false)}}
+	}
+	err := schemes.CheckShape(scheme, shape)
+	if err == nil && t.form == Interleaved && len(t.roles) > 1 && schemes.Tile(scheme, shape)[0] > 1 {
+		err = fmt.Errorf("%v blocks cannot hold interleaved gate and up rows; use the layout hf-fused", scheme)
+	}
+	return mapped(scheme.Parts(), func(part schemes.Part) shard.Placement {
+		if err != nil {
+			return shard.Placement{Name: part.Name(t.Name), Expr: shard.Invalid(err)}
+		}
+		return shard.Placement{Name: part.Name(t.Name), Expr: t.expr(part, part.Shape(shape), schemes.Packed(scheme))}
+	})
 }
 
-func (t Tensor) expr(q Quantisation, state State) shard.Expr {
-	if t.shape != nil {
-		return shard.Zeros(t.shape)
-	}
-	shape, err := q.shape(t.spec.Shape(t.Param), state)
-	if err != nil {
-		return shard.Invalid(err)
-	}
-	leaf := func(p Param) shard.Expr {
-		p.State = state
-		return shard.Param(p.String(), shape)
-	}
+// expr states one part of the tensor, given its shape in each parameter. The zero Part is the weight itself.
+func (t Tensor) expr(part schemes.Part, shape tensor.Shape, packed bool) shard.Expr {
+	leaf := func(p Param) shard.Expr { return shard.Param(p.in(part).String(), shape) }
 	switch {
 	case t.Presence == Unused:
-		return shard.Zeros(shape)
+		return shard.Zeros(part.Fold(shape))
 	case t.form == PerExpert:
-		return q.packed(leaf(t.Param), state)
-	case t.form == Interleaved && q.Method == FP8 && len(t.roles) > 1:
-		return shard.Invalid(errors.New("FP8 blocks cannot hold interleaved gate and up rows; use the layout hf-fused"))
+		return shard.Reshape(leaf(t.Param), part.Fold(shape))
 	}
 	experts := make([]shard.Expr, t.spec.Layer(t.Param.Layer).MoE.Experts)
 	for expert := range experts {
-		parts := mapped(t.roles, func(role Role) shard.Expr { return leaf(Param{Role: role, Layer: t.Param.Layer, Expert: expert}) })
-		experts[expert] = q.packed(t.join(parts, q), state)
+		roles := mapped(t.roles, func(role Role) shard.Expr { return leaf(Param{Role: role, Layer: t.Param.Layer, Expert: expert}) })
+		joined := shard.Concat(0, roles...)
+		if t.form == Interleaved && len(roles) > 1 {
+			joined = shard.Interleave(0, roles...)
+		}
+		if t.form != Fused && !packed && len(shape) == 2 {
+			joined = shard.Transpose(joined)
+		}
+		experts[expert] = shard.Reshape(joined, part.Fold(joined.Shape()))
 	}
 	if t.padding > 0 {
 		experts = append(experts, slices.Repeat([]shard.Expr{shard.Zeros(experts[0].Shape())}, t.padding)...)
@@ -149,31 +156,19 @@ func (t Tensor) expr(q Quantisation, state State) shard.Expr {
 	return shard.Stack(experts...)
 }
 
-// join makes one expert's slice of a stacked tensor.
-func (t Tensor) join(parts []shard.Expr, q Quantisation) shard.Expr {
-	joined := shard.Concat(0, parts...)
-	if t.form == Interleaved && len(parts) > 1 {
-		joined = shard.Interleave(0, parts...)
-	}
-	// MXFP4 packs along the input, so it is stored [out, in] in every form.
-	if t.form != Fused && q.Method != MXFP4 && len(joined.Shape()) == 2 {
-		return shard.Transpose(joined)
-	}
-	return joined
-}
-
 // Placements states the Hugging Face tensors that hold the model, the carried ones last.
 func (m *Model) Placements(names Names) ([]shard.Placement, error) {
 	var placements []shard.Placement
 	if m.Spec != nil {
-		q, err := m.Quantisation()
-		if err != nil {
-			return nil, err
-		}
 		for t := range names.Tensors(m.Spec) {
-			if m.writes(t) {
-				placements = append(placements, m.placementsOf(t, q)...)
+			if !m.writes(t) {
+				continue
 			}
+			scheme, err := m.Scheme(t.Param)
+			if err != nil {
+				return nil, err
+			}
+			placements = append(placements, m.placementsOf(t, scheme)...)
 		}
 	}
 	for _, name := range m.Carried {
@@ -182,16 +177,15 @@ func (m *Model) Placements(names Names) ([]shard.Placement, error) {
 	return placements, nil
 }
 
-func (m *Model) placementsOf(t Tensor, q Quantisation) []shard.Placement {
-	states := []State{Codes, Scales}
-	if m.value(t.Param, Codes) == nil {
-		q, states = Quantisation{}, []State{""}
-	}
-	placements := t.Placements(q)
-	for i, state := range states {
-		if like := m.value(t.Param, state); t.Presence == Unused && like != nil {
-			placements[i].DType = like.DType()
+// placementsOf gives an unused tensor, which is all zeros, the types of the parameter that it resembles.
+func (m *Model) placementsOf(t Tensor, scheme schemes.Scheme) []shard.Placement {
+	placements := t.PlacementsIn(scheme)
+	for i := 0; t.Presence == Unused && i < len(placements); i++ {
+		like := t.Param
+		if scheme != nil {
+			like = like.in(scheme.Parts()[i])
 		}
+		placements[i].DType = dtypeOf(m.Values[like.String()])
 	}
 	return placements
 }

@@ -7,60 +7,25 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/pyjson"
+	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// Method is a way of storing a matrix as codes and scales.
-type Method string
+const quantisationKey = "quantization_config"
 
-// The methods, by their names in quantization_config.
-const (
-	FP8   Method = "fp8"   // E4M3 codes, and a scale for each block
-	MXFP4 Method = "mxfp4" // two E2M1 codes a byte, and a power of two for each 32 inputs
-)
-
-const (
-	quantisationKey = "quantization_config"
-	mxGroup         = 32
-	fp8Block        = 128
-)
-
-// Quantisation says how a model's quantised matrices are stored. The zero value is none.
-type Quantisation struct {
-	Method Method
-	// Block is the rows and columns that share one FP8 scale.
-	Block [2]int
-}
-
-// Quantisation reads quantization_config, and refuses a method that cannot be decoded.
-// A nil Config has none.
-func (c *Config) Quantisation() (Quantisation, error) {
+// Schemes returns the number formats that quantization_config describes, and refuses one that cannot
+// be decoded. A nil Config has none.
+func (c *Config) Schemes() (schemes.Set, error) {
 	settings := c.section(quantisationKey)
 	if settings == nil {
-		return Quantisation{}, nil
+		return nil, nil
 	}
-	k := &Keys{object: settings, err: new(error)}
-	q := Quantisation{Method: Method(strings.ToLower(get(k, "quant_method", texts)))}
-	switch q.Method {
-	case MXFP4:
-	case FP8:
-		k.refuseOthers("fmt", "e4m3")
-		k.refuseOthers("activation_scheme", "dynamic")
-		block, listed := list(k, "weight_block_size", integers(1, maxSize, false))
-		if q.Block = [2]int{fp8Block, fp8Block}; len(block) == len(q.Block) {
-			q.Block = [2]int(block)
-		} else if listed {
-			k.fail("weight_block_size is %v; want two sizes", block)
-		}
-	default:
-		k.fail("quant_method is %q; %s checkpoints cannot be read, only block FP8 and MXFP4: use the model's unquantised weights",
-			q.Method, cmp.Or(strings.ToUpper(string(q.Method)), "such"))
+	set, err := schemes.FromConfig(settings)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", quantisationKey, err)
 	}
-	if *k.err != nil {
-		return Quantisation{}, fmt.Errorf("%s: %w", quantisationKey, *k.err)
-	}
-	return q, nil
+	return set, nil
 }
 
 func (c *Config) section(key string) *pyjson.Object {
@@ -93,76 +58,32 @@ func (c *Config) Without(keys ...string) *Config {
 	return edited
 }
 
-// powerOfTwoScales reports whether the config promises its loader FP8 scales that are powers of two.
-func (c *Config) powerOfTwoScales() bool {
-	format, _ := c.section(quantisationKey).Get("scale_fmt")
-	return format == "ue8m0"
-}
-
-// WithScaleFormatOf returns the config with the quantization_config of a release, if that says how
-// FP8 scales must be made. A later cast to FP8 then makes them so. A nil Config stays nil.
-func (c *Config) WithScaleFormatOf(release *Config) *Config {
-	if c == nil || !release.powerOfTwoScales() {
-		return c
-	}
-	edited := c.edit()
-	edited.root.Set(quantisationKey, release.section(quantisationKey))
-	return edited
-}
-
-// Names returns the names of the two tensors that stand for a quantised one.
-func (q Quantisation) Names(name string) (codes, scales string) {
-	if q.Method == MXFP4 {
-		return name + "_blocks", name + "_scales"
-	}
-	return name, name + "_scale_inv"
-}
-
-// shape returns the shape of one state of a weight.
-func (q Quantisation) shape(weight tensor.Shape, state State) (tensor.Shape, error) {
-	switch {
-	case state == "":
-		return weight, nil
-	case len(weight) != 2 || q.Method == MXFP4 && weight[1]%mxGroup != 0:
-		return nil, fmt.Errorf("a weight of shape %v cannot be stored as %s", weight, q.Method)
-	case q.Method == MXFP4 && state == Codes:
-		return tensor.Shape{weight[0], weight[1] / 2}, nil
-	case q.Method == MXFP4:
-		return tensor.Shape{weight[0], weight[1] / mxGroup}, nil
-	case state == Codes:
-		return weight, nil
-	}
-	return tensor.Shape{(weight[0] + q.Block[0] - 1) / q.Block[0], (weight[1] + q.Block[1] - 1) / q.Block[1]}, nil
-}
-
-// packed gives MXFP4 codes the extra axis that they are stored with.
-func (q Quantisation) packed(e shard.Expr, state State) shard.Expr {
-	const groupBytes = mxGroup / 2
-	if q.Method != MXFP4 || state != Codes || e.Err() != nil {
-		return e
-	}
-	return shard.Reshape(e, tensor.Shape{e.Shape()[0], e.Shape()[1] / groupBytes, groupBytes})
-}
-
-// Decode returns the BF16 matrix that codes and scales stand for.
-func (q Quantisation) Decode(codes, scales shard.Value) (shard.Value, error) {
-	if q.Method == MXFP4 {
-		return shard.DecodeMXFP4(codes, scales)
-	}
-	return shard.DecodeFP8(codes, scales, q.Block)
-}
-
-// Quantisation returns how the model's quantised tensors are stored, or the zero value if it has
-// none, whatever its Config says.
-func (m *Model) Quantisation() (Quantisation, error) {
-	if !m.hasCodes() {
-		return Quantisation{}, nil
-	}
-	q, err := m.Config.Quantisation()
-	if err == nil && q.Method == "" {
+// schemes returns the formats of a model that has quantised tensors.
+func (m *Model) schemes() (schemes.Set, error) {
+	set, err := m.Config.Schemes()
+	if err == nil && set == nil {
 		err = fmt.Errorf("the weights are quantised, but no config has their %s; give one with --config", quantisationKey)
 	}
-	return q, err
+	return set, err
+}
+
+// Scheme returns the format in which a parameter is stored, or nil if it is not quantised.
+func (m *Model) Scheme(p Param) (schemes.Scheme, error) {
+	if m.value(p, Codes) == nil {
+		return nil, nil
+	}
+	set, err := m.schemes()
+	if err != nil {
+		return nil, err
+	}
+	return cmp.Or(set.Of(func(part schemes.Part) tensor.DType { return dtypeOf(m.value(p, State(part.State))) }), set[0]), nil
+}
+
+func dtypeOf(v shard.Value) tensor.DType {
+	if v == nil {
+		return 0
+	}
+	return v.DType()
 }
 
 // Quantised reports whether the tensors themselves show quantisation, of any kind. If they do not,
@@ -202,10 +123,22 @@ func (m *Model) hasCodes() bool {
 	return slices.ContainsFunc(m.Carried, m.isCarriedCodes)
 }
 
+// isCarriedCodes knows codes by their type, or by their name and their scheme's other parts.
 func (m *Model) isCarriedCodes(name string) bool {
 	dtype := m.Values[name].DType()
-	base, packed := strings.CutSuffix(name, "_blocks")
-	return dtype == tensor.F8E4M3 || dtype == tensor.F8E5M2 || packed && dtype == tensor.U8 && m.Values[base+"_scales"] != nil
+	return dtype == tensor.F8E4M3 || dtype == tensor.F8E5M2 || !dtype.IsFloat() && m.carriedScheme(schemes.All(), name) != nil
+}
+
+// carriedScheme returns the scheme of which a carried tensor is the codes, if all its parts are there.
+func (m *Model) carriedScheme(set schemes.Set, codes string) schemes.Scheme {
+	for _, scheme := range set {
+		weight, named := scheme.Parts()[0].Weight(codes)
+		lacks := func(part schemes.Part) bool { return !part.Accepts(dtypeOf(m.Values[part.Name(weight)])) }
+		if named && !slices.ContainsFunc(scheme.Parts(), lacks) {
+			return scheme
+		}
+	}
+	return nil
 }
 
 // Dequantised returns the model with its quantised tensors decoded to BF16, and no
@@ -220,53 +153,77 @@ func (m *Model) Dequantised() (*Model, error) {
 }
 
 func (m *Model) decoded() (*Model, error) {
-	q, err := m.Quantisation()
-	if err != nil {
-		return nil, err
-	}
-	config := m.Config.Unquantised()
-	if q.Method == "" && (config == m.Config || m.Quantised()) {
+	config, quantised := m.Config.Unquantised(), m.hasCodes()
+	if !quantised && (config == m.Config || m.Quantised()) {
 		return m, nil
 	}
+	set, err := m.schemes()
+	if quantised && err != nil {
+		return nil, err
+	}
 	plain := m.clone()
-	plain.Config = config
+	if plain.Config = config; !quantised {
+		return plain, nil
+	}
 	if m.Spec != nil {
 		for p := range m.Spec.Params() {
-			codes, scales := p, p
-			codes.State, scales.State = Codes, Scales
-			if m.value(p, Codes) != nil {
-				err = cmp.Or(err, plain.decode(q, p.String(), codes.String(), scales.String()))
+			scheme, err := m.Scheme(p)
+			if scheme != nil {
+				err = plain.decode(scheme, p.String(), func(part schemes.Part) string { return p.in(part).String() })
+			}
+			if err != nil {
+				return nil, err
 			}
 		}
 	}
-	for _, name := range m.Carried {
-		if m.isCarriedCodes(name) {
-			codes, scales := q.Names(name)
-			err = cmp.Or(err, plain.decode(q, name, codes, scales))
+	for i, name := range m.Carried {
+		if plain.Values[name] == nil || !m.isCarriedCodes(name) {
+			continue
 		}
-	}
-	if err != nil {
-		return nil, err
+		scheme := cmp.Or(m.carriedScheme(set, name), set[0])
+		weight, _ := scheme.Parts()[0].Weight(name)
+		if len(m.Values[name].Shape()) != 2 {
+			return nil, fmt.Errorf("%s: stacked quantised tensors can be decoded only in a known family", name)
+		}
+		if err := plain.decode(scheme, weight, func(part schemes.Part) string { return part.Name(weight) }); err != nil {
+			return nil, err
+		}
+		plain.Carried[i] = weight
 	}
 	plain.Carried = slices.DeleteFunc(plain.Carried, func(name string) bool { return plain.Values[name] == nil })
 	return plain, nil
 }
 
-// decode replaces codes and scales by their matrix.
-func (m *Model) decode(q Quantisation, name, codesName, scalesName string) error {
-	codes, scales := m.Values[codesName], m.Values[scalesName]
-	switch {
-	case codes == nil || len(codes.Shape()) != 2:
-		return fmt.Errorf("%s: stacked quantised tensors can be decoded only in a known family", name)
-	case scales == nil:
-		return fmt.Errorf("%s is %v, but its scales %s are missing", name, codes.DType(), scalesName)
+// States returns every State that a parameter can have, the weight's own first.
+func States() []State {
+	states := []State{""}
+	for _, part := range schemes.All().Parts() {
+		if !slices.Contains(states, State(part.State)) {
+			states = append(states, State(part.State))
+		}
 	}
-	decoded, err := q.Decode(codes, scales)
-	if err != nil {
+	return states
+}
+
+// in returns the parameter that holds one part of p.
+func (p Param) in(part schemes.Part) Param {
+	p.State = State(part.State)
+	return p
+}
+
+// decode replaces the parts of a matrix by the matrix.
+func (m *Model) decode(scheme schemes.Scheme, name string, nameOf func(schemes.Part) string) (err error) {
+	var parts []shard.Value
+	for _, part := range scheme.Parts() {
+		stored := nameOf(part)
+		if m.Values[stored] == nil {
+			return fmt.Errorf("%s is %v, but its %s %s are missing", name, scheme, part.State, stored)
+		}
+		parts = append(parts, m.Values[stored])
+		delete(m.Values, stored)
+	}
+	if m.Values[name], err = shard.Decode(scheme, parts...); err != nil {
 		return fmt.Errorf("%s: %w", name, err)
 	}
-	delete(m.Values, codesName)
-	delete(m.Values, scalesName)
-	m.Values[name] = decoded
 	return nil
 }

@@ -3,7 +3,6 @@ package shard
 import (
 	"bytes"
 	"fmt"
-	"maps"
 	"math"
 	"slices"
 	"sort"
@@ -113,41 +112,4 @@ func (r Replica) ChecksumsAgree() bool {
 	a, b := r.Original, r.Copy
 	return a.Storage != nil && b.Storage != nil && a.Storage.CRC32 == b.Storage.CRC32 && a.Storage.Size == b.Storage.Size &&
 		a.Offset-a.Storage.Offset == b.Offset-b.Storage.Offset && a.DType == b.DType && slices.Equal(a.Strides, b.Strides)
-}
-
-// Views lists the stored views from which v is read, without replicas. It looks through a Value
-// from another package if that has a method Operands() []Value.
-func Views(v Value) []tensor.View {
-	var views []tensor.View
-	eachStored(v, func(s *Stored) {
-		for _, chunk := range s.chunks {
-			views = append(views, chunk.View)
-		}
-	})
-	return views
-}
-
-func eachStored(v Value, yield func(*Stored)) {
-	var operands []Value
-	switch v := v.(type) {
-	case *Stored:
-		yield(v)
-	case *cast:
-		operands = []Value{v.Value}
-	case *decodedFP8:
-		operands = []Value{v.codes, v.scales}
-	case *decodedMXFP4:
-		operands = []Value{v.codes, v.scales}
-	case *encodedFP8:
-		operands = []Value{v.of}
-	case interface{ Operands() []Value }:
-		operands = v.Operands()
-	case *composed:
-		for _, name := range slices.Sorted(maps.Keys(v.operands)) {
-			operands = append(operands, v.operands[name])
-		}
-	}
-	for _, operand := range operands {
-		eachStored(operand, yield)
-	}
 }

@@ -54,8 +54,8 @@ func (p *Plan) Jobs(wanted func(file int) bool, bandBytes int) []Job {
 			}
 		}
 	}
-	// Replicated weights go first in every file. Met at different times, they would have some files
-	// written by the workers of many while others lay idle, and writes to one file take a lock.
+	// Replicated weights go first. Their jobs write to many files, and writes to one file take a lock,
+	// so later on they would hold up the workers that each keep to one file.
 	slices.SortStableFunc(jobs, func(a, b Job) int { return cmp.Compare(b.copies, a.copies) })
 	return jobs
 }
@@ -64,8 +64,8 @@ func (p *Plan) Jobs(wanted func(file int) bool, bandBytes int) []Job {
 func (j Job) Memory() int {
 	g := j.group
 	tile, window := g.tileBytes(), g.window.Elements()*g.elementBytes()
-	if !slices.ContainsFunc(g.flows, func(f *flow) bool { codes, _ := packedOperands(f.value); return codes == nil }) {
-		tile = tile/3 + window // Packed, it takes 17 bytes for 64, and more at ragged edges.
+	if !slices.ContainsFunc(g.flows, func(f *flow) bool { return packedIn(f.value) == nil }) {
+		tile = tile/3 + window // Four-bit codes and their scales take less than a third of BF16.
 	}
 	return tile + window + 2*windowBytes
 }
@@ -139,8 +139,7 @@ func (p *Plan) groups(wanted func(file int) bool) []*group {
 				note(p.tensorOf(t), p.viewOf(t, t.piece))
 			}
 		}
-		codes, _ := packedOperands(f.value)
-		if stored := cmp.Or(codes, uncast(f.value)); stored != nil {
+		if stored := readFrom(f.value); stored != nil {
 			for _, c := range stored.chunks {
 				if c.View.Shape.Span(c.View.Strides) != c.View.Shape.Elements() {
 					note(c.View.File, c.View)
@@ -191,6 +190,14 @@ func uncast(v Value) *Stored {
 	return stored
 }
 
+// readFrom returns the stored value whose bytes make up most of a tile of v, or nil.
+func readFrom(v Value) *Stored {
+	if operands := packedIn(v); operands != nil {
+		return operands[0]
+	}
+	return uncast(v)
+}
+
 // elementBytes returns the bytes that one index of the group's shape takes in the read buffer.
 func (g *group) elementBytes() int {
 	size := 0
@@ -211,8 +218,8 @@ func (g *group) cut(bandBytes int) {
 	f := g.flows[0]
 	from, to := storedOrder(f.value), outerFirst(g.shape, f.targets[0].strides)
 	g.tile = tileShape(g.shape, from, to, g.elementBytes(), windowBytes*g.fanOut(to), bandBytes)
-	if encoded, ok := f.value.(*encodedFP8); ok && !encoded.scales {
-		for axis, block := range encoded.block {
+	if a, ok := f.value.(aligned); ok {
+		for axis, block := range a.alignment() {
 			g.tile[axis] = ceilDiv(g.tile[axis], block) * block
 		}
 	}

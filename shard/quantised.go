@@ -1,88 +1,53 @@
 package shard
 
 import (
-	"fmt"
+	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// An MXFP4 group is 32 values in 16 bytes, with one scale.
-const (
-	mxfp4Group      = 32
-	mxfp4GroupBytes = 16
-)
-
-// mxfp4Values and mxfp4Bytes are a group as a block of a matrix, and of its codes.
-var mxfp4Values, mxfp4Bytes = [2]int{1, mxfp4Group}, [2]int{1, mxfp4GroupBytes}
-
-// DecodeFP8 returns the BF16 matrix that block-scaled FP8 stands for. Blocks at the edges may be short.
-func DecodeFP8(codes, scales Value, block [2]int) (Value, error) {
-	if len(codes.Shape()) != 2 || codes.DType() != tensor.F8E4M3 || block[0] < 1 || block[1] < 1 {
-		return nil, fmt.Errorf("%v of shape %v in blocks of %v is not a block-scaled FP8 matrix", codes.DType(), codes.Shape(), block)
+// Decode returns the BF16 matrix that the parts of a scheme stand for.
+func Decode(scheme schemes.Scheme, parts ...Value) (Value, error) {
+	infos := make([]tensor.Info, len(parts))
+	for i, part := range parts {
+		infos[i] = tensor.Info{DType: part.DType(), Shape: part.Shape()}
 	}
-	if want := blocksOver(tensor.Whole(codes.Shape()), block).Size; !scales.Shape().Equal(want) || !scales.DType().IsFloat() {
-		return nil, fmt.Errorf("the scales are %v of shape %v, want floats of shape %v for blocks of %v", scales.DType(), scales.Shape(), want, block)
+	shape, err := schemes.Matrix(scheme, infos)
+	if err != nil {
+		return nil, err
 	}
-	return &decodedFP8{codes, scales, block}, nil
+	return &decoded{scheme, parts, shape}, nil
 }
 
-type decodedFP8 struct {
-	codes, scales Value
-	block         [2]int
+type decoded struct {
+	scheme schemes.Scheme
+	parts  []Value
+	shape  tensor.Shape
 }
 
-func (d *decodedFP8) DType() tensor.DType { return tensor.BF16 }
-func (d *decodedFP8) Shape() tensor.Shape { return d.codes.Shape() }
+func (d *decoded) DType() tensor.DType { return tensor.BF16 }
+func (d *decoded) Shape() tensor.Shape { return d.shape }
+func (d *decoded) Operands() []Value   { return d.parts }
+func (d *decoded) order() []int        { return storedOrder(d.parts[0]) }
 
-func (d *decodedFP8) Read(box tensor.Box, dst tensor.Block) error {
+func (d *decoded) Read(box tensor.Box, dst tensor.Block) error {
 	memory := scratch.Get().(*arena)
 	defer scratch.Put(memory)
-	return readThrough(d.codes, tensor.F8E4M3, box, func(part tensor.Box, codes tensor.Block) error {
+	parts, blocks := d.scheme.Parts(), make([]tensor.Block, len(d.parts))
+	tile := parts[0].Tile
+	all := blocksOver(box, tile)
+	for band := range tiles(all, bandShape(all.Size, d.order(), windowBytes/(tile[0]*tile[1]))) {
 		memory.reset()
-		scales, err := readBox(d.scales, d.scales.DType(), blocksOver(part, d.block), memory)
-		if err != nil {
-			return err
+		weights := elementsUnder(band, tile, d.shape)
+		for i, part := range parts {
+			var err error
+			if blocks[i], err = readBox(d.parts[i], part.Box(weights, d.shape), memory); err != nil {
+				return err
+			}
 		}
-		origin := [2]int{part.Start[0] % d.block[0], part.Start[1] % d.block[1]}
-		return kernels.DecodeFP8(dst.Slice(part.Within(box)), codes, scales, d.block, origin)
-	})
-}
-
-// DecodeMXFP4 returns the BF16 matrix [rows, 32n] for codes of shape [rows, 16n] and scales of shape [rows, n].
-func DecodeMXFP4(codes, scales Value) (Value, error) {
-	s := scales.Shape()
-	if len(s) != 2 || !codes.Shape().Equal(tensor.Shape{s[0], s[1] * mxfp4GroupBytes}) || codes.DType() != tensor.U8 || scales.DType() != tensor.U8 {
-		return nil, fmt.Errorf("blocks %v %v and scales %v %v are not an MXFP4 matrix", codes.DType(), codes.Shape(), scales.DType(), s)
-	}
-	return &decodedMXFP4{codes, scales, tensor.Shape{s[0], s[1] * mxfp4Group}}, nil
-}
-
-type decodedMXFP4 struct {
-	codes, scales Value
-	shape         tensor.Shape
-}
-
-func (d *decodedMXFP4) DType() tensor.DType { return tensor.BF16 }
-func (d *decodedMXFP4) Shape() tensor.Shape { return d.shape }
-
-func (d *decodedMXFP4) Read(box tensor.Box, dst tensor.Block) error {
-	memory := scratch.Get().(*arena)
-	defer scratch.Put(memory)
-	all := blocksOver(box, mxfp4Values)
-	for groups := range tiles(all, bandShape(all.Size, rowMajor(2), windowBytes/mxfp4Group)) {
-		memory.reset()
-		scales, err := readBox(d.scales, tensor.U8, groups, memory)
-		if err != nil {
-			return err
-		}
-		codes, err := readBox(d.codes, tensor.U8, elementsUnder(groups, mxfp4Bytes, d.codes.Shape()), memory)
-		if err != nil {
-			return err
-		}
-		err = produce(dst, box, elementsUnder(groups, mxfp4Values, d.shape), memory, func(out tensor.Block) error {
-			return kernels.DecodeMXFP4(out, codes, scales)
-		})
+		err := produce(dst, box, weights, memory, func(out tensor.Block) error { return d.scheme.Decode(out, blocks, [2]int(weights.Start)) })
 		if err != nil {
 			return err
 		}
@@ -90,74 +55,82 @@ func (d *decodedMXFP4) Read(box tensor.Box, dst tensor.Block) error {
 	return nil
 }
 
-// EncodeFP8 returns a matrix as FP8 codes, and the F32 scale of each block.
-func EncodeFP8(v Value, block [2]int) (codes, scales Value) {
-	return &encodedFP8{v, kernels.EncodeFP8, block, false}, &encodedFP8{v, kernels.EncodeFP8, block, true}
-}
-
-// EncodeFP8PowerOfTwo is EncodeFP8 with each scale rounded up to a power of two.
-func EncodeFP8PowerOfTwo(v Value, block [2]int) (codes, scales Value) {
-	return &encodedFP8{v, kernels.EncodeFP8PowerOfTwo, block, false}, &encodedFP8{v, kernels.EncodeFP8PowerOfTwo, block, true}
-}
-
-type encodedFP8 struct {
-	of     Value
-	kernel func(codes, scales, src tensor.Block, block [2]int) error
-	block  [2]int
-	scales bool // otherwise the codes
-}
-
-func (e *encodedFP8) DType() tensor.DType {
-	if e.scales {
-		return tensor.F32
+func (d *decoded) packedIn() (operands []*Stored) {
+	if !schemes.Packed(d.scheme) {
+		return nil
 	}
-	return tensor.F8E4M3
-}
-
-func (e *encodedFP8) Shape() tensor.Shape {
-	if e.scales {
-		return blocksOver(tensor.Whole(e.of.Shape()), e.block).Size
+	for _, part := range d.parts {
+		stored, ok := part.(*Stored)
+		if !ok {
+			return nil
+		}
+		operands = append(operands, stored)
 	}
-	return e.of.Shape()
+	return operands
 }
 
-func (e *encodedFP8) Read(box tensor.Box, dst tensor.Block) error {
+func (d *decoded) from(box tensor.Box, hold func(*Stored, tensor.Box) Value) Value {
+	parts, held := d.scheme.Parts(), slices.Clone(d.parts)
+	weights := elementsUnder(blocksOver(box, parts[0].Tile), parts[0].Tile, d.shape)
+	for i, stored := range d.packedIn() {
+		held[i] = hold(stored, parts[i].Box(weights, d.shape))
+	}
+	return &decoded{d.scheme, held, d.shape}
+}
+
+// Encode returns the parts in which a scheme stores a matrix. Each reads the matrix by itself.
+func Encode(scheme schemes.Encoder, matrix Value) []Value {
+	parts := make([]Value, len(scheme.Parts()))
+	for i := range parts {
+		parts[i] = &encoded{scheme, matrix, i}
+	}
+	return parts
+}
+
+type encoded struct {
+	scheme schemes.Encoder
+	matrix Value
+	part   int
+}
+
+func (e *encoded) DType() tensor.DType { return e.scheme.Parts()[e.part].DTypes[0] }
+func (e *encoded) Shape() tensor.Shape { return e.scheme.Parts()[e.part].Shape(e.matrix.Shape()) }
+func (e *encoded) Operands() []Value   { return []Value{e.matrix} }
+
+// alignment returns the cells of one of the scheme's tiles: to read fewer takes as long.
+func (e *encoded) alignment() tensor.Shape {
+	tile := schemes.Tile(e.scheme, e.matrix.Shape())
+	return e.scheme.Parts()[e.part].Box(tensor.Whole(tile[:]), e.matrix.Shape()).Size
+}
+
+func (e *encoded) Read(box tensor.Box, dst tensor.Block) error {
 	memory := scratch.Get().(*arena)
 	defer scratch.Put(memory)
-	all, order := box, storedOrder(e.of)
-	if !e.scales {
-		all = blocksOver(box, e.block)
-	}
-	tile := tensor.Shape{max(1, all.Size[0]), max(1, all.Size[1])}
-	tile[order[0]] = 1
-	for blocks := range tiles(all, tile) {
+	shape, order := e.matrix.Shape(), storedOrder(e.matrix)
+	parts, tile := e.scheme.Parts(), schemes.Tile(e.scheme, shape)
+	all := blocksOver(box, [2]int(e.alignment()))
+	row := tensor.Shape{max(1, all.Size[0]), max(1, all.Size[1])} // of tiles, along the stored order
+	row[order[0]] = 1
+	for band := range tiles(all, row) {
 		memory.reset()
-		part := elementsUnder(blocks, e.block, e.of.Shape())
-		values := memory.block(e.of.DType(), part.Size, order)
-		if err := e.of.Read(part, values); err != nil {
+		weights, blocks := elementsUnder(band, tile, shape), make([]tensor.Block, len(parts))
+		values := memory.block(e.matrix.DType(), weights.Size, order)
+		if err := e.matrix.Read(weights, values); err != nil {
 			return err
 		}
-		if err := e.encode(dst, box, blocks, values, memory); err != nil {
+		for i, part := range parts {
+			if i > 0 || e.part == 0 { // the codes cost the most, and no other part needs them
+				blocks[i] = memory.block(part.DTypes[0], part.Box(weights, shape).Size, rowMajor(2))
+			}
+		}
+		if err := e.scheme.Encode(blocks, values); err != nil {
+			return err
+		}
+		if err := copyOverlap(dst, box, blocks[e.part], parts[e.part].Box(weights, shape)); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-// encode fills the part of dst, which holds box, that follows from the values of some blocks.
-func (e *encodedFP8) encode(dst tensor.Block, box, blocks tensor.Box, values tensor.Block, memory *arena) error {
-	scales := memory.block(tensor.F32, blocks.Size, rowMajor(2))
-	if e.scales {
-		if err := e.kernel(tensor.Block{}, scales, values, e.block); err != nil {
-			return err
-		}
-		return kernels.Copy(dst.Slice(blocks.Within(box)), scales)
-	}
-	codes, part := memory.block(tensor.F8E4M3, values.Shape, rowMajor(2)), elementsUnder(blocks, e.block, e.of.Shape())
-	if err := e.kernel(codes, scales, values, e.block); err != nil {
-		return err
-	}
-	return copyOverlap(dst, box, codes, part)
 }
 
 // blocksOver returns the box of the blocks that a box of elements touches.
@@ -179,15 +152,15 @@ func elementsUnder(blocks tensor.Box, block [2]int, shape tensor.Shape) tensor.B
 }
 
 // readBox returns a block that is only to be read: it may be part of one that is already in memory.
-func readBox(v Value, dtype tensor.DType, box tensor.Box, memory *arena) (tensor.Block, error) {
-	if h, ok := v.(held); ok && len(h.parts) == 1 && h.DType() == dtype {
+func readBox(v Value, box tensor.Box, memory *arena) (tensor.Block, error) {
+	if h, ok := v.(held); ok && len(h.parts) == 1 {
 		return h.parts[0].block.Slice(box.Within(h.parts[0].box)), nil
 	}
-	block := memory.block(dtype, box.Size, rowMajor(len(box.Size)))
+	block := memory.block(v.DType(), box.Size, storedOrder(v))
 	return block, v.Read(box, block)
 }
 
-// produce has fill make the box part, and leaves what lies inside box in dst.
+// produce calls fill for a part of a value, and keeps in dst, which holds box, what lies inside that.
 func produce(dst tensor.Block, box, part tensor.Box, memory *arena, fill func(tensor.Block) error) error {
 	if within := part.Within(box); within.Inside(box.Size) {
 		return fill(dst.Slice(within))

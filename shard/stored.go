@@ -84,6 +84,8 @@ func (s *Stored) DType() tensor.DType { return s.chunks[0].View.DType }
 // Shape implements Value.
 func (s *Stored) Shape() tensor.Shape { return s.shape }
 
+func (s *Stored) order() []int { return outerFirst(s.chunks[0].View.Shape, s.chunks[0].View.Strides) }
+
 // Chunks returns the chunks that Read uses. The caller must not change them.
 func (s *Stored) Chunks() []Chunk { return s.chunks }
 

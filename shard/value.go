@@ -2,6 +2,8 @@ package shard
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -106,6 +108,13 @@ type composed struct {
 func (c *composed) DType() tensor.DType { return c.dtype }
 func (c *composed) Shape() tensor.Shape { return c.expr.shape }
 
+func (c *composed) Operands() (operands []Value) {
+	for _, name := range slices.Sorted(maps.Keys(c.operands)) {
+		operands = append(operands, c.operands[name])
+	}
+	return operands
+}
+
 func (c *composed) Read(box tensor.Box, dst tensor.Block) error {
 	return c.expr.pieces(box, dst.Strides, func(p piece) error {
 		if p.param != nil {
@@ -130,6 +139,8 @@ type cast struct {
 }
 
 func (c *cast) DType() tensor.DType { return c.dtype }
+func (c *cast) Operands() []Value   { return []Value{c.Value} }
+func (c *cast) order() []int        { return storedOrder(c.Value) }
 
 func (c *cast) Read(box tensor.Box, dst tensor.Block) error {
 	if dst.DType == c.dtype {

@@ -7,17 +7,11 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
 
 func randomFloats(r *rand.Rand, shape tensor.Shape) shard.Value {
 	values := make([]float32, shape.Elements())
@@ -45,7 +39,7 @@ func TestDerivedValuesByBox(t *testing.T) {
 	decoded, unpacked := tensor.NewBlock(tensor.BF16, shape), tensor.NewBlock(tensor.BF16, shape)
 	nibbles, exponents := randomBytes(r, tensor.Shape{37, 48}, 0, 255), randomBytes(r, tensor.Shape{37, 3}, 120, 130)
 	for _, err := range []error{
-		kernels.EncodeFP8(codes, scales, must(shard.Load(source, tensor.F32)), block),
+		kernels.EncodeFP8(codes, scales, must.Get(shard.Load(source, tensor.F32)), block),
 		kernels.DecodeFP8(decoded, codes, scales, block, [2]int{}),
 		kernels.DecodeMXFP4(unpacked, nibbles, exponents),
 	} {
@@ -60,9 +54,9 @@ func TestDerivedValuesByBox(t *testing.T) {
 	}{
 		"codes":  {lazyCodes, codes},
 		"scales": {lazyScales, scales},
-		"fp8":    {must(shard.DecodeFP8(lazyCodes, lazyScales, block)), decoded},
-		"mxfp4":  {must(shard.DecodeMXFP4(shard.Constant(nibbles), shard.Constant(exponents))), unpacked},
-		"cast":   {shard.Cast(source, tensor.BF16), must(shard.Load(source, tensor.BF16))},
+		"fp8":    {must.Get(shard.DecodeFP8(lazyCodes, lazyScales, block)), decoded},
+		"mxfp4":  {must.Get(shard.DecodeMXFP4(shard.Constant(nibbles), shard.Constant(exponents))), unpacked},
+		"cast":   {shard.Cast(source, tensor.BF16), must.Get(shard.Load(source, tensor.BF16))},
 	} {
 		for range 100 {
 			box := tensor.Whole(c.want.Shape)
@@ -84,7 +78,7 @@ func TestDerivedValuesByBox(t *testing.T) {
 func TestCastRoundsEvenWhenStoredWider(t *testing.T) {
 	shape := tensor.Shape{3, 5}
 	source := randomFloats(rand.New(rand.NewPCG(3, 4)), shape)
-	want := kernels.Floats(must(shard.Load(source, tensor.BF16)))
+	want := kernels.Floats(must.Get(shard.Load(source, tensor.BF16)))
 	for _, dtype := range []tensor.DType{tensor.BF16, tensor.F32} {
 		placements := []shard.Placement{{Name: "a", Expr: shard.Param("w", shape), DType: dtype}}
 		outputs, _ := execute(t, shard.Values{"w": shard.Cast(source, tensor.BF16)}, placements, 1<<20)
@@ -98,10 +92,10 @@ func TestCompareAcrossTypes(t *testing.T) {
 	shape := tensor.Shape{3, 5}
 	exact := randomFloats(rand.New(rand.NewPCG(5, 6)), shape)
 	rounded := shard.Cast(exact, tensor.BF16)
-	if d := must(shard.Compare(rounded, shard.Cast(rounded, tensor.F32), tensor.Whole(shape))); d.Count != 0 {
+	if d := must.Get(shard.Compare(rounded, shard.Cast(rounded, tensor.F32), tensor.Whole(shape))); d.Count != 0 {
 		t.Errorf("widening changed %d values", d.Count)
 	}
-	if d := must(shard.Compare(rounded, exact, tensor.Whole(shape))); d.Count != 15 || d.MaxAbs <= 0 || d.MaxAbs > 0.02 {
+	if d := must.Get(shard.Compare(rounded, exact, tensor.Whole(shape))); d.Count != 15 || d.MaxAbs <= 0 || d.MaxAbs > 0.02 {
 		t.Errorf("rounding gave %+v", d)
 	}
 }
@@ -120,7 +114,7 @@ func TestInterleavedMXFP4PassesOnce(t *testing.T) {
 	alternate := func(view tensor.View, first int) shard.Value {
 		view.Offset, view.Shape, view.Strides = int64(first*view.Shape[1]), tensor.Shape{rows, view.Shape[1]}, []int{2 * view.Shape[1], 1}
 		top, bottom := tensor.Whole(view.Shape).With(0, 0, 7), tensor.Whole(view.Shape).With(0, 7, rows-7)
-		return must(shard.NewStored(view.Shape, []shard.Chunk{{Box: top, View: view.Slice(top)}, {Box: bottom, View: view.Slice(bottom)}}))
+		return must.Get(shard.NewStored(view.Shape, []shard.Chunk{{Box: top, View: view.Slice(top)}, {Box: bottom, View: view.Slice(bottom)}}))
 	}
 	gate, up := shard.Param("gate", shape), shard.Param("up", shape)
 	for name, exprs := range map[string][]shard.Expr{
@@ -132,7 +126,7 @@ func TestInterleavedMXFP4PassesOnce(t *testing.T) {
 			codesView, scalesView := viewOf("codes", tensor.U8, codes.Shape, codes.Data), viewOf("scales", tensor.U8, scales.Shape, scales.Data)
 			values, plain := shard.Values{}, shard.Values{}
 			for i, name := range []string{"gate", "up"} {
-				values[name] = must(shard.DecodeMXFP4(alternate(codesView, i), alternate(scalesView, i)))
+				values[name] = must.Get(shard.DecodeMXFP4(alternate(codesView, i), alternate(scalesView, i)))
 				plain[name] = shard.Constant(tensor.Block{Data: whole.Data[2*i*shape[1]:], DType: tensor.BF16, Shape: shape, Strides: []int{2 * shape[1], 1}})
 			}
 			var placements []shard.Placement
@@ -141,7 +135,7 @@ func TestInterleavedMXFP4PassesOnce(t *testing.T) {
 			}
 			outputs, _ := execute(t, values, placements, bandBytes)
 			for i, e := range exprs {
-				if !bytes.Equal(outputs[i], must(shard.Load(must(shard.Compose(e, plain)), tensor.BF16)).Data) {
+				if !bytes.Equal(outputs[i], must.Get(shard.Load(must.Get(shard.Compose(e, plain)), tensor.BF16)).Data) {
 					t.Errorf("%s in bands of %d: tensor %d is wrong", name, bandBytes, i)
 				}
 			}

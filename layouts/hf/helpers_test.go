@@ -13,23 +13,12 @@ import (
 	"github.com/moeckpt/moeckpt/formats"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
-
-// must unwraps a call that the test does not expect to fail.
-func must[T any](value T, err error) T {
-	check(err)
-	return value
-}
-
-func check(err error) {
-	if err != nil {
-		panic(err)
-	}
-}
 
 func wantWords(t *testing.T, message any, words ...string) {
 	t.Helper()
@@ -61,7 +50,7 @@ func convertWith(t *testing.T, src string, o moeckpt.ConvertOptions) (string, er
 }
 
 func convert(t *testing.T, src, to string) string {
-	return must(convertWith(t, src, moeckpt.ConvertOptions{To: to}))
+	return must.Get(convertWith(t, src, moeckpt.ConvertOptions{To: to}))
 }
 
 // warned converts, and returns the warnings too.
@@ -76,7 +65,7 @@ func warned(t *testing.T, src string, o moeckpt.ConvertOptions) (dst, warnings s
 }
 
 func configOf(dir string) (config map[string]any) {
-	check(json.Unmarshal(bytes.TrimPrefix(must(os.ReadFile(filepath.Join(dir, "config.json"))), []byte("\uFEFF")), &config))
+	must.Do(json.Unmarshal(bytes.TrimPrefix(must.Get(os.ReadFile(filepath.Join(dir, "config.json"))), []byte("\uFEFF")), &config))
 	return config
 }
 
@@ -87,9 +76,9 @@ type stateDict map[string]tensor.Block
 func readDict(path string) stateDict {
 	dir, dict := layouts.OpenDir(path), stateDict{}
 	defer dir.Close()
-	for _, file := range must(filepath.Glob(filepath.Join(path, "model*.safetensors"))) {
-		for _, view := range must(safetensors.Read(must(dir.Open(filepath.Base(file))))).Tensors {
-			dict[view.Name] = must(shard.Load(shard.StoredView(view), view.DType))
+	for _, file := range must.Get(filepath.Glob(filepath.Join(path, "model*.safetensors"))) {
+		for _, view := range must.Get(safetensors.Read(must.Get(dir.Open(filepath.Base(file))))).Tensors {
+			dict[view.Name] = must.Get(shard.Load(shard.StoredView(view), view.DType))
 		}
 	}
 	return dict
@@ -103,7 +92,9 @@ func (d stateDict) infos() (infos []tensor.Info) {
 	return infos
 }
 
-func (d stateDict) write(path string) { d.writeImage(path, must(safetensors.Image(d.infos(), nil))) }
+func (d stateDict) write(path string) {
+	d.writeImage(path, must.Get(safetensors.Image(d.infos(), nil)))
+}
 
 func (d stateDict) writeImage(path string, image formats.Image) {
 	data := make([]byte, image.Size)
@@ -117,8 +108,8 @@ func (d stateDict) writeImage(path string, image formats.Image) {
 }
 
 func writeFile(path, text string) {
-	check(os.MkdirAll(filepath.Dir(path), 0o755))
-	check(os.WriteFile(path, []byte(text), 0o644))
+	must.Do(os.MkdirAll(filepath.Dir(path), 0o755))
+	must.Do(os.WriteFile(path, []byte(text), 0o644))
 }
 
 func wantSameTensors(t *testing.T, got, want stateDict) {
@@ -135,15 +126,15 @@ func wantSameTensors(t *testing.T, got, want stateDict) {
 
 func editJSON(path string, edit func(keys map[string]any)) {
 	var keys map[string]any
-	check(json.Unmarshal(must(os.ReadFile(path)), &keys))
+	must.Do(json.Unmarshal(must.Get(os.ReadFile(path)), &keys))
 	edit(keys)
-	writeFile(path, string(must(json.Marshal(keys))))
+	writeFile(path, string(must.Get(json.Marshal(keys))))
 }
 
 // variant returns a copy of a model with its tensors and its config edited.
 func variant(t *testing.T, path string, edit func(tensors stateDict, config map[string]any)) string {
 	dir, tensors := t.TempDir(), readDict(path)
-	writeFile(filepath.Join(dir, "config.json"), string(must(os.ReadFile(filepath.Join(path, "config.json")))))
+	writeFile(filepath.Join(dir, "config.json"), string(must.Get(os.ReadFile(filepath.Join(path, "config.json")))))
 	editJSON(filepath.Join(dir, "config.json"), func(config map[string]any) { edit(tensors, config) })
 	tensors.write(filepath.Join(dir, "model.safetensors"))
 	return dir

@@ -60,7 +60,7 @@ func (l layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints) 
 		home = dir.Sub("..")
 	}
 	src := &source{where: dir.Path("."), configName: "the config", config: hints.Config, saidFused: l.fused}
-	own, configErr := readConfig(home)
+	own, configErr := ReadConfig(home, configFile)
 	weights, err := readWeights(ctx, dir, own)
 	if err != nil {
 		return nil, err
@@ -100,14 +100,15 @@ func isFile(dir layouts.Dir) bool {
 	return err == nil && info.Mode().IsRegular()
 }
 
-func readConfig(dir layouts.Dir) (*model.Config, error) {
-	data, err := dir.ReadFile(configFile)
+// ReadConfig reads a config.json, and names the file in its errors.
+func ReadConfig(dir layouts.Dir, name string) (*model.Config, error) {
+	data, err := dir.ReadFile(name)
 	if err != nil {
 		return nil, err
 	}
 	config, err := model.ParseConfig(data)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", dir.Path(configFile), err)
+		return nil, fmt.Errorf("%s: %w", dir.Path(name), err)
 	}
 	return config, nil
 }

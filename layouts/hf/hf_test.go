@@ -12,6 +12,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/model"
@@ -23,7 +24,7 @@ func wantRecordedOutputs(t *testing.T, path, twin string) {
 	t.Helper()
 	o := moeckpt.VerifyOptions{Device: "cpu"}
 	o.Expect = filepath.Join(twin, "expected.safetensors")
-	if report := must(moeckpt.Verify(t.Context(), path, "", o)); !report.OK() {
+	if report := must.Get(moeckpt.Verify(t.Context(), path, "", o)); !report.OK() {
 		t.Errorf("%s does not give the recorded outputs: %+v", path, report.Findings)
 	}
 }
@@ -38,18 +39,18 @@ func TestFixturesSurviveFusing(t *testing.T) {
 			src := fixtures.Path(t, name)
 			fused := convert(t, src, "hf-fused")
 			back := convert(t, fused, "hf")
-			if a, b := must(open(t, fused)).Layout, must(open(t, back)).Layout; a != "hf-fused" || b != "hf" {
+			if a, b := must.Get(open(t, fused)).Layout, must.Get(open(t, back)).Layout; a != "hf-fused" || b != "hf" {
 				t.Errorf("found the layouts %s and %s", a, b)
 			}
 			want := readDict(src)
-			for unused, rule := range omissions(must(open(t, src))) {
+			for unused, rule := range omissions(must.Get(open(t, src))) {
 				if strings.Contains(rule, "never read") {
 					clear(want[unused].Data)
 				}
 			}
 			wantSameTensors(t, readDict(back), want)
 			for _, file := range []string{"config.json", "generation_config.json"} {
-				if original, err := os.ReadFile(filepath.Join(src, file)); err == nil && !bytes.Equal(must(os.ReadFile(filepath.Join(back, file))), original) {
+				if original, err := os.ReadFile(filepath.Join(src, file)); err == nil && !bytes.Equal(must.Get(os.ReadFile(filepath.Join(back, file))), original) {
 					t.Errorf("%s changed", file)
 				}
 			}
@@ -74,13 +75,13 @@ func TestFusedAsOthersWriteIt(t *testing.T) {
 func TestDequantisesAsTransformersDoes(t *testing.T) {
 	for _, name := range []string{"deepseek_v3-fp8", "gpt_oss-mxfp4"} {
 		for _, src := range []string{fixture(t, name), convert(t, fixture(t, name), "hf-fused")} {
-			out := must(convertWith(t, src, moeckpt.ConvertOptions{To: "hf", Edits: moeckpt.Edits{DType: tensor.BF16}}))
+			out := must.Get(convertWith(t, src, moeckpt.ConvertOptions{To: "hf", Edits: moeckpt.Edits{DType: tensor.BF16}}))
 			got, want := readDict(out), readDict(fixture(t, name+"-dequantised"))
 			for _, dict := range []stateDict{got, want} { // ours are F32
 				maps.DeleteFunc(dict, func(name string, _ tensor.Block) bool { return strings.HasSuffix(name, "correction_bias") })
 			}
 			wantSameTensors(t, got, want)
-			if config := must(os.ReadFile(filepath.Join(out, "config.json"))); bytes.Contains(config, []byte("quantization_config")) {
+			if config := must.Get(os.ReadFile(filepath.Join(out, "config.json"))); bytes.Contains(config, []byte("quantization_config")) {
 				t.Errorf("%s: the config still says quantised", name)
 			}
 		}
@@ -94,7 +95,7 @@ func synth(t *testing.T, like string, hidden, width int) string {
 	}), "config.json")
 	dst, o := filepath.Join(t.TempDir(), "out"), moeckpt.SynthOptions{Like: config, Layers: 2}
 	o.NoSync = true
-	must(moeckpt.Synth(t.Context(), dst, o))
+	must.Get(moeckpt.Synth(t.Context(), dst, o))
 	return dst
 }
 
@@ -106,7 +107,7 @@ func TestOrientationIsNeverGuessedFromOneShape(t *testing.T) {
 	for _, hidden := range []int{32, 64} { // down is square, then gate_up
 		src := synth(t, "llama4_text", hidden, 32)
 		fused := unmarked(t, convert(t, src, "hf-fused"))
-		if a, b := must(open(t, src)).Layout, must(open(t, fused)).Layout; a != "hf" || b != "hf-fused" {
+		if a, b := must.Get(open(t, src)).Layout, must.Get(open(t, fused)).Layout; a != "hf" || b != "hf-fused" {
 			t.Errorf("hidden %d: found the layouts %s and %s", hidden, a, b)
 		}
 		wantSameTensors(t, readDict(convert(t, fused, "hf")), readDict(src))
@@ -116,7 +117,7 @@ func TestOrientationIsNeverGuessedFromOneShape(t *testing.T) {
 		_, err := open(t, fused)
 		wantWords(t, err, "gate_up_proj is ambiguous", "interleaved", "--from hf-fused")
 		vouched := moeckpt.ConvertOptions{OpenOptions: moeckpt.OpenOptions{From: "hf-fused"}, To: "hf"}
-		wantSameTensors(t, readDict(must(convertWith(t, fused, vouched))), readDict(src))
+		wantSameTensors(t, readDict(must.Get(convertWith(t, fused, vouched))), readDict(src))
 	}
 	const down = "model.layers.1.feed_forward.experts.down_proj"
 	_, err := open(t, variant(t, fixtures.Path(t, "grouped/llama4_text"), func(tensors stateDict, _ map[string]any) {
@@ -144,7 +145,7 @@ func TestSquareExpertsLieAsTransformersMultipliesThem(t *testing.T) {
 func TestFP8Output(t *testing.T) {
 	fp8 := moeckpt.ConvertOptions{To: "hf", Edits: moeckpt.Edits{DType: tensor.F8E4M3}, Verify: true, Device: "cpu"}
 	for _, like := range []string{"mixtral", "llama4_text"} {
-		out := must(convertWith(t, synth(t, like, 136, 200), fp8))
+		out := must.Get(convertWith(t, synth(t, like, 136, 200), fp8))
 		fused := convert(t, out, "hf-fused")
 		wantSameTensors(t, readDict(convert(t, fused, "hf")), readDict(out))
 		_, err := open(t, unmarked(t, fused))
@@ -163,7 +164,7 @@ func TestUnknownFamilyIsFusedByItsNames(t *testing.T) {
 			wantSameTensors(t, readDict(fused), readDict(convert(t, fixture(t, name), "hf-fused")))
 		}
 		wantSameTensors(t, readDict(convert(t, fused, "hf")), readDict(src))
-		if report := must(moeckpt.Diff(t.Context(), src, fused, moeckpt.OpenOptions{})); !report.OK() {
+		if report := must.Get(moeckpt.Diff(t.Context(), src, fused, moeckpt.OpenOptions{})); !report.OK() {
 			t.Errorf("%s: %+v", name, report.Findings)
 		}
 	}
@@ -186,7 +187,7 @@ func TestUnknownFamilyIsFusedByItsNames(t *testing.T) {
 func TestUndecodableTensorsAreComparedButNotCast(t *testing.T) {
 	for _, name := range []string{"gpt_oss-mxfp4", "deepseek_v3-fp8"} {
 		src := variant(t, fixture(t, name), func(_ stateDict, config map[string]any) { clear(config) })
-		if report := must(moeckpt.Diff(t.Context(), src, convert(t, src, "hf"), moeckpt.OpenOptions{})); !report.OK() {
+		if report := must.Get(moeckpt.Diff(t.Context(), src, convert(t, src, "hf"), moeckpt.OpenOptions{})); !report.OK() {
 			t.Errorf("%s: %+v", name, report.Findings)
 		}
 		_, err := convertWith(t, src, moeckpt.ConvertOptions{To: "hf", Edits: moeckpt.Edits{DType: tensor.BF16}})
@@ -196,10 +197,10 @@ func TestUndecodableTensorsAreComparedButNotCast(t *testing.T) {
 
 func TestShards(t *testing.T) {
 	const limit = 20_000
-	out := must(convertWith(t, fixture(t, "mixtral"), moeckpt.ConvertOptions{To: "hf", Dialect: layouts.Dialect{MaxShardSize: limit}}))
+	out := must.Get(convertWith(t, fixture(t, "mixtral"), moeckpt.ConvertOptions{To: "hf", Dialect: layouts.Dialect{MaxShardSize: limit}}))
 	wantSameTensors(t, readDict(out), readDict(fixture(t, "mixtral")))
 	sizes := map[string]int64{}
-	for _, view := range must(open(t, out)).Tensors {
+	for _, view := range must.Get(open(t, out)).Tensors {
 		sizes[view.File.Name()] += view.Size()
 	}
 	first := filepath.Join(out, fmt.Sprintf("model-00001-of-%05d.safetensors", len(sizes)))
@@ -208,7 +209,7 @@ func TestShards(t *testing.T) {
 	}
 
 	for name, wanted := range map[string][2]int{"tiny": {1, 1}, "qwen3-30b-a3b": {16, 40}} {
-		output := must(hf.Published.Place(must(model.Random(must(model.Preset(name)), 2, 0)), layouts.Target{}))
+		output := must.Get(hf.Published.Place(must.Get(model.Random(must.Get(model.Preset(name)), 2, 0)), layouts.Target{}))
 		shards := len(slices.DeleteFunc(output.Files, func(f shard.File) bool { return f.Tensors == nil }))
 		if shards < wanted[0] || shards > wanted[1] {
 			t.Errorf("%s has %d shards by default, want %v", name, shards, wanted)

@@ -11,6 +11,7 @@ import (
 	"path"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/sniff"
 	"github.com/moeckpt/moeckpt/layouts"
 )
 
@@ -97,13 +98,12 @@ func parseIndex(data []byte) (map[string]string, error) {
 	if bytes.Count(data, []byte(`"`))/4 > maxIndexEntries {
 		return nil, fmt.Errorf("has more entries than the limit of %d", maxIndexEntries)
 	}
-	data = bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\uFEFF")))
+	data = bytes.TrimPrefix(data, []byte("\uFEFF"))
+	if err := sniff.FailedDownload(data, "an index"); err != nil {
+		return nil, err
+	}
 	var parsed index
 	switch err := json.Unmarshal(data, &parsed); {
-	case bytes.HasPrefix(data, []byte("version https://git-lfs")):
-		return nil, errors.New("is a Git LFS pointer, not an index; run `git lfs pull`")
-	case bytes.HasPrefix(data, []byte("<")):
-		return nil, errors.New("is an HTML page, not an index; download it again")
 	case err != nil:
 		return nil, fmt.Errorf("not a valid index: %w", err)
 	case len(parsed.WeightMap) == 0:

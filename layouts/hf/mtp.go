@@ -123,23 +123,25 @@ func (s *source) takeCopies(left map[string]*shard.Stored) error {
 	m := s.checkpoint.Model
 	m.Copies.Unproved = shard.Values{}
 	for _, t := range s.names.Copies(s.spec) {
-		q, name, stored := s.quantisationOf(t.Name), s.publishedName(t.Name), left[t.Name]
-		if stored == nil {
+		scheme, name, stored := s.tensors.schemeOf(s.schemes, t.Name), s.publishedName(t.Name), left[t.Name]
+		if scheme != nil && t.Presence == model.Copy {
+			for _, part := range scheme.Parts() {
+				if stored := left[part.Name(t.Name)]; stored != nil {
+					s.carryAs(part.Name(name), stored)
+					delete(left, part.Name(t.Name))
+				}
+			}
+			s.warn("%s is quantised: it is the MTP layer's own, and is carried", name)
+			continue
+		}
+		if err := s.checkDType(t, scheme); err != nil {
+			return err
+		}
+		if delete(left, t.Name); stored == nil {
 			if t.Presence == model.Copy {
 				m.Copies.Absent = append(m.Copies.Absent, name)
 			}
 			continue
-		}
-		delete(left, t.Name)
-		if _, scales := q.Names(t.Name); q.Method != "" && t.Presence == model.Copy && left[scales] != nil {
-			s.carryAs(name, stored)
-			s.carryAs(s.publishedName(scales), left[scales])
-			s.warn("%s is quantised: it is the MTP layer's own, and is carried", name)
-			delete(left, scales)
-			continue
-		}
-		if err := s.checkDType(t, q, map[string]*shard.Stored{t.Name: stored}); err != nil {
-			return err
 		}
 		m.Copies.Unproved[name], s.checkpoint.Tensors = stored, append(s.checkpoint.Tensors, shard.Views(stored)...)
 	}

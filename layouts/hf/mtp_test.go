@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -19,7 +20,7 @@ const (
 
 // mtpModel returns the fixture with F32 selection biases, as Megatron holds them.
 func mtpModel(t *testing.T) string {
-	return must(convertWith(t, fixture(t, "deepseek_v3-mtp"), export("", tensor.BF16)))
+	return must.Get(convertWith(t, fixture(t, "deepseek_v3-mtp"), export("", tensor.BF16)))
 }
 
 // changed returns a matrix with one bit changed in a row. Row 0 is among those sampled, and row 1 is not.
@@ -44,7 +45,7 @@ func TestMTPLayerWithItsOwnEmbeddingAndHead(t *testing.T) {
 		src := variant(t, twin, func(d stateDict, _ keys) {
 			d[mtpEmbedding], d[mtpHead] = changed(d[mtpEmbedding], row), changed(d[mtpHead], row)
 		})
-		if sampled := len(must(open(t, src)).Warnings) == 2; sampled != (row == 0) {
+		if sampled := len(must.Get(open(t, src)).Warnings) == 2; sampled != (row == 0) {
 			t.Errorf("row %d: seen on opening: %v", row, sampled)
 		}
 		out, warnings := warned(t, src, moeckpt.ConvertOptions{To: "hf", Verify: true})
@@ -63,7 +64,7 @@ func TestMTPLayerWithItsOwnEmbeddingAndHead(t *testing.T) {
 		wantSameTensors(t, readDict(out), withoutMTP(readDict(src)))
 
 		for other, want := range map[string]int{twin: 2, trained: 0, src: 0} {
-			findings := must(moeckpt.Diff(t.Context(), src, other, moeckpt.OpenOptions{})).Findings
+			findings := must.Get(moeckpt.Diff(t.Context(), src, other, moeckpt.OpenOptions{})).Findings
 			if len(findings) != want || want > 0 && !strings.HasPrefix(findings[0].Message, "1 of") {
 				t.Errorf("row %d: against %s: %+v", row, other, findings)
 			}

@@ -57,7 +57,7 @@ func outputConfig(m *model.Model, source *layouts.Checkpoint) (config *model.Con
 		}
 		config = announceCarriedMTP(m, config)
 	}
-	if config = config.Without(weightsKey); !m.Quantised() {
+	if config = config.Without(weightsKey); config.Unquantised() != config && !m.Quantised() {
 		config = config.Unquantised()
 	}
 	// A config that came with these very weights keeps its dtype. Any other may be out of date.
@@ -78,12 +78,12 @@ func (l layout) placements(m *model.Model, config *model.Config, metadata map[st
 		names, _ = config.Names() // the family is known
 	}
 	if !l.fused {
-		out.Warnings = fp8Warnings(m, names)
+		out.Warnings = quantisationWarnings(m, names.Experts)
 		return m.Placements(names)
 	}
 	metadata[layoutKey] = l.Name()
 	if m.Spec != nil {
-		out.Warnings = append(fp8Warnings(m, names.Fused()), fusedWarning(names.Experts))
+		out.Warnings = append(quantisationWarnings(m, model.Fused), fusedWarning(names.Experts))
 		return m.Placements(names.Fused())
 	}
 	placements, published, err := fusePlain(m)

@@ -3,19 +3,19 @@ package hf
 import (
 	"fmt"
 
+	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
-	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
 // ranks reads the stored tensors as transformers does, on one rank. It takes the family's names,
 // but nothing of the placement: what each stacked or quantised tensor means is said here again.
 type ranks struct {
-	spec         *model.Spec
-	names        model.Names
-	quantisation model.Quantisation
-	tensors      map[string]*shard.Stored
+	spec    *model.Spec
+	names   model.Names
+	schemes schemes.Set
+	tensors stateDict
 }
 
 func (r *ranks) Outer() (verify.Outer, error) {
@@ -96,9 +96,11 @@ func (r *ranks) expert(layer, expert int) verify.MLP {
 	// part takes one of the expert's equal shares of the outputs.
 	part := func(name string, share, shares int) verify.Weight {
 		name = r.names.ExpertModule(layer) + name
+		scheme := r.tensors.schemeOf(r.schemes, name)
+		multipliedOnTheRight := form != model.Fused && (scheme == nil || !schemes.Packed(scheme))
 		return r.read(name, func(all verify.Weight) verify.Weight {
 			w := all.Select(0, expert)
-			if multipliedOnTheRight := form != model.Fused && r.tensors[name] != nil; multipliedOnTheRight && len(w.Shape()) == 2 {
+			if multipliedOnTheRight && len(w.Shape()) == 2 {
 				w = w.Transpose()
 			}
 			if form == model.Interleaved {
@@ -117,37 +119,40 @@ func (r *ranks) expert(layer, expert int) verify.MLP {
 	return mlp
 }
 
-// read returns the part of a tensor that cut takes. A quantised one has its codes and scales cut alike.
+// read returns the share of a tensor that cut takes. A quantised one has all its parts cut alike.
 func (r *ranks) read(name string, cut func(verify.Weight) verify.Weight) verify.Weight {
-	var codes, scales verify.Weight
-	switch plain, blocks := r.tensors[name], r.tensors[name+"_blocks"]; {
-	case plain != nil && plain.DType() == tensor.F8E4M3 && r.tensors[name+"_scale_inv"] != nil:
-		codes, scales = verify.FromValue(plain), verify.FromValue(r.tensors[name+"_scale_inv"])
-	case plain != nil && plain.Shape().Elements() > 0:
-		return cut(verify.FromValue(plain))
-	case blocks != nil && r.tensors[name+"_scales"] != nil:
-		codes, scales = joinGroups(blocks), verify.FromValue(r.tensors[name+"_scales"])
-	default:
+	scheme := r.tensors.schemeOf(r.schemes, name)
+	if scheme == nil {
+		if plain := r.tensors[name]; plain != nil && plain.Shape().Elements() > 0 {
+			return cut(verify.FromValue(plain))
+		}
 		return verify.Weight{}
 	}
-	codes, scales = cut(codes), cut(scales)
-	if codes.Err() != nil {
-		return codes
+	var parts []shard.Value
+	for _, part := range scheme.Parts() {
+		w := cut(unfolded(r.tensors[part.Name(name)], part))
+		if w.Absent() || w.Err() != nil {
+			return w
+		}
+		parts = append(parts, w)
 	}
-	decoded, err := r.quantisation.Decode(codes, scales)
+	decoded, err := shard.Decode(scheme, parts...)
 	if err != nil {
 		return verify.Invalid(fmt.Errorf("%s: %w", name, err))
 	}
 	return verify.FromValue(decoded)
 }
 
-// joinGroups reads MXFP4 blocks [..., groups, 16] as rows of bytes.
-func joinGroups(blocks *shard.Stored) verify.Weight {
-	shape, last := blocks.Shape(), len(blocks.Shape())-1
-	if last < 1 {
-		return verify.FromValue(blocks)
+// unfolded reads a stored part as a matrix, or a stack of them.
+func unfolded(stored *shard.Stored, part schemes.Part) verify.Weight {
+	if stored == nil {
+		return verify.Weight{}
 	}
-	view, err := blocks.Chunks()[0].View.Reshape(append(append(tensor.Shape{}, shape[:last-1]...), shape[last-1]*shape[last]))
+	shape := part.Unfold(stored.Shape())
+	if shape.Equal(stored.Shape()) {
+		return verify.FromValue(stored)
+	}
+	view, err := stored.Chunks()[0].View.Reshape(shape)
 	if err != nil {
 		return verify.Invalid(err)
 	}

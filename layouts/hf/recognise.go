@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -25,15 +26,15 @@ func Recognise(config *model.Config, tensors map[string]*shard.Stored) (*layouts
 type source struct {
 	where, configName string // for messages
 	config            *model.Config
-	tensors           map[string]*shard.Stored
+	tensors           stateDict
 	metadata          map[string]string
 	saidFused         bool // by the user, or by our manifest
 
-	spec         *model.Spec
-	names        model.Names
-	quantisation model.Quantisation
-	unfused      int // slices taken so far from the fused tensors of an unknown family
-	checkpoint   layouts.Checkpoint
+	spec       *model.Spec
+	names      model.Names
+	schemes    schemes.Set
+	unfused    int // slices taken so far from the fused tensors of an unknown family
+	checkpoint layouts.Checkpoint
 }
 
 func (s *source) warn(format string, args ...any) {
@@ -45,22 +46,25 @@ func (s *source) recognise(asStored bool) (*layouts.Checkpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	if s.quantisation, err = s.config.Quantisation(); err != nil && s.looksQuantised() {
+	if s.schemes, err = s.config.Schemes(); err != nil && s.tensors.lookQuantised() {
 		return nil, fmt.Errorf("%s: %w", s.configName, err)
 	}
+	s.checkpoint.Layout = Published.Name()
 	if s.config != nil && !asStored {
-		if s.spec, err = s.config.Spec(); err != nil && !errors.Is(err, model.ErrUnknownFamily) {
-			return nil, fmt.Errorf("%s: %w", s.configName, err)
+		untouched := *s
+		switch err := s.readFamily(); {
+		case errors.Is(err, model.ErrUnknownFamily):
+		case err != nil && isLenient(untouched.config):
+			*s = untouched
+			s.warn("this is no %s language model that moeckpt can describe, so it is read as a plain state dict: %v", s.config.Family(), err)
+		case err != nil:
+			return nil, err
 		}
 	}
-	s.checkpoint.Layout = Published.Name()
 	if s.spec == nil {
-		err = s.readPlain(asStored)
-	} else {
-		err = s.readFamily()
-	}
-	if err != nil {
-		return nil, err
+		if err := s.readPlain(asStored); err != nil {
+			return nil, err
+		}
 	}
 	if s.config.Unquantised() != s.config && !s.checkpoint.Model.Quantised() {
 		s.warn("%s describes quantised weights, but these are not quantised; its quantization_config is left out", s.configName)
@@ -68,12 +72,8 @@ func (s *source) recognise(asStored bool) (*layouts.Checkpoint, error) {
 	return &s.checkpoint, nil
 }
 
-func (s *source) looksQuantised() bool {
-	values := make(shard.Values, len(s.tensors))
-	for name, stored := range s.tensors {
-		values[name] = stored
-	}
-	return (&model.Model{Values: values}).Quantised()
+func isLenient(config *model.Config) bool {
+	return slices.ContainsFunc(model.Families(), func(f model.Family) bool { return f.Lenient && f.Name == config.Family() })
 }
 
 // refuseForeign names the kinds of checkpoint that show in their tensors' names.
@@ -94,7 +94,10 @@ func (s *source) refuseForeign() error {
 	return nil
 }
 
-func (s *source) readFamily() error {
+func (s *source) readFamily() (err error) {
+	if s.spec, err = s.config.Spec(); err != nil {
+		return fmt.Errorf("%s: %w", s.configName, err)
+	}
 	s.names, _ = s.config.Names() // the family is known
 	if s.tensors[s.names.Of(s.spec, model.Param{Role: model.FinalNorm})] == nil {
 		s.names.Prefix = s.storedPrefix()
@@ -107,8 +110,7 @@ func (s *source) readFamily() error {
 		return err
 	}
 	untouched := *s
-	err := s.readTensors(s.names)
-	if err != nil && len(s.spec.MTP) > 0 {
+	if err = s.readTensors(s.names); err != nil && len(s.spec.MTP) > 0 {
 		*s = untouched
 		err = s.readUnlikeMTP(unfused, err)
 	}
@@ -129,7 +131,7 @@ func (s *source) readTensors(mtpNames model.Names) error {
 		return fmt.Errorf("%s: %w", s.where, err)
 	}
 	s.checkpoint.Model = &model.Model{Spec: s.spec, Config: s.config, Values: values}
-	s.checkpoint.Ranks = &ranks{s.spec, s.names, s.quantisation, s.tensors}
+	s.checkpoint.Ranks = &ranks{s.spec, s.names, s.schemes, s.tensors}
 	if err := s.takeCopies(left); err != nil {
 		return err
 	}
@@ -148,27 +150,23 @@ func (s *source) storedPrefix() string {
 	return s.names.Prefix
 }
 
-// bind takes one tensor of the architecture, or its codes and scales, out of left.
+// bind takes one tensor of the architecture, or all its parts, out of left.
 func (s *source) bind(binder *shard.Binder, t model.Tensor, left map[string]*shard.Stored) error {
-	q := s.quantisationOf(t.Name)
-	if name, _ := q.Names(t.Name); left[name] == nil && t.Presence == model.Unused {
-		return nil
-	}
-	placements := t.Placements(q)
-	held := map[string]*shard.Stored{}
-	for _, p := range placements {
-		if stored := left[p.Name]; stored != nil {
-			held[p.Name] = stored
-			delete(left, p.Name)
-		}
-	}
-	if err := s.checkDType(t, q, held); err != nil {
+	scheme := s.tensors.schemeOf(s.schemes, t.Name)
+	if err := s.checkDType(t, scheme); err != nil {
 		return err
 	}
+	placements := t.PlacementsIn(scheme)
+	held := map[string]*shard.Stored{}
 	for _, p := range placements {
-		if stored := held[p.Name]; stored != nil && t.Presence == model.Unused {
+		stored := left[p.Name]
+		if stored == nil {
+			continue
+		}
+		held[p.Name] = stored
+		if delete(left, p.Name); t.Presence == model.Unused {
 			s.omit(unusedRule, p.Name, infoOf(stored))
-		} else if stored != nil {
+		} else {
 			s.checkpoint.Tensors = append(s.checkpoint.Tensors, shard.Views(stored)...)
 		}
 	}
@@ -176,43 +174,6 @@ func (s *source) bind(binder *shard.Binder, t model.Tensor, left map[string]*sha
 		return nil
 	}
 	return binder.Bind(s.where, held, placements)
-}
-
-// quantisationOf returns how a tensor is stored. A quantised model keeps some of its tensors plain.
-func (s *source) quantisationOf(name string) model.Quantisation {
-	if codes, scales := s.quantisation.Names(name); s.tensors[scales] != nil || codes != name && s.tensors[codes] != nil {
-		return s.quantisation
-	}
-	return model.Quantisation{}
-}
-
-func (s *source) checkDType(t model.Tensor, q model.Quantisation, held map[string]*shard.Stored) error {
-	name, scales := q.Names(t.Name)
-	stored := held[name]
-	if stored == nil {
-		if s.tensors[t.Name+"_blocks"] != nil {
-			return fmt.Errorf("%s: %s_blocks is MXFP4, but %s has no such quantization_config", s.where, t.Name, s.configName)
-		}
-		return nil // the binder says what is missing
-	}
-	var problem string
-	switch dtype := stored.DType(); {
-	case q.Method == "" && dtype.Size() == 1 && s.tensors[scales] != nil:
-		problem = fmt.Sprintf("has FP8 scales, but %s has no such quantization_config", s.configName)
-	case q.Method == "" && dtype.Size() == 1 && dtype.IsFloat():
-		problem = fmt.Sprintf("is FP8, but its scales %s are missing; without them its values are meaningless", scales)
-	case q.Method == "" && !dtype.IsFloat():
-		problem = fmt.Sprintf("is %v; want a float type", dtype)
-	case q.Method == model.FP8 && dtype != tensor.F8E4M3:
-		problem = fmt.Sprintf("is %v, but has the FP8 scales %s; if it has been dequantised, a config with no quantization_config reads it as it is", dtype, scales)
-	case q.Method == model.MXFP4 && dtype != tensor.U8:
-		problem = fmt.Sprintf("is %v; want U8 for MXFP4", dtype)
-	case q.Method != "" && t.Param.Role == model.Embedding:
-		problem = "is quantised, which is not supported for embeddings"
-	default:
-		return nil
-	}
-	return fmt.Errorf("%s: %s %s", stored.Chunks()[0].View.File.Name(), name, problem)
 }
 
 const unusedRule = "never read by transformers"

@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/shard"
@@ -22,7 +24,7 @@ func TestNothingDisappearsUnnamed(t *testing.T) {
 			tensors[name] = tensors["model.norm.weight"]
 		}
 	})
-	c := must(open(t, src))
+	c := must.Get(open(t, src))
 	if !slices.Equal(c.Model.Carried, []string{stranger, "tower.weight"}) || omissions(c)[buffer] != "rotary inv_freq buffer" {
 		t.Errorf("carried %v, omitted %v", c.Model.Carried, c.Omitted)
 	}
@@ -33,7 +35,7 @@ func TestNothingDisappearsUnnamed(t *testing.T) {
 
 	delete(want, stranger)
 	o := moeckpt.ConvertOptions{To: "hf", Edits: moeckpt.Edits{Drop: []string{"*.inv_freq", "*.novelty", stranger}}}
-	wantSameTensors(t, readDict(must(convertWith(t, src, o))), want)
+	wantSameTensors(t, readDict(must.Get(convertWith(t, src, o))), want)
 	o.Drop = []string{"model.layers.2.self_attn.*"}
 	_, err := convertWith(t, src, o)
 	wantWords(t, err, "which the model needs")
@@ -42,10 +44,10 @@ func TestNothingDisappearsUnnamed(t *testing.T) {
 func TestTheWeightsSayWhetherThereIsMTP(t *testing.T) {
 	for name, stored := range map[string]int{"deepseek_v3": 0, "deepseek_v3-mtp": 1} {
 		src := variant(t, fixture(t, name), func(_ stateDict, config keys) { config["num_nextn_predict_layers"] = 1 - stored })
-		wantWords(t, strings.Join(must(open(t, src)).Warnings, "\n"), "multi-token-prediction")
+		wantWords(t, strings.Join(must.Get(open(t, src)).Warnings, "\n"), "multi-token-prediction")
 		out := convert(t, src, "hf")
 		wantSameTensors(t, readDict(out), readDict(src))
-		if announced, _ := must(open(t, out)).Model.Config.Get("num_nextn_predict_layers"); announced != stored {
+		if announced, _ := must.Get(open(t, out)).Model.Config.Get("num_nextn_predict_layers"); announced != stored {
 			t.Errorf("%s: the config announces %v", name, announced)
 		}
 	}
@@ -90,15 +92,15 @@ func TestOtherWaysOfSavingTheSameModel(t *testing.T) {
 func TestRecognise(t *testing.T) {
 	dir := layouts.OpenDir(fixture(t, "gpt_oss"))
 	defer dir.Close()
-	plain, tensors := must(hf.Published.Open(t.Context(), dir, layouts.Hints{Plain: true})), map[string]*shard.Stored{}
+	plain, tensors := must.Get(hf.Published.Open(t.Context(), dir, layouts.Hints{Plain: true})), map[string]*shard.Stored{}
 	for _, name := range plain.Model.Carried {
 		tensors[name] = plain.Model.Values[name].(*shard.Stored)
 	}
-	found := must(hf.Recognise(plain.Model.Config, tensors))
+	found := must.Get(hf.Recognise(plain.Model.Config, tensors))
 	if plain.Model.Spec != nil || found.Ranks == nil || found.Model.Carried != nil || found.Model.Values["layer 3 expert 7 up bias"] == nil {
 		t.Errorf("plain: %v; recognised, with %v carried", plain.Model.Spec, found.Model.Carried)
 	}
-	if assets := must(hf.Assets(dir)); len(assets) != 1 || assets[0].Path != "generation_config.json" {
+	if assets := must.Get(hf.Assets(dir)); len(assets) != 1 || assets[0].Path != "generation_config.json" {
 		t.Errorf("assets: %v", assets)
 	}
 }
@@ -183,5 +185,26 @@ func TestTensorsThatContradictTheConfig(t *testing.T) {
 	} {
 		_, err := open(t, variant(t, fixture(t, c.name), c.edit))
 		wantWords(t, err, c.want)
+	}
+}
+
+func TestDenseModelsThatTheFamilyCannotExplainAreStateDicts(t *testing.T) {
+	for reason, edit := range map[string]func(stateDict, keys){
+		"mlp_bias": func(_ stateDict, config keys) { config["mlp_bias"] = true },
+		"is missing": func(tensors stateDict, config keys) { // a classifier
+			config["tie_word_embeddings"], tensors["score.weight"] = false, tensors["model.norm.weight"]
+			delete(tensors, "lm_head.weight")
+		},
+		"embed_tokens": func(tensors stateDict, _ keys) { // a base model
+			for name, block := range maps.Clone(tensors) {
+				delete(tensors, name)
+				tensors[strings.TrimPrefix(name, "model.")] = block
+			}
+		},
+	} {
+		src := variant(t, fixtures.Path(t, "dense/hf/llama"), edit)
+		out, warnings := warned(t, src, moeckpt.ConvertOptions{To: "hf", Verify: true})
+		wantWords(t, warnings, "plain state dict", reason)
+		wantSameTensors(t, readDict(out), readDict(src))
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -30,7 +31,8 @@ func (s *source) findExpertForm() error {
 	moe := s.spec.Layer(layer).MoE
 	gateUp, down := s.stacked(fused, layer, gateUpName), s.stacked(fused, layer, downName)
 	isFused := down != nil && s.names.Experts == model.PerExpert || s.markedFused()
-	if !isFused && gateUp != nil && down != nil && s.quantisationOf(fused.ExpertModule(layer)+downName).Method != model.MXFP4 {
+	scheme := s.tensors.schemeOf(s.schemes, fused.ExpertModule(layer)+downName)
+	if !isFused && gateUp != nil && down != nil && (scheme == nil || !schemes.Packed(scheme)) {
 		// One shape alone is square when H is I or 2I; both together never fit both forms.
 		isFused = gateUp[1:].Equal(tensor.Shape{2 * moe.Width, s.spec.Hidden}) && down[1:].Equal(tensor.Shape{s.spec.Hidden, moe.Width})
 	}
@@ -54,8 +56,7 @@ func (s *source) findExpertForm() error {
 // stacked returns the shape of a stacked tensor or of its codes, or nil if there is none.
 func (s *source) stacked(names model.Names, layer int, name string) tensor.Shape {
 	name = names.ExpertModule(layer) + name
-	codes, _ := s.quantisationOf(name).Names(name)
-	if stored := s.tensors[codes]; stored != nil && len(stored.Shape()) > 0 {
+	if stored := s.tensors[codesName(s.tensors.schemeOf(s.schemes, name), name)]; stored != nil && len(stored.Shape()) > 0 {
 		return stored.Shape()
 	}
 	return nil
@@ -64,13 +65,13 @@ func (s *source) stacked(names model.Names, layer int, name string) tensor.Shape
 // refuseAmbiguous refuses the fused tensors that their shapes do not explain, unless someone vouches for them.
 func (s *source) refuseAmbiguous(name string, moe model.MoE) error {
 	var doubt string
-	switch q := s.quantisationOf(name); {
+	switch scheme := s.tensors.schemeOf(s.schemes, name); {
 	case s.markedFused() || s.saidFused:
 		return nil
 	case s.names.Experts == model.Interleaved:
 		doubt = "whether its gate and up rows are still interleaved"
-	case q.Method == model.FP8 && moe.Width%q.Block[0] != 0:
-		doubt = "whether an FP8 block spans the gate's last rows and the up's first"
+	case scheme != nil && moe.Width%schemes.Tile(scheme, tensor.Shape{moe.Width, s.spec.Hidden})[0] != 0:
+		doubt = fmt.Sprintf("whether any %v block spans the gate's last rows and the up's first", scheme)
 	default:
 		return nil
 	}

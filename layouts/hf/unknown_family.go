@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -30,7 +31,20 @@ const (
 )
 
 // leaves pairs the last part of an expert's tensor name with the suffix of the fused tensor.
-var leaves = [][2]string{{"weight", ""}, {"bias", "_bias"}, {"weight_scale_inv", "_scale_inv"}}
+// The scales of a scheme are among them if its codes keep the weight's name.
+func leaves() [][2]string {
+	pairs := [][2]string{weightLeaf, {"bias", "_bias"}}
+	for _, scheme := range schemes.All() {
+		for _, part := range scheme.Parts() {
+			if pair := [2]string{part.Name("weight"), part.Suffix}; codesName(scheme, "") == "" && !slices.Contains(pairs, pair) {
+				pairs = append(pairs, pair)
+			}
+		}
+	}
+	return pairs
+}
+
+var weightLeaf = [2]string{"weight", ""}
 
 var expertTensor = regexp.MustCompile(`^((?:.*\.)?experts\.)(?:\d+\.(gate_proj|up_proj|down_proj|w[123])\.|` + gateUpName + `$)`)
 
@@ -115,7 +129,7 @@ func (s *source) unfuse(module string) (placements []shard.Placement) {
 		published = usualStyle
 	}
 	for _, parts := range published.groups() {
-		for _, leaf := range leaves {
+		for _, leaf := range leaves() {
 			stored := s.tensors[module+fusedName(parts)+leaf[1]]
 			if stored == nil || len(stored.Shape()) < 2 {
 				continue
@@ -173,7 +187,7 @@ func fusePlain(m *model.Model) ([]shard.Placement, style, error) {
 				return nil, "", fmt.Errorf("%s: %w", name, err)
 			}
 			if !f.fused[name] {
-				return nil, "", fmt.Errorf("%s cannot be fused: experts must be numbered from 0 with no gap, and hold only weights, biases and FP8 scales", name)
+				return nil, "", fmt.Errorf("%s cannot be fused: experts must be numbered from 0 with no gap, and hold only weights, biases and scales", name)
 			}
 		}
 	}
@@ -220,11 +234,11 @@ func (f *fuser) fuse(module, part string) error {
 
 func (f *fuser) stack(module string) error {
 	groups, experts := f.style.groups(), 0
-	for f.values[expertName(module, experts, groups[1][0], leaves[0])] != nil {
+	for f.values[expertName(module, experts, groups[1][0], weightLeaf)] != nil {
 		experts++
 	}
 	for _, parts := range groups {
-		for i, leaf := range leaves {
+		for i, leaf := range leaves() {
 			first := f.values[expertName(module, 0, parts[0], leaf)]
 			if first == nil && i == 0 {
 				return fmt.Errorf("%s is missing", expertName(module, 0, parts[0], leaf))

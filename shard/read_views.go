@@ -118,20 +118,6 @@ func readThrough(v Value, dtype tensor.DType, box tensor.Box, use func(tensor.Bo
 	return nil
 }
 
-// storedOrder lists the axes of v from the outermost to the one along which it is cheapest to read.
-func storedOrder(v Value) []int {
-	switch v := v.(type) {
-	case *Stored:
-		view := v.chunks[0].View
-		return outerFirst(view.Shape, view.Strides)
-	case *cast:
-		return storedOrder(v.Value)
-	case *decodedFP8:
-		return storedOrder(v.codes)
-	}
-	return rowMajor(len(v.Shape()))
-}
-
 func rowMajor(rank int) []int {
 	order := make([]int, rank)
 	for axis := range order {

@@ -13,6 +13,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 )
 
@@ -25,8 +26,8 @@ const (
 func inCopy(t *testing.T) { t.Chdir(fixtures.Copy(t, "hf/qwen3_moe")) }
 
 func removeAll(pattern string) {
-	for _, name := range must(filepath.Glob(pattern)) {
-		check(os.Remove(name))
+	for _, name := range must.Get(filepath.Glob(pattern)) {
+		must.Do(os.Remove(name))
 	}
 }
 
@@ -36,7 +37,7 @@ func TestOrdinaryInputReadsAlike(t *testing.T) {
 		"no index": func() string { removeAll(indexName); return "." },
 		"any names": func() string {
 			removeAll(indexName)
-			check(os.Rename(secondShard, "größer teil.safetensors"))
+			must.Do(os.Rename(secondShard, "größer teil.safetensors"))
 			want.write("consolidated.safetensors")
 			return "./"
 		},
@@ -48,8 +49,8 @@ func TestOrdinaryInputReadsAlike(t *testing.T) {
 			return "."
 		},
 		"an index that adds a shard": func() string {
-			check(os.Rename(secondShard, "model.safetensors"))
-			writeFile(indexName, strings.ReplaceAll(string(must(os.ReadFile(indexName))), secondShard, "model.safetensors"))
+			must.Do(os.Rename(secondShard, "model.safetensors"))
+			writeFile(indexName, strings.ReplaceAll(string(must.Get(os.ReadFile(indexName))), secondShard, "model.safetensors"))
 			return "."
 		},
 		"one file wins":  func() string { removeAll(indexName); want.write("model.safetensors"); return "." },
@@ -60,12 +61,12 @@ func TestOrdinaryInputReadsAlike(t *testing.T) {
 			for i, info := range want.infos() {
 				dict.Add(info.Name, torchzip.Tensor(i))
 			}
-			want.writeImage("pytorch_model.bin", must(torchzip.Image(pickle.OrderedDict(dict), want.infos())))
+			want.writeImage("pytorch_model.bin", must.Get(torchzip.Image(pickle.OrderedDict(dict), want.infos())))
 			return "."
 		},
 		"an editor's JSON": func() string {
 			for _, name := range []string{indexName, "config.json"} {
-				writeFile(name, "\uFEFF"+string(must(os.ReadFile(name)))+"\r\n")
+				writeFile(name, "\uFEFF"+string(must.Get(os.ReadFile(name)))+"\r\n")
 			}
 			return "."
 		},
@@ -73,7 +74,7 @@ func TestOrdinaryInputReadsAlike(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			inCopy(t)
 			path := arrange()
-			if must(open(t, path)).Model.Spec == nil {
+			if must.Get(open(t, path)).Model.Spec == nil {
 				t.Error("the config was not found")
 			}
 			out, warnings := warned(t, path, moeckpt.ConvertOptions{To: "hf"})
@@ -123,7 +124,7 @@ func TestTorchShardedSafetensorsAreNamed(t *testing.T) {
 func TestCacheVariablesAreExpanded(t *testing.T) {
 	home := t.TempDir()
 	snapshot := filepath.Join(home, "$UNSET_HERE", "huggingface", "hub", "models--org--name", "snapshots", "beef")
-	check(os.MkdirAll(snapshot, 0o755))
+	must.Do(os.MkdirAll(snapshot, 0o755))
 	t.Setenv("HOME", home)
 	t.Setenv("SCRATCH", home)
 	below := map[string]string{"HF_HUB_CACHE": "/huggingface/hub", "HUGGINGFACE_HUB_CACHE": "/huggingface/hub", "HF_HOME": "/huggingface", "XDG_CACHE_HOME": ""}
@@ -147,7 +148,7 @@ func TestFilesBesideTheModel(t *testing.T) {
 	for _, name := range append(assets, "original/consolidated.00.pth", "consolidated.pth", "optimizer.pt", "model.safetensors.incomplete", ".gitattributes", "moeckpt/config.json") {
 		writeFile(name, "text")
 	}
-	c := must(open(t, "."))
+	c := must.Get(open(t, "."))
 	var found []string
 	for _, asset := range c.Assets {
 		found = append(found, asset.Path)
@@ -159,7 +160,7 @@ func TestFilesBesideTheModel(t *testing.T) {
 	if len(rules) != 5 || rules["original/"] == "" || rules["consolidated.pth"] != rules["expected.safetensors"] || rules["optimizer.pt"] != "optimizer state" {
 		t.Errorf("omitted: %v", rules)
 	}
-	if lone := must(open(t, "expected.safetensors")); lone.Model.Spec != nil || lone.Assets != nil {
+	if lone := must.Get(open(t, "expected.safetensors")); lone.Model.Spec != nil || lone.Assets != nil {
 		t.Error("a stray file was taken for the model beside it")
 	}
 }
@@ -171,8 +172,8 @@ func TestAccidentsAreNamed(t *testing.T) {
 	only := func(name string) func() { return func() { removeAll("*"); writeFile(name, "{}") } }
 	for want, arrange := range map[string]func(){
 		"Git LFS pointer":          func() { writeFile(secondShard, "version https://git-lfs.github.com/spec/v1\n") },
-		"cut short":                func() { check(os.Truncate(secondShard, 20000)) },
-		"config.json: an HTML":     func() { writeFile("config.json", "<!DOCTYPE html>") },
+		"cut short":                func() { must.Do(os.Truncate(secondShard, 20000)) },
+		"config.json: is an HTML":  func() { writeFile("config.json", "<!DOCTYPE html>") },
 		"HTML page, not an index":  func() { writeFile(indexName, "<html>") },
 		"no weight_map":            func() { writeFile(indexName, "{}") },
 		"which is missing":         func() { removeAll(secondShard) },
@@ -181,7 +182,7 @@ func TestAccidentsAreNamed(t *testing.T) {
 		"to read those, name":      func() { writeFile("model.safetensors", "rubbish") },
 		"leads outside":            mapTo("lm_head.weight", "../"+secondShard),
 		`"/model.safetensors" lea`: mapTo("lm_head.weight", "/model.safetensors"),
-		"is also in":               func() { removeAll(indexName); check(os.Link(secondShard, "again.safetensors")) },
+		"is also in":               func() { removeAll(indexName); must.Do(os.Link(secondShard, "again.safetensors")) },
 		"LoRA adapter":             only("adapter_config.json"),
 		"GGUF":                     only("model-q4.gguf"),
 		"has no weights":           only("config.json"),
@@ -203,28 +204,28 @@ func TestResolve(t *testing.T) {
 	writeFile(filepath.Join(repository, "snapshots", "abba", "config.json"), "{}")
 	writeFile(filepath.Join(repository, "refs", "main"), "beef\n")
 	writeFile(filepath.Join(home, "snapshots", "step-100", "config.json"), "{}")
-	check(os.MkdirAll(snapshot, 0o755))
-	check(os.CopyFS(filepath.Join(repository, "blobs"), os.DirFS(fixture(t, "qwen3_moe"))))
-	for _, entry := range must(os.ReadDir(filepath.Join(repository, "blobs"))) {
-		check(os.Symlink("../../blobs/"+entry.Name(), filepath.Join(snapshot, entry.Name())))
+	must.Do(os.MkdirAll(snapshot, 0o755))
+	must.Do(os.CopyFS(filepath.Join(repository, "blobs"), os.DirFS(fixture(t, "qwen3_moe"))))
+	for _, entry := range must.Get(os.ReadDir(filepath.Join(repository, "blobs"))) {
+		must.Do(os.Symlink("../../blobs/"+entry.Name(), filepath.Join(snapshot, entry.Name())))
 	}
 	t.Setenv("HF_HUB_CACHE", "")
 	t.Setenv("HUGGINGFACE_HUB_CACHE", "")
 	t.Setenv("HF_HOME", home)
 	for path, want := range map[string]string{repository: snapshot, "org/name": snapshot, snapshot: snapshot, home: home} {
-		if got := must(hf.Resolve(path)); got != want {
+		if got := must.Get(hf.Resolve(path)); got != want {
 			t.Errorf("Resolve(%s) = %s, want %s", path, got, want)
 		}
 	}
 	wantSameTensors(t, readDict(convert(t, "org/name", "hf")), readDict(fixture(t, "qwen3_moe")))
-	must(moeckpt.Synth(t.Context(), t.TempDir(), moeckpt.SynthOptions{Like: "org/name", Layers: 1}))
+	must.Get(moeckpt.Synth(t.Context(), t.TempDir(), moeckpt.SynthOptions{Like: "org/name", Layers: 1}))
 
 	_, err := hf.Resolve("org/other")
 	wantWords(t, err, "does not exist", filepath.Join(home, "hub"))
 	if !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("%v is not fs.ErrNotExist", err)
 	}
-	check(os.RemoveAll(filepath.Join(repository, "refs")))
+	must.Do(os.RemoveAll(filepath.Join(repository, "refs")))
 	_, err = hf.Resolve("org/name")
 	wantWords(t, err, "has 2 snapshots", "snapshots/abba")
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
@@ -33,8 +34,8 @@ func TestWarnsWhereAServerWouldMisread(t *testing.T) {
 		{fixture(t, "llama4_text"), hf.Published, []string{"no FP8 form"}},
 		{fixture(t, "gpt_oss"), hf.Fused, []string{"cannot load"}},
 	} {
-		quantised := must(must(open(t, c.path)).Model.Cast(tensor.F8E4M3))
-		warnings := strings.Join(must(c.layout.Place(quantised, layouts.Target{})).Warnings, "\n")
+		quantised := must.Get(must.Get(open(t, c.path)).Model.Cast(tensor.F8E4M3))
+		warnings := strings.Join(must.Get(c.layout.Place(quantised, layouts.Target{})).Warnings, "\n")
 		if wantWords(t, warnings, c.want...); c.want == nil && warnings != "" {
 			t.Errorf("%s: %s", c.path, warnings)
 		}
@@ -83,7 +84,7 @@ func TestQuantiserFilesStayWithTheirWeights(t *testing.T) {
 		"--config, fp8":     {trained, export(release, tensor.F8E4M3), false},
 		"another's release": {fixture(t, "deepseek_v3-fp8"), export(release, 0), false},
 	} {
-		out := must(convertWith(t, c.src, c.o))
+		out := must.Get(convertWith(t, c.src, c.o))
 		for file, want := range map[string]bool{"hf_quant_config.json": c.kept, "recipe.yaml": c.kept, "tokenizer.json": true} {
 			if _, err := os.Stat(filepath.Join(out, file)); (err == nil) != want {
 				t.Errorf("%s: %s: %v", name, file, err)
@@ -101,7 +102,7 @@ func TestPowerOfTwoScalesFollowTheConfig(t *testing.T) {
 	plain := fixture(t, "deepseek_v3-fp8-dequantised")
 	release := variant(t, fixture(t, "deepseek_v3-fp8"), promise)
 	trained := convert(t, convert(t, release, "megatron"), "megatron-dist")
-	ordinary := must(convertWith(t, plain, export("", tensor.F8E4M3)))
+	ordinary := must.Get(convertWith(t, plain, export("", tensor.F8E4M3)))
 	for name, c := range map[string][2]string{
 		"release": {release}, "left over": {variant(t, plain, promise)}, "side file": {trained}, "--config": {convert(t, plain, "megatron"), release},
 	} {

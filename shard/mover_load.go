@@ -12,11 +12,11 @@ type part struct {
 	block tensor.Block
 }
 
-// loaded is what a tile needs of one flow: parts of the value itself, or else MXFP4 still packed.
-// That is a quarter of the size, and each window is decoded into the cache that it is written from.
+// loaded is what a tile needs of one flow: parts of the value itself, or else the value over its
+// packed operands.
 type loaded struct {
 	parts  []part
-	packed *decodedMXFP4
+	packed Value
 }
 
 // window returns parts that cover all that f's targets take from a window of the tile.
@@ -52,13 +52,8 @@ func (m *Mover) load(g *group, tile tensor.Box) (sources []loaded, err error) {
 		}
 		if stored := m.direct(f); stored != nil {
 			sources[i].parts = reads.add(stored, box)
-		} else if codes, scales := packedOperands(f.value); codes != nil {
-			groups := blocksOver(box, mxfp4Values)
-			sources[i].packed = &decodedMXFP4{
-				codes:  held{codes, reads.add(codes, elementsUnder(groups, mxfp4Bytes, codes.shape))},
-				scales: held{scales, reads.add(scales, groups)},
-				shape:  g.shape,
-			}
+		} else if packedIn(f.value) != nil {
+			sources[i].packed = f.value.(packed).from(box, func(operand *Stored, box tensor.Box) Value { return held{operand, reads.add(operand, box)} })
 		} else if sources[i].parts, err = f.readPart(f.value, box, &m.in); err != nil {
 			return nil, err
 		}
@@ -107,17 +102,6 @@ func copyParts(dst tensor.Block, box tensor.Box, parts []part) error {
 		}
 	}
 	return nil
-}
-
-// packedOperands returns the stored values that v is the MXFP4 decoding of, or nil for both.
-func packedOperands(v Value) (codes, scales *Stored) {
-	if d, ok := v.(*decodedMXFP4); ok {
-		codes, codesStored := d.codes.(*Stored)
-		if scales, scalesStored := d.scales.(*Stored); codesStored && scalesStored {
-			return codes, scales
-		}
-	}
-	return nil, nil
 }
 
 // direct returns the stored value whose bytes can be copied straight to the flow's targets, or nil.

@@ -1,7 +1,6 @@
 package hf
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -9,13 +8,11 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
 	"github.com/moeckpt/moeckpt/internal/cores"
-	"github.com/moeckpt/moeckpt/internal/crash"
+	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -66,20 +63,13 @@ func readFiles(ctx context.Context, dir layouts.Dir, files ...string) (*weights,
 
 // readShards reads headers in parallel: a large model has hundreds, often on a network file system.
 func readShards(ctx context.Context, dir layouts.Dir, files []string) (*weights, error) {
-	shards, errs := make([]shardHeader, len(files)), make([]error, len(files))
-	var group errgroup.Group
-	group.SetLimit(max(cores.Count(), 4))
-	for i, name := range files {
-		group.Go(func() error {
-			defer crash.Catch()
-			if errs[i] = ctx.Err(); errs[i] == nil {
-				shards[i], errs[i] = readShard(dir, name)
-			}
-			return errs[i]
-		})
-	}
-	if group.Wait() != nil {
-		return nil, cmp.Or(errs...) // the first by name, so that the message does not depend on timing
+	shards := make([]shardHeader, len(files))
+	err := workers.Each(ctx, max(cores.Count(), 4), len(files), func(i int) (err error) {
+		shards[i], err = readShard(dir, files[i])
+		return err
+	})
+	if err != nil {
+		return nil, err
 	}
 	w := &weights{files: files, tensors: map[string]*shard.Stored{}, metadata: map[string]string{}}
 	for i, s := range shards {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 )
@@ -73,41 +74,41 @@ func fusedWarning(published model.ExpertForm) string {
 	return "SGLang's loaders, such as Qwen3-MoE's, skip fused experts with no error and serve them unloaded; to serve the model, convert --to hf"
 }
 
-// fp8Warnings says where vLLM would refuse block FP8, or transformers misread it with no error.
-func fp8Warnings(m *model.Model, names model.Names) (warnings []string) {
-	q, _ := m.Quantisation() // Placements reports the error
-	if q.Method != model.FP8 || m.Spec == nil {
+// quantisationWarnings says where vLLM would refuse quantised MLPs, or transformers misread them with no error.
+func quantisationWarnings(m *model.Model, form model.ExpertForm) (warnings []string) {
+	if m.Spec == nil {
 		return nil
 	}
-	if widths := raggedWidths(m, q.Block[0]); len(widths) > 0 {
-		warnings = append(warnings, fmt.Sprintf("FP8 blocks of %d rows do not divide %s; vLLM refuses such a model at any TP",
-			q.Block[0], strings.Join(widths, ", ")))
-	}
-	switch names.Experts {
-	case model.PerExpert:
-		return warnings
-	case model.Fused:
-		warnings = append(warnings, "without a GPU, transformers 5.17 loads fused FP8 experts but ignores their scales; it reads one tensor for each expert correctly")
-	default:
-		warnings = append(warnings, "transformers 5.17 has no FP8 form for this family's experts, and ignores their scales; check that your engine reads gate_up_proj_scale_inv")
-	}
-	if slices.ContainsFunc(m.Spec.Layers, func(layer model.Layer) bool { return layer.MoE.Width%q.Block[0] != 0 }) {
-		warnings = append(warnings, fmt.Sprintf(
-			"FP8 blocks of %d rows do not divide the expert width, so the scales of gate_up_proj start afresh at its up rows; few engines expect that", q.Block[0]))
-	}
-	return warnings
-}
-
-// raggedWidths names the quantised MLPs whose gate and up, once joined, would share a block of rows.
-func raggedWidths(m *model.Model, block int) []string {
-	widths := map[string]bool{}
+	var experts schemes.Scheme
+	ragged := map[string]bool{} // where gate and up, once joined, would share a block of rows
 	for layer := range len(m.Spec.Layers) + len(m.Spec.MTP) {
 		for role, kind := range map[model.Role]string{model.DenseUp: "dense", model.SharedUp: "shared", model.Up: "expert"} {
-			up := model.Param{Role: role, Layer: layer, State: model.Codes}
-			if codes := m.Values[up.String()]; codes != nil && codes.Shape()[0]%block != 0 {
-				widths[fmt.Sprintf("the %s width %d", kind, codes.Shape()[0])] = true
+			up := model.Param{Role: role, Layer: layer}
+			scheme, _ := m.Scheme(up) // Placements reports the error
+			if scheme == nil || schemes.Packed(scheme) {
+				continue
+			}
+			shape := m.Spec.Shape(up)
+			if rows := schemes.Tile(scheme, shape)[0]; shape[0]%rows != 0 {
+				warning := fmt.Sprintf("%v blocks of %d rows do not divide the %s width %d; vLLM refuses such a model at any TP", scheme, rows, kind, shape[0])
+				if role == model.Up && form != model.PerExpert {
+					warning += ", and few engines expect the scales of gate_up_proj to start afresh at its up rows"
+				}
+				ragged[warning] = true
+			}
+			if role == model.Up {
+				experts = scheme
 			}
 		}
 	}
-	return slices.Sorted(maps.Keys(widths))
+	warnings = slices.Sorted(maps.Keys(ragged))
+	switch {
+	case experts == nil || form == model.PerExpert:
+		return warnings
+	case form == model.Fused:
+		return append(warnings, fmt.Sprintf(
+			"without a GPU, transformers 5.17 loads fused %v experts but ignores their scales; it reads one tensor for each expert correctly", experts))
+	}
+	return append(warnings, fmt.Sprintf("transformers 5.17 has no %v form for this family's experts, and ignores their scales; check that your engine reads %s",
+		experts, experts.Parts()[1].Name(gateUpName)))
 }
