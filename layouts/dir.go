@@ -3,10 +3,9 @@ package layouts
 import (
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
 
-	"github.com/moeckpt/moeckpt/internal/files"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -18,31 +17,31 @@ const maxTextFile = 128 << 20
 // Hugging Face's cache needs.
 type Dir struct {
 	path string
-	pool *files.Pool
+	pool *store.Pool
 }
 
 // OpenDir returns a Dir to be closed when its files have been read. However many of them are open,
 // it holds only a few descriptors.
-func OpenDir(path string) Dir { return Dir{files.Clean(path), files.NewPool(os.O_RDONLY)} }
+func OpenDir(path string) Dir { return Dir{store.Clean(path), store.NewPool()} }
 
 // Close closes the files of the Dir and of those derived from it.
 func (d Dir) Close() error { return d.pool.Close() }
 
 // Path returns the path of a name, for messages.
-func (d Dir) Path(name string) string { return filepath.Join(d.path, filepath.FromSlash(name)) }
+func (d Dir) Path(name string) string { return store.Join(d.path, filepath.Clean(name)) }
 
 // Sub returns the Dir of a name that the program chose or listed, such as ".." or an iteration.
-func (d Dir) Sub(name string) Dir { return d.At(d.path + "/" + name) }
+func (d Dir) Sub(name string) Dir { return Dir{d.Path(name), d.pool} }
 
 // At returns the Dir of another path that the user named. It is closed with d.
-func (d Dir) At(path string) Dir { return Dir{files.Clean(path), d.pool} }
+func (d Dir) At(path string) Dir { return Dir{store.Clean(path), d.pool} }
 
 // Stat describes a name.
 func (d Dir) Stat(name string) (fs.FileInfo, error) {
 	if err := d.checkLocal(name); err != nil {
 		return nil, err
 	}
-	return os.Stat(d.Path(name))
+	return store.Stat(d.Path(name))
 }
 
 // Has reports whether a name exists.
@@ -56,7 +55,7 @@ func (d Dir) List(name string) ([]fs.DirEntry, error) {
 	if err := d.checkLocal(name); err != nil {
 		return nil, err
 	}
-	return os.ReadDir(d.Path(name))
+	return store.List(d.Path(name))
 }
 
 // Open returns a regular file. The same name gives the same File.

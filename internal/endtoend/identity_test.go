@@ -15,7 +15,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
-	"github.com/moeckpt/moeckpt/internal/fusetest"
+	"github.com/moeckpt/moeckpt/internal/store/storetest"
 	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -60,7 +60,7 @@ func TestSourceIsNeverReplacedUnderAnotherName(t *testing.T) {
 		"linked working directory": func(t *testing.T, _, link string) string { t.Chdir(link); return "../model" },
 		"link and dots":            func(_ *testing.T, _, link string) string { return link + "/../model" },
 		"inside":                   func(t *testing.T, _, link string) string { t.Chdir(link); return "../model/new" },
-		"mount":                    func(t *testing.T, src, _ string) string { return fusetest.Mount(t, src) },
+		"mount":                    func(t *testing.T, src, _ string) string { return storetest.Mount(t, src) },
 		"hard links": func(t *testing.T, src, _ string) string {
 			dir := t.TempDir()
 			for name := range tree(t, src) {
@@ -114,7 +114,7 @@ func TestSourceThatChangesDuringARunIsRefused(t *testing.T) {
 				case "given with --config":
 					src, o.Config = megatron, src
 				case "behind a mount":
-					src = fusetest.Mount(t, src, "-o", "attr_timeout=600")
+					src = storetest.Mount(t, src, "-o", "attr_timeout=600")
 				}
 				dst, _, err := tryConvert(t, src, o)
 				wantKind(t, err, moeckpt.ErrSourceChanged)
@@ -260,7 +260,7 @@ func TestTrainerMaySaveBesideTheSource(t *testing.T) {
 
 func TestDestinationOnFUSE(t *testing.T) {
 	src, below := fixtures.Path(t, "hf/qwen3_moe"), t.TempDir()
-	dst, o := filepath.Join(fusetest.Mount(t, below), "out"), to("megatron", layouts.Grid{EP: 2})
+	dst, o := filepath.Join(storetest.Mount(t, below), "out"), to("megatron", layouts.Grid{EP: 2})
 	want := tree(t, convert(t, src, o))
 	o.NoSync = false
 	for _, o.Overwrite = range []bool{false, true} {

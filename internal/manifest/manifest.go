@@ -7,11 +7,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"strconv"
+
+	"github.com/moeckpt/moeckpt/internal/store"
 )
 
 // Name is the manifest's file name.
@@ -83,21 +83,16 @@ func (c *Checksum) UnmarshalText(text []byte) error {
 
 // Read returns the manifest of a directory, or nil if it has none.
 func Read(dir string) (*Manifest, error) {
-	if info, err := os.Stat(dir); err == nil && !info.IsDir() {
+	if info, err := store.Stat(dir); err == nil && !info.IsDir() {
 		return nil, nil
 	}
-	path := filepath.Join(dir, Name)
-	if info, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+	path := store.Join(dir, Name)
+	if info, err := store.Stat(path); errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err == nil && (!info.Mode().IsRegular() || info.Size() > maxSize) {
 		return nil, fmt.Errorf("%s: not a regular file of at most %d bytes", path, maxSize)
 	}
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, maxSize))
+	data, err := store.ReadFile(path, maxSize)
 	if err != nil {
 		return nil, err
 	}

@@ -5,13 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
-	"path/filepath"
 	"sync"
 
 	"github.com/moeckpt/moeckpt/internal/cores"
-	"github.com/moeckpt/moeckpt/internal/files"
 	"github.com/moeckpt/moeckpt/internal/manifest"
+	"github.com/moeckpt/moeckpt/internal/store"
 )
 
 // checkSpan is how much of a file one goroutine takes, so that a few huge files keep all cores busy.
@@ -35,10 +33,9 @@ type Problem struct {
 // Check reads every file of an output and compares it with the size and checksum in moeckpt.json.
 // progress may be nil.
 func Check(ctx context.Context, dir string, progress func(done, total int64)) (*Checked, error) {
-	if _, err := os.Stat(dir); err != nil {
+	if _, err := store.Stat(dir); err != nil {
 		return nil, err
 	}
-	dir = files.Clean(dir)
 	m, err := manifest.Read(dir)
 	if err != nil {
 		return nil, err
@@ -56,12 +53,12 @@ func Check(ctx context.Context, dir string, progress func(done, total int64)) (*
 
 // compareFiles reads the listed files of a directory, and reports those that are not as listed.
 func compareFiles(ctx context.Context, dir string, listed []manifest.File, workers int, progress func(done, total int64)) (*Checked, error) {
-	pool := files.NewPool(os.O_RDONLY)
+	pool := store.NewPool()
 	defer pool.Close()
 	result := &Checked{Files: len(listed), Problems: []Problem{}}
 	problems, spans := make([]string, len(listed)), []fileSpan(nil)
 	for i, want := range listed {
-		file, err := pool.Open(filepath.Join(dir, filepath.FromSlash(want.Path)))
+		file, err := pool.Open(store.Join(dir, want.Path))
 		switch {
 		case errors.Is(err, fs.ErrNotExist):
 			problems[i] = "missing"
@@ -109,6 +106,23 @@ func compareFiles(ctx context.Context, dir string, listed []manifest.File, worke
 
 type fileSpan struct {
 	index int
-	file  *files.File
+	file  *store.File
 	extent
+}
+
+// unlistedFiles names the files below a directory that its manifest does not.
+func unlistedFiles(dir string, m *manifest.Manifest) (unlisted []string, err error) {
+	listed := map[string]bool{manifest.Name: true}
+	for _, file := range m.Files {
+		listed[file.Path] = true
+	}
+	err = store.Walk(dir, func(name string, entry fs.DirEntry) error {
+		if store.Bystander(name) && entry.IsDir() {
+			return fs.SkipDir
+		} else if !entry.IsDir() && !listed[name] {
+			unlisted = append(unlisted, name)
+		}
+		return nil
+	})
+	return unlisted, err
 }

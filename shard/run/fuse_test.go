@@ -5,13 +5,13 @@ import (
 	"os/exec"
 	"testing"
 
-	"github.com/moeckpt/moeckpt/internal/fusetest"
+	"github.com/moeckpt/moeckpt/internal/store/storetest"
 )
 
 // TestOnFUSE runs the package's other tests again, with their temporary directories on a mount.
 func TestOnFUSE(t *testing.T) {
 	t.Parallel()
-	mount := fusetest.Mount(t, t.TempDir())
+	mount := storetest.Mount(t, t.TempDir())
 	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.short", "-test.skip", t.Name())
 	cmd.Env = append(os.Environ(), "TMPDIR="+mount, "GOTMPDIR="+mount)
 	if output, err := cmd.CombinedOutput(); err != nil {

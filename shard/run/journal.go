@@ -1,13 +1,16 @@
 package run
 
 import (
+	"crypto/sha256"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
-	"os"
-	"path/filepath"
 
 	"github.com/moeckpt/moeckpt/internal/errkind"
+	"github.com/moeckpt/moeckpt/internal/store"
+	"github.com/moeckpt/moeckpt/shard"
 )
 
 // journalVersion covers run.json and part-I.json. Bump it when the cutting of a plan into jobs changes.
@@ -50,9 +53,13 @@ func (j *journal) done(job int) bool { return job/8 < len(j.Done) && j.Done[job/
 func (j *journal) markDone(job int)  { j.Done[job/8] |= 1 << (job % 8) }
 func (j *journal) finished() bool    { return j != nil && j.Checksums != nil }
 
+func journalName(part int) string { return fmt.Sprintf("part-%d.json", part) }
+
 // load reads one of the staging's records, or returns nil if there is none.
-func load[T identity | journal](path string) (*T, error) {
-	data, err := os.ReadFile(path)
+func load[T identity | journal](sink store.Sink, name string) (*T, error) {
+	const maxRecord = 1 << 30
+	path := store.Join(sink.Staging(), name)
+	data, err := store.ReadFile(path, maxRecord)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {
@@ -68,40 +75,46 @@ func load[T identity | journal](path string) (*T, error) {
 	return record, nil
 }
 
-// loadJournal is load, but takes a damaged journal for none: its part is then written again.
-func loadJournal(path string) (*journal, error) {
-	j, err := load[journal](path)
+// loadJournal returns a part's journal. A damaged one counts as none, so that its part is written again.
+func (r *runner) loadJournal(part int) (*journal, error) {
+	j, err := load[journal](r.sink, journalName(part))
 	if errors.Is(err, ErrUnfinished) {
 		return nil, nil
 	}
 	return j, err
 }
 
-func save(d disk, path string, record any) error {
+func (r *runner) loadJournals(parts int) (journals []*journal, err error) {
+	for part := 0; part < parts && err == nil; part++ {
+		journals = append(journals, nil)
+		journals[part], err = r.loadJournal(part)
+	}
+	return journals, err
+}
+
+func (r *runner) saveRecord(name string, record any) error {
 	data, err := json.Marshal(record)
 	if err != nil {
 		return err
 	}
-	return replaceFile(d, path+".new", path, data)
+	return r.sink.Save(name, data)
 }
 
-// replaceFile gives path new contents all at once, and durably.
-func replaceFile(d disk, temporary, path string, data []byte) error {
-	return inOrder(
-		func() error { return d.create(temporary, int64(len(data))) },
-		func() error { return d.writeAt(temporary, data, 0) },
-		func() error { return d.sync(temporary) },
-		func() error { return d.rename(temporary, path) },
-		func() error { return d.sync(filepath.Dir(path)) },
-	)
-}
-
-// inOrder runs steps until one fails.
-func inOrder(steps ...func() error) error {
-	for _, step := range steps {
-		if err := step(); err != nil {
-			return err
+// digest identifies a plan by its settings and by the name, type, shape and place of all that it writes.
+func digest(plan *shard.Plan, settings string) string {
+	hash := sha256.New()
+	record := []byte(settings)
+	for _, file := range plan.Files {
+		record = fmt.Appendf(record, "\x00%s\x00%d", file.Path, file.Image.Size)
+		for i, t := range file.Tensors {
+			record = append(append(append(record, 0), t.Name...), 0, byte(t.DType))
+			record = binary.AppendVarint(record, file.Image.Offsets[i])
+			for _, size := range t.Shape {
+				record = binary.AppendVarint(record, int64(size))
+			}
 		}
+		hash.Write(record)
+		record = record[:0]
 	}
-	return nil
+	return fmt.Sprintf("%x", hash.Sum(nil))
 }

@@ -14,16 +14,12 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
+	"github.com/moeckpt/moeckpt/internal/store"
+	"github.com/moeckpt/moeckpt/internal/store/storetest"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
-
-func wantError(t *testing.T, err error, want string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), want) {
-		t.Fatalf("got %v, want %q", err, want)
-	}
-}
 
 func TestTermsCombineInAnyOrder(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 1))
@@ -59,16 +55,16 @@ func TestFramesGetTheTensorsCRCs(t *testing.T) {
 
 func TestCheck(t *testing.T) {
 	dst := filepath.Join(t.TempDir(), "out")
-	must(Run(t.Context(), newPlan(t, 1), dst, options(nil)))
-	if checked := must(Check(t.Context(), dst, nil)); len(checked.Problems) > 0 || checked.Files != ranks+1 {
+	must.Get(Run(t.Context(), newPlan(t, 1), dst, options(nil)))
+	if checked := must.Get(Check(t.Context(), dst, nil)); len(checked.Problems) > 0 || checked.Files != ranks+1 {
 		t.Fatalf("%+v", checked)
 	}
 	flipped := filepath.Join(dst, "release/rank0/weights")
-	data := must(os.ReadFile(flipped))
+	data := must.Get(os.ReadFile(flipped))
 	data[100] ^= 4
-	ok(t, errors.Join(os.WriteFile(flipped, data, 0o666), os.Remove(filepath.Join(dst, "release/rank1/weights")), os.Truncate(filepath.Join(dst, marker), 2)))
+	must.OK(t, errors.Join(os.WriteFile(flipped, data, 0o666), os.Remove(filepath.Join(dst, "release/rank1/weights")), os.Truncate(filepath.Join(dst, marker), 2)))
 	var got []string
-	for _, p := range must(Check(t.Context(), dst, nil)).Problems {
+	for _, p := range must.Get(Check(t.Context(), dst, nil)).Problems {
 		got = append(got, p.Path+" "+strings.Fields(p.Problem)[0])
 	}
 	if want := []string{"tracker 2", "release/rank0/weights CRC-32", "release/rank1/weights missing"}; !slices.Equal(got, want) {
@@ -80,38 +76,38 @@ func TestDestinationIsProtected(t *testing.T) {
 	plan, dst := newPlan(t, 1), filepath.Join(t.TempDir(), "out")
 	overwriting := options(nil)
 	overwriting.Overwrite = true
-	must(Run(t.Context(), newPlan(t, 2), dst, options(nil)))
-	before := contents(t, dst)
+	must.Get(Run(t.Context(), newPlan(t, 2), dst, options(nil)))
+	before := storetest.Contents(dst)
 
 	_, err := Run(t.Context(), plan, dst, options(nil))
-	wantError(t, err, "--overwrite")
+	must.Fail(t, err, "--overwrite")
 	_, err = Run(t.Context(), plan, dst, resuming(options(nil)))
-	wantError(t, err, "--overwrite") // the same files and sizes, but other weights
+	must.Fail(t, err, "--overwrite") // the same files and sizes, but other weights
 
 	failing := overwriting
 	failing.Verify = func(string) error { return errors.New("wrong") }
 	_, err = Run(t.Context(), plan, dst, failing)
-	wantError(t, err, "wrong")
-	if !maps.Equal(before, contents(t, dst)) || !exists(filepath.Join(dst, insideName, dataName, marker)) {
+	must.Fail(t, err, "wrong")
+	if !maps.Equal(before, storetest.Contents(dst)) || !store.Exists(filepath.Join(dst, store.InsideStaging, store.DataDir, marker)) {
 		t.Fatal("a failed verification must keep both the old output and the staging")
 	}
 
-	ok(t, os.WriteFile(filepath.Join(dst, "release", "trained"), nil, 0o666))
+	must.OK(t, os.WriteFile(filepath.Join(dst, "release", "trained"), nil, 0o666))
 	_, err = Run(t.Context(), plan, dst, overwriting)
-	wantError(t, err, "release/trained")
+	must.Fail(t, err, "release/trained")
 	_, err = Run(t.Context(), plan, filepath.Join(dst, "release"), overwriting)
-	wantError(t, err, "not an output of moeckpt")
+	must.Fail(t, err, "not an output of moeckpt")
 
 	other := filepath.Join(t.TempDir(), "other")
-	ok(t, os.MkdirAll(filepath.Join(other+besideSuffix, "notes"), 0o777))
+	must.OK(t, os.MkdirAll(filepath.Join(other+store.BesideStaging, "notes"), 0o777))
 	_, err = Run(t.Context(), plan, other, overwriting)
-	wantError(t, err, "in the way")
+	must.Fail(t, err, "in the way")
 }
 
 func TestResumeRefusesChanges(t *testing.T) {
 	plan, dst := newPlan(t, 1), filepath.Join(t.TempDir(), "out")
-	_, err := Run(t.Context(), plan, dst, options(newFaultyDisk(30)))
-	wantError(t, err, "injected")
+	_, err := Run(t.Context(), plan, dst, options(failing(30)))
+	must.Fail(t, err, "injected")
 	for want, change := range map[string]func(*Options){
 		"go on with --resume": func(o *Options) { o.Resume = false },
 		"other options":       func(o *Options) { o.Settings = "other" },
@@ -121,12 +117,12 @@ func TestResumeRefusesChanges(t *testing.T) {
 		o := resuming(options(nil))
 		change(&o)
 		_, err := Run(t.Context(), plan, dst, o)
-		wantError(t, err, want)
+		must.Fail(t, err, want)
 	}
 	o := options(nil)
 	o.Overwrite, o.Source = true, "other"
 	changed := newPlan(t, 2)
-	must(Run(t.Context(), changed, dst, o))
+	must.Get(Run(t.Context(), changed, dst, o))
 	checkFinished(t, dst, undisturbed(t, changed))
 }
 
@@ -137,11 +133,11 @@ func TestTwoRunsExcludeEachOther(t *testing.T) {
 		overwriting.Overwrite = true
 		for _, second := range []Options{options(nil), resuming(options(nil)), overwriting} {
 			_, err := Run(t.Context(), newPlan(t, 1), dst, second)
-			wantError(t, err, "another run is writing")
+			must.Fail(t, err, "another run is writing")
 		}
 		return nil
 	}
-	must(Run(t.Context(), newPlan(t, 1), dst, o))
+	must.Get(Run(t.Context(), newPlan(t, 1), dst, o))
 	checkFinished(t, dst, undisturbed(t, newPlan(t, 1)))
 }
 
@@ -149,9 +145,9 @@ func TestFreeSpaceIsCheckedFirst(t *testing.T) {
 	dst := filepath.Join(t.TempDir(), "out")
 	shape := tensor.Shape{1 << 23, 1 << 24}
 	values := shard.Values{"w": shard.Constant(tensor.Block{Data: []byte{1}, DType: tensor.U8, Shape: shape, Strides: []int{0, 0}})}
-	file := must(values.File("huge", []shard.Placement{{Name: "w", Expr: shard.Param("w", shape)}}, checksummedImage))
-	_, err := Run(t.Context(), must(shard.NewPlan(values, []shard.File{file})), dst, options(nil))
-	if wantError(t, err, "needs 140.7 TB"); exists(dst + besideSuffix) {
+	file := must.Get(values.File("huge", []shard.Placement{{Name: "w", Expr: shard.Param("w", shape)}}, checksummedImage))
+	_, err := Run(t.Context(), must.Get(shard.NewPlan(values, []shard.File{file})), dst, options(nil))
+	if must.Fail(t, err, "needs 140.7 TB"); store.Exists(dst + store.BesideStaging) {
 		t.Error("the staging is left")
 	}
 }
@@ -160,13 +156,17 @@ func TestPartsGiveTheSameBytes(t *testing.T) {
 	want := undisturbed(t, newPlan(t, 1))
 	for round := range 40 / stride() {
 		parts, dst := 2+round%5, filepath.Join(t.TempDir(), "out")
-		if round%2 == 0 {
-			ok(t, os.Mkdir(dst, 0o777))
+		newStore := quiet
+		if round%3 == 0 {
+			memory, bucket := storetest.NewMemory()
+			dst, newStore = bucket+"/out", func() store.Store { return memory }
+		} else if round%2 == 0 {
+			must.OK(t, os.Mkdir(dst, 0o777))
 		}
 		var group sync.WaitGroup
 		var verified atomic.Int32
 		for index := range parts {
-			plan, o := newPlan(t, 1), options(newFaultyDisk(never))
+			plan, o := newPlan(t, 1), options(newStore())
 			o.Part, o.Verify = Part{Index: index, Count: parts}, func(string) error { verified.Add(1); return nil }
 			group.Go(func() {
 				if _, err := Run(t.Context(), plan, dst, o); err != nil {
@@ -194,20 +194,20 @@ func environment(text string) func(string) string {
 
 func TestArrayTaskIsRerunAlone(t *testing.T) {
 	plan, dst := newPlan(t, 1), filepath.Join(t.TempDir(), "out")
-	task := func(id, least, most string, d disk) (*Result, error) {
-		o := options(d)
-		o.Part = must(ParsePart("auto", environment("SLURM_ARRAY_TASK_ID="+id+" SLURM_ARRAY_TASK_MIN="+least+" SLURM_ARRAY_TASK_MAX="+most)))
+	task := func(id, least, most string, s store.Store) (*Result, error) {
+		o := options(s)
+		o.Part = must.Get(ParsePart("auto", environment("SLURM_ARRAY_TASK_ID="+id+" SLURM_ARRAY_TASK_MIN="+least+" SLURM_ARRAY_TASK_MAX="+most)))
 		return Run(t.Context(), plan, dst, o)
 	}
 	_, err := task("1", "1", "3 SLURM_ARRAY_TASK_COUNT=2", nil)
-	wantError(t, err, "consecutive")
-	must(task("1", "1", "3", nil))
-	_, err = task("2", "1", "3", newFaultyDisk(10))
-	wantError(t, err, "injected")
-	if result := must(task("3", "1", "3", nil)); result.Published || !slices.Equal(result.Waiting, []int{1}) {
+	must.Fail(t, err, "consecutive")
+	must.Get(task("1", "1", "3", nil))
+	_, err = task("2", "1", "3", failing(10))
+	must.Fail(t, err, "injected")
+	if result := must.Get(task("3", "1", "3", nil)); result.Published || !slices.Equal(result.Waiting, []int{1}) {
 		t.Fatalf("%+v, want to wait for part 1", result)
 	}
-	if result := must(task("2", "2", "2", nil)); !result.Published || result.Part.Index != 1 || result.Part.Count != 3 {
+	if result := must.Get(task("2", "2", "2", nil)); !result.Published || result.Part.Index != 1 || result.Part.Count != 3 {
 		t.Fatalf("%+v, want part 1 of 3 to publish", result)
 	}
 	checkFinished(t, dst, undisturbed(t, plan))

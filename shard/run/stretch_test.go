@@ -4,6 +4,8 @@ import (
 	"hash/crc32"
 	"math/rand/v2"
 	"testing"
+
+	"github.com/moeckpt/moeckpt/internal/must"
 )
 
 // countingFile counts the bytes that are read from it.
@@ -34,7 +36,7 @@ func TestOnlyUnreadBytesAreReadForAChecksum(t *testing.T) {
 				seen[at] = true
 			}
 		}
-		ok(t, all.readRest(t.Context(), file))
+		must.OK(t, all.readRest(t.Context(), file))
 		if crc, summed := all.checksum(); crc != crc32.ChecksumIEEE(file.data) || summed != file.Size() || file.read != len(file.data)-len(seen) {
 			t.Fatalf("round %d: CRC %08x of %d bytes, after reading %d of %d with %d seen", round, crc, summed, file.read, len(file.data), len(seen))
 		}

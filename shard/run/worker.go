@@ -63,7 +63,7 @@ func (k *worker) write(file, tensor int, offset int64, data []byte) error {
 		e.start = offset
 	}
 	k.written[file] = extent{min(e.start, offset), max(e.end, offset+size)}
-	return k.disk.writeAt(k.paths[file], data, offset)
+	return k.out.WriteAt(planned.Path, data, offset)
 }
 
 // commit adds a job's terms all at once, so that a job that is cut short can simply run again.
@@ -91,7 +91,7 @@ func (k *worker) writeBack(extents map[int]extent, wait bool) error {
 	const worthACall = 64 << 10
 	for file, e := range extents {
 		if e.end-e.start >= worthACall {
-			if err := k.disk.writeBack(k.paths[file], e.start, e.end-e.start, wait); err != nil {
+			if err := k.out.WriteBack(k.name(file), e.start, e.end-e.start, wait); err != nil {
 				return err
 			}
 		}

@@ -3,26 +3,26 @@ package run
 import (
 	"cmp"
 	"context"
-	"path/filepath"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/errkind"
 	"github.com/moeckpt/moeckpt/internal/manifest"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/shard"
 )
 
 // alreadyWritten serves a command that is repeated after it has published. It works out what the
 // command would write, and reports whether DST holds just that. Without Overwrite, anything else is an error.
 func (r *runner) alreadyWritten(ctx context.Context, old *manifest.Manifest) (done bool, err error) {
-	s, o := r.staging, r.options
 	switch {
-	case !o.Overwrite:
+	case old == nil:
+	case !r.Overwrite:
 		done, err = true, r.confirmShare(ctx, old)
-	case o.shared && s.spent():
+	case r.shared && r.sink.State() == store.Idle:
 		done, err = r.needsNoReplacing(ctx, old)
 	}
-	if done && err == nil && o.Part.Index == 0 {
-		err = o.verify(s.dst)
+	if done && err == nil && r.Part.Index == 0 {
+		err = r.Verify(r.dst)
 	}
 	if done && err == nil {
 		err = r.checkInputs(ctx)
@@ -31,15 +31,15 @@ func (r *runner) alreadyWritten(ctx context.Context, old *manifest.Manifest) (do
 }
 
 func (r *runner) confirmShare(ctx context.Context, old *manifest.Manifest) error {
-	s, part := r.staging, r.options.Part
+	part := r.Part
 	if !r.listsPlan(old) {
-		return errExists(s.dst)
+		return r.errExists()
 	}
 	var own []manifest.File
 	owner := owners(r.plan.Files, part.Count)
 	for i, file := range old.Files {
-		if path := filepath.Join(s.dst, file.Path); !exists(path) {
-			return errkind.Errorf(ErrExists, "%s has gone since it was written; write %s again with --overwrite", path, s.dst)
+		if path := store.Join(r.dst, file.Path); !store.Exists(path) {
+			return errkind.Errorf(ErrExists, "%s has gone since it was written; write %s again with --overwrite", path, r.dst)
 		}
 		// Training that saves into DST rewrites the tracker.
 		if tracker := file.Path == old.Marker && len(r.plan.Files[i].Tensors) == 0; !tracker && owner[i] == part.Index {
@@ -47,16 +47,15 @@ func (r *runner) confirmShare(ctx context.Context, old *manifest.Manifest) error
 		}
 	}
 	if same, err := r.wouldWrite(ctx, old, func(file int) bool { return owner[file] == part.Index }); err != nil || !same {
-		return cmp.Or(err, errExists(s.dst))
+		return cmp.Or(err, r.errExists())
 	}
-	return s.checkUnchanged(ctx, r.options, own)
+	return r.checkUnchanged(ctx, own)
 }
 
 // needsNoReplacing looks at the whole output, since all parts must reach the same answer: one that
 // stood back would be waited for in vain. One file is tried first, which tells most other sources cheaply.
 func (r *runner) needsNoReplacing(ctx context.Context, old *manifest.Manifest) (bool, error) {
-	s := r.staging
-	if !r.listsPlan(old) || slices.ContainsFunc(old.Files, func(f manifest.File) bool { return !exists(filepath.Join(s.dst, f.Path)) }) {
+	if !r.listsPlan(old) || slices.ContainsFunc(old.Files, func(f manifest.File) bool { return !store.Exists(store.Join(r.dst, f.Path)) }) {
 		return false, nil
 	}
 	largest := slices.MaxFunc(old.Files, func(a, b manifest.File) int { return cmp.Compare(a.Size, b.Size) })
@@ -65,14 +64,14 @@ func (r *runner) needsNoReplacing(ctx context.Context, old *manifest.Manifest) (
 			return false, err
 		}
 	}
-	planned := r.options.Manifest
+	planned := r.Manifest
 	planned.Files = old.Files
 	want, errWant := planned.Encode()
 	got, errGot := old.Encode()
 	if err := cmp.Or(errWant, errGot); err != nil || !slices.Equal(want, got) {
 		return false, err
 	}
-	return true, s.checkUnchanged(ctx, r.options, old.Files)
+	return true, r.checkUnchanged(ctx, old.Files)
 }
 
 func (r *runner) listsPlan(m *manifest.Manifest) bool {
@@ -82,7 +81,7 @@ func (r *runner) listsPlan(m *manifest.Manifest) bool {
 
 // wouldWrite reports whether the wanted files would get the checksums that a manifest records.
 func (r *runner) wouldWrite(ctx context.Context, m *manifest.Manifest, wanted func(file int) bool) (bool, error) {
-	checksums, err := r.newWriter(noDisk{}, wanted).checksums(ctx)
+	checksums, err := r.newWriter(wanted).checksums(ctx)
 	for file, crc := range checksums {
 		if uint32(m.Files[file].CRC32) != crc {
 			return false, err

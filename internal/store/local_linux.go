@@ -1,12 +1,21 @@
-package run
+package store
 
 import (
 	"errors"
 	"io/fs"
 	"os"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
+
+func changeTime(stat *syscall.Stat_t) int64 { return stat.Ctim.Nano() }
+
+// freshStat first has NFS and FUSE ask their server, since they might answer from a cache.
+func freshStat(path string) (fs.FileInfo, error) {
+	_ = unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_FORCE_SYNC, unix.STATX_BASIC_STATS, new(unix.Statx_t))
+	return os.Stat(path)
+}
 
 func writeBack(file *os.File, offset, size int64, wait bool) error {
 	flags := unix.SYNC_FILE_RANGE_WRITE
@@ -21,6 +30,3 @@ func writeBack(file *os.File, offset, size int64, wait bool) error {
 	}
 	return nil
 }
-
-// preferHugePages spares a transpose, which touches a page for each row, most of its TLB misses.
-func preferHugePages(buffer []byte) { _ = unix.Madvise(buffer, unix.MADV_HUGEPAGE) }

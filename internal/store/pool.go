@@ -1,6 +1,4 @@
-// Package files resolves paths as the system does, knows files by their identity, and lets a
-// program treat thousands of them as open while it holds few descriptors.
-package files
+package store
 
 import (
 	"container/list"
@@ -9,7 +7,6 @@ import (
 	"io"
 	"io/fs"
 	"maps"
-	"os"
 	"slices"
 	"sync"
 
@@ -24,9 +21,10 @@ const (
 	maxBusy = 64
 )
 
-// Pool opens files on demand and closes those that were used longest ago.
+// Pool lets a program treat thousands of files as open. It opens them on demand, and closes those
+// that were used longest ago.
 type Pool struct {
-	flag   int
+	open   func(path string, version Version) (Reader, error)
 	busy   chan struct{} // holds a token for each user
 	mu     sync.Mutex
 	files  map[string]*File
@@ -34,20 +32,26 @@ type Pool struct {
 	closed bool
 }
 
-// NewPool returns a pool that opens files with the given os.O_* flags.
-func NewPool(flag int) *Pool {
-	return &Pool{flag: flag, busy: make(chan struct{}, maxBusy), files: map[string]*File{}}
+// NewPool returns a pool for reading files of any store.
+func NewPool() *Pool {
+	return newPool(func(path string, version Version) (Reader, error) {
+		return call(path, func(s Store, path string) (Reader, error) { return s.Open(path, version) })
+	})
+}
+
+func newPool(open func(string, Version) (Reader, error)) *Pool {
+	return &Pool{open: open, busy: make(chan struct{}, maxBusy), files: map[string]*File{}}
 }
 
 // File is a regular file of a pool.
 type File struct {
-	pool *Pool
-	path string
-	info fs.FileInfo
+	pool    *Pool
+	path    string
+	version Version
 	// Observe, if set before reading starts, sees all that is read.
 	Observe func(offset int64, data []byte)
 
-	handle *os.File
+	handle Reader
 	users  int
 	idle   *list.Element
 }
@@ -60,17 +64,14 @@ func (p *Pool) Open(path string) (*File, error) {
 	if file != nil {
 		return file, nil
 	}
-	info, err := stat(path)
+	version, err := VersionOf(path)
 	if err != nil {
 		return nil, err
-	}
-	if !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("%s is not a regular file", path)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.files[path] == nil {
-		p.files[path] = &File{pool: p, path: path, info: info}
+		p.files[path] = &File{pool: p, path: path, version: version}
 	}
 	return p.files[path], nil
 }
@@ -85,8 +86,8 @@ func (p *Pool) Files() (files []*File) {
 	return files
 }
 
-// Forget lets a path that is not in use stand for another file from now on.
-func (p *Pool) Forget(path string) error {
+// forget closes a file that is not in use, and lets its path stand for another from now on.
+func (p *Pool) forget(path string) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	file := p.files[path]
@@ -120,14 +121,14 @@ func (p *Pool) trim() error {
 func (f *File) Name() string { return f.path }
 
 // Size returns the file's size when it was first opened.
-func (f *File) Size() int64 { return f.info.Size() }
+func (f *File) Size() int64 { return f.version.Size }
 
 // Version returns the file's version when it was first opened.
-func (f *File) Version() Version { return versionOf(f.info) }
+func (f *File) Version() Version { return f.version }
 
 // ReadAt implements io.ReaderAt.
 func (f *File) ReadAt(data []byte, offset int64) (n int, err error) {
-	err = f.Use(func(handle *os.File) error {
+	err = f.use(func(handle Reader) error {
 		n, err = handle.ReadAt(data, offset)
 		return err
 	})
@@ -140,8 +141,8 @@ func (f *File) ReadAt(data []byte, offset int64) (n int, err error) {
 	return n, err
 }
 
-// Use calls use with a descriptor that stays open until it returns. use must not use the pool.
-func (f *File) Use(use func(*os.File) error) error {
+// use calls use with a handle that stays open until it returns. use must not use the pool.
+func (f *File) use(use func(Reader) error) error {
 	f.pool.busy <- struct{}{}
 	defer func() { <-f.pool.busy }()
 	handle, err := f.acquire()
@@ -155,7 +156,7 @@ func (f *File) Use(use func(*os.File) error) error {
 	return err
 }
 
-func (f *File) acquire() (*os.File, error) {
+func (f *File) acquire() (Reader, error) {
 	p := f.pool
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -163,13 +164,9 @@ func (f *File) acquire() (*os.File, error) {
 		return nil, fmt.Errorf("%s: %w", f.path, fs.ErrClosed)
 	}
 	if f.handle == nil {
-		handle, err := os.OpenFile(f.path, p.flag, 0)
+		handle, err := p.open(f.path, f.version)
 		if err != nil {
 			return nil, err
-		}
-		if info, err := handle.Stat(); err != nil || !os.SameFile(info, f.info) {
-			handle.Close()
-			return nil, errkind.Errorf(ErrChanged, "%s was replaced while it was in use", f.path)
 		}
 		f.handle = handle
 	} else if f.idle != nil {

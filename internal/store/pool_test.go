@@ -1,4 +1,4 @@
-package files
+package store
 
 import (
 	"errors"
@@ -14,7 +14,7 @@ import (
 // filled returns files that have each been read once, so that the first no longer has a descriptor.
 func filled(t *testing.T) []*File {
 	t.Helper()
-	pool, dir := NewPool(os.O_RDONLY), t.TempDir()
+	pool, dir := NewPool(), t.TempDir()
 	t.Cleanup(func() { pool.Close() })
 	var files []*File
 	for i := range 2 * maxBusy {
@@ -66,7 +66,7 @@ func TestManyUsersTakeTurns(t *testing.T) {
 		var served atomic.Int64
 		files, finish := filled(t), make(chan struct{})
 		for _, file := range files {
-			go file.Use(func(*os.File) error { //nolint:errcheck,unparam // a failure shows in the count
+			go file.use(func(Reader) error { //nolint:errcheck,unparam // a failure shows in the count
 				served.Add(1)
 				<-finish
 				return nil

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"path/filepath"
 	"slices"
 	"sync"
 	"time"
@@ -13,21 +12,20 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/moeckpt/moeckpt/internal/crash"
+	"github.com/moeckpt/moeckpt/internal/store"
+	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/shard"
 )
 
 // lastCheckpointTime is how long a stopping run may spend on saving its progress.
 const lastCheckpointTime = 500 * time.Millisecond
 
-// A writer fills one part's files, and keeps that part's journal.
+// A writer fills some of the plan's files, and keeps their journal.
 type writer struct {
-	plan     *shard.Plan
-	options  *Options
-	disk     disk
-	paths    map[int]string // of the part's files
+	*runner
+	out      store.Files
+	files    []int // as indices into the plan's
 	jobs     []shard.Job
-	audit    *audit
-	inputs   string // for the journal
 	progress func(done, total int64)
 	// save stores the journal.
 	save func(*journal) error
@@ -38,18 +36,14 @@ type writer struct {
 	done, total int64
 }
 
-// newWriter returns a writer of the wanted files.
-func (r *runner) newWriter(d disk, wanted func(file int) bool) *writer {
-	w := &writer{
-		plan: r.plan, options: r.options, disk: d, audit: r.audit, inputs: r.inputs,
-		paths: map[int]string{}, dirty: map[int]bool{}, progress: r.options.Progress,
-	}
-	for i, file := range r.plan.Files {
-		if wanted(i) {
-			w.paths[i] = filepath.Join(r.staging.path(dataName), filepath.FromSlash(file.Path))
+func (r *runner) newWriter(wanted func(file int) bool) *writer {
+	w := &writer{runner: r, out: r.sink, progress: r.Progress, dirty: map[int]bool{}}
+	for file := range r.plan.Files {
+		if wanted(file) {
+			w.files = append(w.files, file)
 		}
 	}
-	if !r.options.Sparse {
+	if !r.Sparse {
 		w.jobs = r.plan.Jobs(wanted, r.identity.BandBytes)
 	}
 	return w
@@ -58,55 +52,37 @@ func (r *runner) newWriter(d disk, wanted func(file int) bool) *writer {
 // dry returns a writer that works out the checksums of the given jobs, and writes nothing.
 func (w *writer) dry(jobs []shard.Job) *writer {
 	return &writer{
-		plan: w.plan, options: w.options, disk: noDisk{}, audit: w.audit, jobs: jobs,
-		paths: w.paths, dirty: map[int]bool{}, progress: w.options.Checking, save: func(*journal) error { return nil },
+		runner: w.runner, out: discard{}, files: w.files, jobs: jobs, progress: w.Checking,
+		save: func(*journal) error { return nil }, dirty: map[int]bool{},
 	}
 }
 
-func (w *writer) files() []int { return slices.Sorted(maps.Keys(w.paths)) }
+type discard struct{}
 
-// begin makes the part's files anew, at their full size. What is never written stays zero.
+func (discard) Create(string, int64) error                 { return nil }
+func (discard) WriteAt(string, []byte, int64) error        { return nil }
+func (discard) WriteBack(string, int64, int64, bool) error { return nil }
+func (discard) Sync(string) error                          { return nil }
+func (discard) Finish(string) error                        { return nil }
+func (discard) Has(string, int64) bool                     { return false }
+
+func (w *writer) name(file int) string { return w.plan.Files[file].Path }
+
+// begin makes the files anew, at their full size. What is never written stays zero.
 func (w *writer) begin(ctx context.Context) error {
 	w.journal = &journal{Version: journalVersion, Inputs: w.inputs, Done: make([]byte, (len(w.jobs)+7)/8), Terms: map[int][]uint32{}}
-	for file := range w.paths {
+	for _, file := range w.files {
 		w.journal.Terms[file] = make([]uint32, len(w.plan.Files[file].Tensors))
 	}
-	err := forEach(ctx, w.options.Workers, w.files(), func(file int) error {
-		if err := w.disk.mkdirAll(filepath.Dir(w.paths[file])); err != nil {
-			return err
-		}
-		return w.disk.create(w.paths[file], w.plan.Files[file].Image.Size)
-	})
-	if err != nil {
-		return err
-	}
-	return forEach(ctx, w.options.Workers, w.directories(), w.disk.sync)
+	return forEach(ctx, w.Workers, w.files, func(file int) error { return w.out.Create(w.name(file), w.plan.Files[file].Image.Size) })
 }
 
-// directories lists each directory that leads to one of the part's files, up to the output's own.
-func (w *writer) directories() []string {
-	set := map[string]bool{}
-	for file, path := range w.paths {
-		for name := w.plan.Files[file].Path; name != "."; name = filepath.Dir(name) {
-			path = filepath.Dir(path)
-			set[path] = true
-		}
-	}
-	return slices.Sorted(maps.Keys(set))
-}
-
-// fits reports whether a journal, and the files that it speaks of, are this part's.
+// fits reports whether a journal is of these files and jobs, and the files are still there.
 func (w *writer) fits(j *journal) bool {
-	if j == nil || len(j.Done) != (len(w.jobs)+7)/8 {
-		return false
-	}
-	for file, path := range w.paths {
+	return j != nil && len(j.Done) == (len(w.jobs)+7)/8 && !slices.ContainsFunc(w.files, func(file int) bool {
 		planned := w.plan.Files[file]
-		if !hasSize(path, planned.Image.Size) || len(j.Terms[file]) != len(planned.Tensors) {
-			return false
-		}
-	}
-	return true
+		return len(j.Terms[file]) != len(planned.Tensors) || !w.out.Has(planned.Path, planned.Image.Size)
+	})
 }
 
 // reproduces reports whether the source, as it is now, gives the bytes that a journal records.
@@ -122,7 +98,7 @@ func (w *writer) reproduces(ctx context.Context, j *journal) (bool, error) {
 		}
 	}
 	dry := w.dry(done)
-	if err := inOrder(func() error { return dry.begin(ctx) }, func() error { return dry.move(ctx) }); err != nil {
+	if err := store.InOrder(func() error { return dry.begin(ctx) }, func() error { return dry.move(ctx) }); err != nil {
 		return false, err
 	}
 	return maps.EqualFunc(dry.journal.Terms, j.Terms, slices.Equal), nil
@@ -131,7 +107,7 @@ func (w *writer) reproduces(ctx context.Context, j *journal) (bool, error) {
 // checksums returns the CRC-32 that each of the writer's files would have. It writes nothing.
 func (w *writer) checksums(ctx context.Context) (map[int]uint32, error) {
 	dry := w.dry(w.jobs)
-	err := inOrder(func() error { return dry.begin(ctx) }, func() error { return dry.finish(ctx) })
+	err := store.InOrder(func() error { return dry.begin(ctx) }, func() error { return dry.finish(ctx) })
 	return dry.journal.Checksums, err
 }
 
@@ -153,11 +129,11 @@ func (w *writer) finish(ctx context.Context) error {
 	if err := w.move(ctx); err != nil {
 		return err
 	}
-	if err := w.audit.checkStorages(ctx, w.options.Workers); err != nil {
+	if err := w.audit.checkStorages(ctx, w.Workers); err != nil {
 		return err
 	}
-	checksums := make(map[int]uint32, len(w.paths))
-	err := forEach(ctx, w.options.Workers, w.files(), func(file int) error {
+	checksums := make(map[int]uint32, len(w.files))
+	err := forEach(ctx, w.Workers, w.files, func(file int) error {
 		crc, err := w.frame(file)
 		w.mu.Lock()
 		checksums[file] = crc
@@ -165,13 +141,13 @@ func (w *writer) finish(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		return w.disk.sync(w.paths[file])
+		return w.out.Finish(w.name(file))
 	})
 	if err != nil {
 		return err
 	}
 	w.journal.Checksums, w.journal.Unaudited, w.journal.Sums = checksums, nil, w.audit.sums()
-	return inOrder(w.disk.closeFiles, func() error { return w.save(w.journal) })
+	return w.save(w.journal)
 }
 
 // move runs the jobs, with a checkpoint now and then and a last one if it fails.
@@ -182,10 +158,10 @@ func (w *writer) move(ctx context.Context) error {
 	queue := newSchedule(w.jobs, len(w.plan.Files), w.journal.done)
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	workers, workCtx := errgroup.WithContext(ctx)
-	count, bufferSize := w.workers()
+	group, workCtx := errgroup.WithContext(ctx)
+	count, bufferSize := w.concurrency()
 	for range count {
-		workers.Go(func() error {
+		group.Go(func() error {
 			defer crash.Catch()
 			return w.work(workCtx, queue, bufferSize)
 		})
@@ -193,10 +169,10 @@ func (w *writer) move(ctx context.Context) error {
 	ended := make(chan error, 1)
 	go func() {
 		defer crash.Catch()
-		ended <- workers.Wait()
+		ended <- group.Wait()
 	}()
 
-	ticks := time.NewTicker(w.options.checkpointEvery)
+	ticks := time.NewTicker(w.checkpointEvery)
 	defer ticks.Stop()
 	for {
 		select {
@@ -218,13 +194,13 @@ func (w *writer) move(ctx context.Context) error {
 	}
 }
 
-// workers returns how many jobs may run at once within the memory allowed, and the most that one needs.
-func (w *writer) workers() (count, largest int) {
+// concurrency returns how many jobs may run at once within the memory allowed, and the most that one needs.
+func (w *writer) concurrency() (count, largest int) {
 	largest = 1
 	for _, job := range w.jobs {
 		largest = max(largest, job.Memory())
 	}
-	return max(1, min(w.options.Workers, len(w.jobs), int(w.options.Memory)/largest)), largest
+	return max(1, min(w.Workers, len(w.jobs), int(w.Memory)/largest)), largest
 }
 
 func (w *writer) report(bytes int64) {
@@ -237,7 +213,7 @@ func (w *writer) report(bytes int64) {
 
 // checkpoint records the jobs that had finished when it began, once their files are synced.
 func (w *writer) checkpoint(ctx context.Context) error {
-	if w.options.NoSync {
+	if w.NoSync {
 		return nil
 	}
 	w.mu.Lock()
@@ -257,7 +233,7 @@ func (w *writer) checkpoint(ctx context.Context) error {
 	synced := make(chan error, 1)
 	go func() {
 		defer crash.Catch()
-		synced <- forEach(ctx, w.options.Workers, dirty, func(file int) error { return w.disk.sync(w.paths[file]) })
+		synced <- forEach(ctx, w.Workers, dirty, func(file int) error { return w.out.Sync(w.name(file)) })
 	}()
 	select {
 	case <-ctx.Done():
@@ -282,7 +258,7 @@ func (w *writer) frame(index int) (uint32, error) {
 		covered += t.Size()
 	}
 	for _, patch := range file.Image.Frame(crcs) {
-		if err := w.disk.writeAt(w.paths[index], patch.Data, patch.Offset); err != nil {
+		if err := w.out.WriteAt(file.Path, patch.Data, patch.Offset); err != nil {
 			return 0, err
 		}
 		whole ^= term(patch.Data, size-patch.Offset-int64(len(patch.Data)))
@@ -294,21 +270,6 @@ func (w *writer) frame(index int) (uint32, error) {
 	return checksum(whole, size), nil
 }
 
-// forEach calls do for each item, from a few goroutines, until one call fails or ctx ends.
-func forEach[T any](ctx context.Context, workers int, items []T, do func(T) error) error {
-	group, groupCtx := errgroup.WithContext(ctx)
-	group.SetLimit(workers)
-	for _, item := range items {
-		if groupCtx.Err() != nil {
-			break
-		}
-		group.Go(func() error {
-			defer crash.Catch()
-			return do(item)
-		})
-	}
-	if err := group.Wait(); err != nil {
-		return err
-	}
-	return ctx.Err()
+func forEach[T any](ctx context.Context, limit int, items []T, do func(T) error) error {
+	return workers.Each(ctx, limit, len(items), func(i int) error { return do(items[i]) })
 }

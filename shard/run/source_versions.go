@@ -8,8 +8,8 @@ import (
 	"io/fs"
 
 	"github.com/moeckpt/moeckpt/internal/errkind"
-	"github.com/moeckpt/moeckpt/internal/files"
 	"github.com/moeckpt/moeckpt/internal/manifest"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -27,7 +27,7 @@ var errTouched = errkind.Errorf(ErrSourceChanged, "the source was touched")
 func inputsDigest(inputs []Input) string {
 	hash := sha256.New()
 	for _, input := range inputs {
-		if file, ok := input.File.(*files.File); ok {
+		if file, ok := input.File.(*store.File); ok {
 			fmt.Fprintln(hash, file.Version())
 		}
 	}
@@ -36,12 +36,12 @@ func inputsDigest(inputs []Input) string {
 
 // checkInputs fails if an input is no longer the version that was opened.
 func (r *runner) checkInputs(ctx context.Context) error {
-	return forEach(ctx, r.options.Workers, r.options.Inputs, func(input Input) error {
-		file, ok := input.File.(*files.File)
+	return forEach(ctx, r.Workers, r.Inputs, func(input Input) error {
+		file, ok := input.File.(*store.File)
 		if !ok {
 			return nil
 		}
-		now, err := files.VersionOf(file.Name())
+		now, err := store.VersionOf(file.Name())
 		switch was := file.Version(); {
 		case errors.Is(err, fs.ErrNotExist):
 			return errkind.Errorf(errTouched, "the source changed during the run: %s has gone", file.Name())
@@ -74,7 +74,7 @@ func (r *runner) sample(ctx context.Context) (string, error) {
 		next = (next - file.Size()) / window * window
 	}
 	crcs := make([]uint32, len(spans))
-	err := forEach(ctx, r.options.Workers, spans, func(s fileSpan) (err error) {
+	err := forEach(ctx, r.Workers, spans, func(s fileSpan) (err error) {
 		crcs[s.index], err = checksumOf(ctx, s.file, s.extent)
 		return err
 	})

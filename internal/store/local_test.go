@@ -1,4 +1,4 @@
-package atomicfile
+package store
 
 import (
 	"errors"
@@ -18,14 +18,14 @@ func writing(text string, result error) func(io.Writer) error {
 func TestAFailedWriteLeavesTheOldFile(t *testing.T) {
 	dir := t.TempDir()
 	file, link := filepath.Join(dir, "file"), filepath.Join(dir, "link")
-	if err := errors.Join(Write(file, writing("old", nil)), os.Chmod(file, 0o640), os.Symlink("file", link)); err != nil {
+	if err := errors.Join(WriteFile(file, writing("old", nil)), os.Chmod(file, 0o640), os.Symlink("file", link)); err != nil {
 		t.Fatal(err)
 	}
 	for _, c := range []struct {
 		result error
 		want   string
 	}{{io.ErrShortWrite, "old"}, {nil, "new"}} {
-		if err := Write(link, writing("new", c.result)); !errors.Is(err, c.result) {
+		if err := WriteFile(link, writing("new", c.result)); !errors.Is(err, c.result) {
 			t.Fatalf("got %v, want %v", err, c.result)
 		}
 		data, _ := os.ReadFile(file)
@@ -34,7 +34,7 @@ func TestAFailedWriteLeavesTheOldFile(t *testing.T) {
 			t.Errorf("after %v: %q among %v, with %v, %v", c.result, data, entries, info, err)
 		}
 	}
-	if err := Write(os.DevNull, writing("new", nil)); err != nil {
+	if err := WriteFile(os.DevNull, writing("new", nil)); err != nil {
 		t.Error(err)
 	}
 }

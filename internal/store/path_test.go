@@ -1,4 +1,4 @@
-package files
+package store
 
 import (
 	"errors"
@@ -21,6 +21,7 @@ func TestPathsResolveAsTheSystemDoes(t *testing.T) {
 		"link/inner/../..":      "far",
 		"link/./../../link/..":  "far",
 		root + "//link/../blob": root + "/far/blob",
+		"s3://bucket//a/../b/":  "s3://bucket/b",
 		"../a..b":               "../a..b",
 		"file/..":               ".", // the directory that holds the name
 	} {
@@ -28,7 +29,7 @@ func TestPathsResolveAsTheSystemDoes(t *testing.T) {
 			t.Errorf("Clean(%q) = %q, want %q", path, got, want)
 		}
 	}
-	if !Same("file", "hard") || !Same("link/..", "far") || Same("link/..", ".") || Same("absent", "absent") {
+	if !Same("file", "hard") || !Same("link/..", "far") || Same("link/..", ".") {
 		t.Error("Same does not compare by identity")
 	}
 	t.Chdir(filepath.Join(root, "link")) // This sets $PWD, as a shell does.

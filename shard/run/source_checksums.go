@@ -6,8 +6,8 @@ import (
 	"slices"
 	"sort"
 
-	"github.com/moeckpt/moeckpt/internal/files"
 	"github.com/moeckpt/moeckpt/internal/manifest"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -15,14 +15,14 @@ import (
 // of whole files in a moeckpt.json. It sums the data as it passes, and afterwards reads only the rest.
 type audit struct {
 	// planned and storages are in the order in which the plan first uses them.
-	planned  []*files.File
+	planned  []*store.File
 	storages []*auditedStorage
 	recorded []*auditedFile
-	byFile   map[*files.File]*auditedFile
+	byFile   map[*store.File]*auditedFile
 }
 
 type auditedFile struct {
-	*files.File
+	*store.File
 	recorded        *manifest.File // or nil
 	planned, zipped bool
 	cuts            []int64
@@ -37,20 +37,20 @@ type auditedStorage struct {
 }
 
 func newAudit(sources []tensor.View, inputs []Input) *audit {
-	a := &audit{byFile: map[*files.File]*auditedFile{}}
+	a := &audit{byFile: map[*store.File]*auditedFile{}}
 	for _, input := range inputs {
-		if file, ok := input.File.(*files.File); ok && input.Recorded != nil {
+		if file, ok := input.File.(*store.File); ok && input.Recorded != nil {
 			a.byFile[file] = &auditedFile{File: file, recorded: input.Recorded}
 			a.recorded = append(a.recorded, a.byFile[file])
 		}
 	}
 	type place struct {
-		file   *files.File
+		file   *store.File
 		offset int64
 	}
 	known := map[place]bool{}
 	for _, view := range sources {
-		file, ok := view.File.(*files.File)
+		file, ok := view.File.(*store.File)
 		if !ok || view.Size() == 0 {
 			continue
 		}

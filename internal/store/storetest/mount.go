@@ -1,14 +1,12 @@
-// Package fusetest gives tests a FUSE mount. Like NFS, it caches attributes, and keeps a removed
-// file under a hidden name for as long as it is open.
-package fusetest
+package storetest
 
 import (
 	"os/exec"
 	"testing"
 )
 
-// Mount shows a directory at another path through bindfs, until the test ends. It skips the test
-// where no mount can be made.
+// Mount shows a directory at another path through bindfs, until the test ends. Like NFS, the mount
+// keeps a removed file under a hidden name for as long as it is open. It skips the test where no mount can be made.
 func Mount(t *testing.T, dir string, options ...string) string {
 	t.Helper()
 	mount := t.TempDir()

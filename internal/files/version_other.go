@@ -1,9 +1,0 @@
-//go:build !linux
-
-package files
-
-import "syscall"
-
-func changeTime(stat *syscall.Stat_t) int64 { return stat.Ctimespec.Nano() }
-
-func refreshAttributes(string) {}
