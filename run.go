@@ -7,7 +7,6 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/internal/units"
 	"github.com/moeckpt/moeckpt/shard"
@@ -84,9 +83,6 @@ func bufferBudget(limit int64) (int64, error) {
 
 // write runs a plan, or only checks that it could be run, and records the outcome.
 func (s *Summary) write(ctx context.Context, plan *shard.Plan, o run.Options, dryRun bool) (err error) {
-	if err := source.CheckLocal(s.Destination.Path); err != nil {
-		return err
-	}
 	manifestSize, err := run.ManifestSize(o.Manifest, plan)
 	if err != nil {
 		return err

@@ -9,13 +9,12 @@ package rules
 import (
 	"embed"
 	"fmt"
-	"io"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/layouts"
 )
 
@@ -56,12 +55,7 @@ func Load(nameOrPath string) (*Layout, error) {
 	if ext := filepath.Ext(name); ext != ".yaml" && ext != ".yml" {
 		return nil, fmt.Errorf("unknown rule file %q; valid: %s, or a path ending in .yaml", nameOrPath, strings.Join(Builtins(), " "))
 	}
-	file, err := os.Open(nameOrPath)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	text, err := io.ReadAll(io.LimitReader(file, maxText+1))
+	text, err := store.ReadFile(nameOrPath, maxText+1)
 	if err != nil {
 		return nil, err
 	}

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/moeckpt/moeckpt/internal/files"
 	"github.com/moeckpt/moeckpt/internal/manifest"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/layouts/rules"
 	"github.com/moeckpt/moeckpt/shard/run"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -34,8 +34,8 @@ func sourceDigest(c *Checkpoint) string {
 	var lines []string
 	for _, file := range c.files() {
 		line := fmt.Sprint(filepath.Base(file.Name()), " ", file.Size())
-		if local, ok := file.(*files.File); ok {
-			line += fmt.Sprint(" ", local.Version().Modified)
+		if stored, ok := file.(*store.File); ok {
+			line += fmt.Sprint(" ", stored.Version().Modified)
 		}
 		lines = append(lines, line)
 	}
@@ -56,22 +56,22 @@ func (c *Checkpoint) Watch(o *run.Options) {
 	for _, file := range c.dir.Opened() {
 		// A trainer that saves beside the iteration being read rewrites its pointer to the latest one.
 		if !strings.HasPrefix(filepath.Base(file.Name()), "latest") || slices.Contains(c.files(), file) {
-			o.Inputs = append(o.Inputs, run.Input{File: file, Recorded: recorded[file.(*files.File).Version()]})
+			o.Inputs = append(o.Inputs, run.Input{File: file, Recorded: recorded[file.(*store.File).Version()]})
 		}
 	}
 }
 
 // recordedFiles returns what moeckpt.json says of the files at a path, if moeckpt wrote them.
-func (c *Checkpoint) recordedFiles(path string) map[files.Version]*manifest.File {
-	dir, recorded := c.dir.At(path), map[files.Version]*manifest.File{}
-	if !isDir(path) {
+func (c *Checkpoint) recordedFiles(path string) map[store.Version]*manifest.File {
+	dir, recorded := c.dir.At(path), map[store.Version]*manifest.File{}
+	if !store.IsDir(path) {
 		dir = dir.Sub("..")
 	}
 	dir = rootOf(dir)
 	if m, _ := manifest.Read(dir.Path(".")); m != nil {
 		_, _ = dir.Open(manifest.Name) // It is an input too.
 		for i, file := range m.Files {
-			if version, err := files.VersionOf(dir.Path(file.Path)); err == nil {
+			if version, err := store.VersionOf(dir.Path(file.Path)); err == nil {
 				recorded[version] = &m.Files[i]
 			}
 		}

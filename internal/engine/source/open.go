@@ -7,7 +7,6 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -74,7 +73,7 @@ func OpenAsStored(ctx context.Context, path string, o Options, plain bool) (*Che
 	if err != nil {
 		return nil, err
 	}
-	c := &Checkpoint{Path: filepath.Clean(path), dir: layouts.OpenDir(path)}
+	c := &Checkpoint{Path: path, dir: layouts.OpenDir(path)}
 	if err := c.load(ctx, o, plain); err != nil {
 		c.Close()
 		return nil, err

@@ -10,6 +10,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/internal/manifest"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/model"
@@ -39,8 +40,8 @@ func rootOf(dir layouts.Dir) layouts.Dir {
 	if dir.Has(manifest.Name) {
 		return dir
 	}
-	for _, path := range []string{dir.Path("."), realPath(dir.Path("."))} {
-		if root := dir.At(filepath.Dir(path)); iteration.MatchString(filepath.Base(path)) && root.Has(manifest.Name) {
+	for _, path := range []string{dir.Path("."), store.Real(dir.Path("."))} {
+		if root := dir.At(store.Dir(path)); iteration.MatchString(filepath.Base(path)) && root.Has(manifest.Name) {
 			return root
 		}
 	}
@@ -106,7 +107,7 @@ func givenSideFiles(ctx context.Context, source layouts.Dir, configPath string, 
 	}
 	defer func() { c.path = configPath }()
 	dir := source.At(configPath)
-	if !isDir(configPath) {
+	if !store.IsDir(configPath) {
 		err = c.readConfig(dir, ".")
 		return c, err
 	}
@@ -181,7 +182,7 @@ func (c *Checkpoint) OwnConfigWins() bool {
 func ReadConfig(path string) (*model.Config, error) {
 	dir := layouts.OpenDir(path)
 	defer dir.Close()
-	if isDir(path) {
+	if store.IsDir(path) {
 		return readConfig(dir, "config.json")
 	}
 	return readConfig(dir, ".")
