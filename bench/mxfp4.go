@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/safetensors"
-	"github.com/moeckpt/moeckpt/internal/files"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -46,7 +46,7 @@ func writeMXFP4(src, dst string) error {
 }
 
 func readHeaders(dir string) ([]tensor.Info, error) {
-	pool := files.NewPool(os.O_RDONLY)
+	pool := store.NewPool()
 	defer pool.Close()
 	paths, err := filepath.Glob(filepath.Join(dir, "*.safetensors"))
 	var tensors []tensor.Info

@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/moeckpt/moeckpt/formats"
-	"github.com/moeckpt/moeckpt/internal/files"
 	"github.com/moeckpt/moeckpt/internal/must"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -52,7 +52,7 @@ func BenchmarkOpen500kChunks(b *testing.B) {
 		}
 	}
 	for b.Loop() {
-		pool := files.NewPool(os.O_RDONLY)
+		pool := store.NewPool()
 		open := func(path string) (tensor.File, error) { return pool.Open(filepath.Join(dir, path)) }
 		m := must.Get(ReadMetadata(must.Get(open(MetadataName))))
 		must.Get(Views(m.Tensors, open))
