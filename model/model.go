@@ -52,9 +52,10 @@ func (m *Model) reshape(spec *Spec) error {
 	if err := spec.Normalise(); err != nil {
 		return err
 	}
+	states := States()
 	for p := range m.Spec.Params() {
 		if !spec.Has(p) {
-			for _, p.State = range []State{"", Codes, Scales} {
+			for _, p.State = range states {
 				delete(m.Values, p.String())
 			}
 		}
