@@ -75,6 +75,8 @@ func (m *Model) Scheme(p Param) (schemes.Scheme, error) {
 	set, err := m.schemes()
 	if err != nil {
 		return nil, err
+	} else if len(set) == 1 {
+		return set[0], nil
 	}
 	return cmp.Or(set.Of(func(part schemes.Part) tensor.DType { return dtypeOf(m.value(p, State(part.State))) }), set[0]), nil
 }

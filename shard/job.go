@@ -14,9 +14,10 @@ const (
 	shortRunBytes = 16 << 10
 	// minBandRunBytes is the shortest read to which a band of a transposed matrix is narrowed.
 	minBandRunBytes = 2 << 10
-	// minTransposedRows makes a transposing window use whole pairs of the source's cache lines.
+	// minTransposedRows is the least height of a transposing window: it then uses all of each pair of
+	// cache lines that it reads.
 	minTransposedRows = 64
-	// maxFanOut bounds how far a window grows so that each rank of a column split gets large calls.
+	// maxFanOut bounds fanOut.
 	maxFanOut = 4
 )
 
@@ -109,7 +110,7 @@ func (p *Plan) viewOf(t *target, part piece) tensor.View {
 	return tensor.View{Info: info, Offset: int64(part.offset * info.DType.Size()), Strides: part.strides}
 }
 
-// A span is the stretch of a source file or target tensor over which a flow's short rows are spread.
+// A span is the byte range of a source file or target tensor in which a flow's short rows lie, with gaps between.
 type span struct {
 	place      any
 	start, end int64
@@ -159,7 +160,7 @@ func (p *Plan) groups(wanted func(file int) bool) []*group {
 	return groups
 }
 
-// joinOverlapping returns a function that gives the same answer for flows that belong together.
+// joinOverlapping is a union-find over flows of one shape whose spans overlap. It returns the find.
 func joinOverlapping(flows []*flow, spans []span) func(flow int) int {
 	parent := rowMajor(len(flows))
 	leader := func(i int) int {
@@ -230,7 +231,8 @@ func (g *group) cut(bandBytes int) {
 	}
 }
 
-// fanOut returns how many windows to take at once, given among how many ranks each row is split.
+// fanOut returns how many windows to take at once. The more ranks share a row, the more it takes, so
+// that each rank still gets large reads and writes.
 func (g *group) fanOut(order []int) int {
 	f, axis := g.flows[0], innermost(g.shape, order)
 	if len(g.shape) < 2 || axis == noAxis {

@@ -79,10 +79,9 @@ func (d *decoded) from(box tensor.Box, hold func(*Stored, tensor.Box) Value) Val
 }
 
 // Encode returns the parts in which a scheme stores a matrix. Each reads the matrix by itself.
-func Encode(scheme schemes.Encoder, matrix Value) []Value {
-	parts := make([]Value, len(scheme.Parts()))
-	for i := range parts {
-		parts[i] = &encoded{scheme, matrix, i}
+func Encode(scheme schemes.Encoder, matrix Value) (parts []Value) {
+	for i, part := range scheme.Parts() {
+		parts = append(parts, &encoded{scheme, matrix, i, part.DTypes[0], part.Shape(matrix.Shape())})
 	}
 	return parts
 }
@@ -91,10 +90,12 @@ type encoded struct {
 	scheme schemes.Encoder
 	matrix Value
 	part   int
+	dtype  tensor.DType
+	shape  tensor.Shape
 }
 
-func (e *encoded) DType() tensor.DType { return e.scheme.Parts()[e.part].DTypes[0] }
-func (e *encoded) Shape() tensor.Shape { return e.scheme.Parts()[e.part].Shape(e.matrix.Shape()) }
+func (e *encoded) DType() tensor.DType { return e.dtype }
+func (e *encoded) Shape() tensor.Shape { return e.shape }
 func (e *encoded) Operands() []Value   { return []Value{e.matrix} }
 
 // alignment returns the cells of one of the scheme's tiles: to read fewer takes as long.

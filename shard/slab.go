@@ -7,15 +7,16 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// A read goes through a gap rather than make two calls, if the gap is this small both in itself
-// and beside the bytes wanted.
+// One read takes in a gap between two runs if the gap is at most maxGapBytes, and at most maxGapRatio
+// times a run.
 const (
 	maxGapBytes = 4096
 	maxGapRatio = 7
 )
 
-// A slab is how some views of a file are moved with the fewest calls: as runs of equal length that
-// lie packed in a buffer. Views that interleave, such as the gate and up columns of one matrix,
+// A slab plans the reads or writes for some views of a file: one call for each of several runs of
+// equal length, which lie end to end in a buffer.
+// Views that interleave, such as the gate and up columns of one matrix,
 // share a slab, so their bytes pass once.
 type slab struct {
 	offset  int64

@@ -85,7 +85,8 @@ func (p Part) Box(weights tensor.Box, matrix tensor.Shape) tensor.Box {
 
 // Shape returns the shape of the part of a matrix.
 func (p Part) Shape(matrix tensor.Shape) tensor.Shape {
-	return p.Box(tensor.Whole(matrix), matrix).Size
+	tile := p.TileOf(matrix)
+	return tensor.Shape{(matrix[0] + tile[0] - 1) / tile[0] * p.Cells[0], (matrix[1] + tile[1] - 1) / tile[1] * p.Cells[1]}
 }
 
 // Fold returns the shape in which a file holds a part of some Shape.

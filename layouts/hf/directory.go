@@ -94,7 +94,7 @@ func chooseWeights(dir layouts.Dir) ([]string, error) {
 	return nil, noWeights(dir, found)
 }
 
-// checkShardCount believes shards that say how many they are. Some count from 0, and so are one more.
+// checkShardCount fails if there are fewer shards than their names say. One more is fine: some count from 0.
 func checkShardCount(dir layouts.Dir, files []string) error {
 	for _, name := range files {
 		if match := numberedShard.FindStringSubmatch(name); match != nil {

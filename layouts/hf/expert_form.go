@@ -33,7 +33,7 @@ func (s *source) findExpertForm() error {
 	isFused := down != nil && s.names.Experts == model.PerExpert || s.markedFused()
 	scheme := s.tensors.schemeOf(s.schemes, fused.ExpertModule(layer)+downName)
 	if !isFused && gateUp != nil && down != nil && (scheme == nil || !schemes.Packed(scheme)) {
-		// One shape alone is square when H is I or 2I; both together never fit both forms.
+		// When H is I or 2I, one tensor is square and fits either form. The other then decides.
 		isFused = gateUp[1:].Equal(tensor.Shape{2 * moe.Width, s.spec.Hidden}) && down[1:].Equal(tensor.Shape{s.spec.Hidden, moe.Width})
 	}
 	if !isFused {
@@ -62,7 +62,7 @@ func (s *source) stacked(names model.Names, layer int, name string) tensor.Shape
 	return nil
 }
 
-// refuseAmbiguous refuses the fused tensors that their shapes do not explain, unless someone vouches for them.
+// refuseAmbiguous refuses the fused tensors that their shapes do not explain, unless the metadata or --from says hf-fused.
 func (s *source) refuseAmbiguous(name string, moe model.MoE) error {
 	var doubt string
 	switch scheme := s.tensors.schemeOf(s.schemes, name); {

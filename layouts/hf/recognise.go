@@ -76,7 +76,7 @@ func isLenient(config *model.Config) bool {
 	return slices.ContainsFunc(model.Families(), func(f model.Family) bool { return f.Lenient && f.Name == config.Family() })
 }
 
-// refuseForeign names the kinds of checkpoint that show in their tensors' names.
+// refuseForeign refuses LoRA adapters, AWQ and GPTQ, which show in their tensors' names.
 func (s *source) refuseForeign() error {
 	var first, cause string
 	for name := range s.tensors {

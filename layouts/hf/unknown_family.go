@@ -78,8 +78,8 @@ func (s style) groups() [][]string {
 	return [][]string{parts[:2], parts[2:]}
 }
 
-// stackedForm tells from both stacked tensors of a module how they lie, if it has them and no
-// others: biases or scales beside them mean a form that their shapes do not explain.
+// stackedForm tells the form of a module's experts from the shapes of its two stacked tensors. It
+// returns PerExpert if it cannot: they are missing, quantised, or have biases and so may be interleaved.
 func stackedForm[V shard.Value](tensors map[string]V, module string) model.ExpertForm {
 	gateUp, hasGateUp := tensors[module+gateUpName]
 	down, hasDown := tensors[module+downName]
@@ -209,7 +209,7 @@ type fuser struct {
 	placements []shard.Placement
 }
 
-// fuse places the experts of a module, in which one has the part named, or none if they are stacked.
+// fuse places the experts of a module. part is the name of one of their matrices, or empty if they are stacked.
 func (f *fuser) fuse(module, part string) error {
 	found := transposedStyle
 	if part != "" {

@@ -3,12 +3,10 @@ package edit
 import (
 	"maps"
 	"path"
-	"path/filepath"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/layouts"
-	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -34,19 +32,6 @@ func (m *Result) drop(glob string, src *source.Checkpoint) error {
 		m.Dropped = append(m.Dropped, layouts.Omission{Rule: "--drop " + glob, Name: name, Bytes: sizes[name]})
 	}
 	return m.become(next, nil)
-}
-
-// leaveQuantiserFiles takes a quantiser's files out of the assets, unless they came with these very
-// weights and still describe them. A server would believe them over the weights.
-func (m *Result) leaveQuantiserFiles(src *source.Checkpoint) {
-	src.Assets = slices.DeleteFunc(src.Assets, func(asset layouts.Asset) bool {
-		beside := func(v tensor.View) bool { return filepath.Dir(v.File.Name()) == filepath.Dir(asset.File.Name()) }
-		if !hf.DescribesQuantisation(asset) || m.RoundedTo == 0 && m.Quantised() && slices.ContainsFunc(src.Tensors, beside) {
-			return false
-		}
-		m.Dropped = append(m.Dropped, layouts.Omission{Rule: "describes another quantisation", Name: asset.Path, Bytes: asset.File.Size()})
-		return true
-	})
 }
 
 // leftOut names what is already left out as a whole, unlike a tensor that loses only its padding.
@@ -79,11 +64,12 @@ func (m *Result) publishedSizes() map[string]int64 {
 	if m.Config != nil {
 		names, _ = m.Config.Names() // A config that gave a Spec has a family.
 	}
+	states := model.States()
 	for t := range names.Tensors(m.Spec) {
 		if m.Values[t.Name] != nil {
 			continue // carried in place of a copy
 		}
-		for _, t.Param.State = range []model.State{"", model.Codes, model.Scales} {
+		for _, t.Param.State = range states {
 			sizes[t.Name] += sizeOf(m.Values[t.Param.String()])
 		}
 	}

@@ -120,22 +120,3 @@ func (m *Result) become(next *model.Model, err error) error {
 	}
 	return err
 }
-
-func (m *Result) cast(dtype tensor.DType) error {
-	before := m.Model
-	if err := m.become(m.Cast(dtype)); err != nil {
-		return err
-	}
-	for name, value := range before.Values {
-		// Quantised weights, which are stored under other names than the result's, decode to BF16.
-		if after := m.Values[name]; after == nil && !dtype.Holds(tensor.BF16) || after != nil && !after.DType().Holds(value.DType()) {
-			m.RoundedTo = dtype
-		}
-	}
-	// FP8 in blocks of another size keeps its names and its type, and is rounded all the same.
-	if dtype == tensor.F8E4M3 && m.Model != before {
-		m.RoundedTo = dtype
-	}
-	m.Notes = append(m.Notes, "cast to "+dtype.String())
-	return nil
-}

@@ -7,10 +7,8 @@ import (
 	"maps"
 	"slices"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/moeckpt/moeckpt/internal/cores"
-	"github.com/moeckpt/moeckpt/internal/crash"
+	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/shard/run"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -20,23 +18,19 @@ import (
 // Equal zip CRCs settle most pairs unread. The parts of a run share the rest.
 func ReplicaCheck(ctx context.Context, values shard.Values, jobs int) func(run.Part) error {
 	return func(part run.Part) error {
-		group, groupCtx := errgroup.WithContext(ctx)
-		group.SetLimit(cmp.Or(jobs, cores.Count()))
+		var ours []shard.Replica
 		unsettled := 0
 		for _, name := range slices.Sorted(maps.Keys(values)) {
 			for _, replica := range shard.Replicas(values[name]) {
 				if replica.ChecksumsAgree() {
 					continue
 				}
-				if unsettled++; unsettled%part.Count == part.Index && groupCtx.Err() == nil {
-					group.Go(func() error {
-						defer crash.Catch()
-						return compareReplica(replica)
-					})
+				if unsettled++; unsettled%part.Count == part.Index {
+					ours = append(ours, replica)
 				}
 			}
 		}
-		return cmp.Or(group.Wait(), ctx.Err())
+		return workers.Each(ctx, cmp.Or(jobs, cores.Count()), len(ours), func(i int) error { return compareReplica(ours[i]) })
 	}
 }
 
