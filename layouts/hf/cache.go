@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/errkind"
+	"github.com/moeckpt/moeckpt/internal/store"
 )
 
 var repositoryName = regexp.MustCompile(`^[\w][\w.-]*/[\w][\w.-]*$`)
@@ -20,11 +21,11 @@ var repositoryName = regexp.MustCompile(`^[\w][\w.-]*/[\w][\w.-]*$`)
 // Nothing is downloaded.
 func Resolve(path string) (string, error) {
 	name := strings.TrimSuffix(path, "/")
-	if _, err := os.Lstat(path); err == nil || !repositoryName.MatchString(name) {
+	if store.Exists(path) || !repositoryName.MatchString(name) {
 		return snapshotOf(path)
 	}
-	repository := filepath.Join(cacheDir(), "models--"+strings.ReplaceAll(name, "/", "--"))
-	if _, err := os.Stat(repository); err != nil {
+	repository := store.Join(cacheDir(), "models--"+strings.ReplaceAll(name, "/", "--"))
+	if _, err := store.Stat(repository); err != nil {
 		return "", errkind.Errorf(fs.ErrNotExist, "%s does not exist, here or in the Hugging Face cache %s; moeckpt downloads nothing", path, cacheDir())
 	}
 	return snapshotOf(repository)
@@ -37,7 +38,7 @@ func cacheDir() string {
 		{"XDG_CACHE_HOME", "huggingface/hub"},
 	} {
 		if root := os.Getenv(place[0]); root != "" {
-			return filepath.Join(expand(root), place[1])
+			return store.Join(expand(root), place[1])
 		}
 	}
 	return expand("~/.cache/huggingface/hub")
@@ -79,25 +80,25 @@ func homeOf(name string) string {
 // snapshotOf returns the snapshot of the main branch, or else the only one. A path that is no
 // directory of the cache stands for itself.
 func snapshotOf(path string) (string, error) {
-	folder := filepath.Join(path, "snapshots")
-	snapshots, _ := os.ReadDir(folder)
+	folder := store.Join(path, "snapshots")
+	snapshots, _ := store.List(folder)
 	if len(snapshots) == 0 || !isRepository(path) {
 		return path, nil
 	}
-	main, _ := os.ReadFile(filepath.Join(path, "refs", "main"))
+	main, _ := store.ReadFile(store.Join(path, "refs", "main"), 1<<10)
 	for _, snapshot := range snapshots {
 		if len(snapshots) == 1 || snapshot.Name() == strings.TrimSpace(string(main)) {
-			return filepath.Join(folder, snapshot.Name()), nil
+			return store.Join(folder, snapshot.Name()), nil
 		}
 	}
-	return "", fmt.Errorf("%s has %d snapshots, and none is of the main branch; name one, such as %s", path, len(snapshots), filepath.Join(folder, snapshots[0].Name()))
+	return "", fmt.Errorf("%s has %d snapshots, and none is of the main branch; name one, such as %s", path, len(snapshots), store.Join(folder, snapshots[0].Name()))
 }
 
 // isRepository tells a directory of the cache, whatever it has been renamed to, from a checkpoint
 // in which a trainer keeps a folder of snapshots.
 func isRepository(path string) bool {
 	has := func(name string) bool {
-		_, err := os.Stat(filepath.Join(path, name))
+		_, err := store.Stat(store.Join(path, name))
 		return err == nil
 	}
 	return !has(configFile) && (strings.HasPrefix(filepath.Base(path), "models--") || has("refs") || has("blobs"))

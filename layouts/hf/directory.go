@@ -3,14 +3,13 @@ package hf
 import (
 	"fmt"
 	"io/fs"
-	"os"
 	"path"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/layouts"
 )
 
@@ -191,9 +190,9 @@ func omit(dir layouts.Dir, name string) (layouts.Omission, bool) {
 
 // folderSize adds up the files directly in a folder. It goes no deeper, as the folder may be anything.
 func folderSize(folder string) (size int64) {
-	entries, _ := os.ReadDir(folder)
+	entries, _ := store.List(folder)
 	for _, entry := range entries {
-		if info, err := os.Stat(filepath.Join(folder, entry.Name())); err == nil && info.Mode()&fs.ModeType == 0 {
+		if info, err := store.Stat(store.Join(folder, entry.Name())); err == nil && info.Mode()&fs.ModeType == 0 {
 			size += info.Size()
 		}
 	}
