@@ -5,6 +5,8 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
+
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/moeckpt/moeckpt/internal/fixtures"
@@ -90,7 +92,7 @@ func TestMaxMemoryIsKeptOrRefused(t *testing.T) {
 	faulty := withLayer(a, 0, func(l *verify.Layer) { e := shares(l, 77)[0]; e.Up = swapped(e.Up, 0, 2) })
 	device := &metered{Device: cpu.New(0)}
 	report, err := verify.Run(t.Context(), a, faulty, verify.Options{Device: on(device), MaxMemory: 53 << 20})
-	must(t, err)
+	must.OK(t, err)
 	wantText(t, report, false, "layer 0 moe expert 77", "to stay under --max-memory", "the usual 256 and 16 need")
 	if device.peakActivations > 4<<20 {
 		t.Errorf("held %d bytes of activations", device.peakActivations)
@@ -101,7 +103,7 @@ func TestMaxMemoryIsKeptOrRefused(t *testing.T) {
 		{MaxMemory: 1 << 20, Checks: []verify.Check{verify.CheckTensors}},
 	} {
 		_, err = verify.Run(t.Context(), a, a, o)
-		wantError(t, err, "is too little to verify this checkpoint; it needs")
+		must.Fail(t, err, "is too little to verify this checkpoint; it needs")
 	}
 }
 

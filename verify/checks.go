@@ -4,11 +4,14 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/verify/internal/compare"
+	"github.com/moeckpt/moeckpt/verify/internal/forward"
+	"github.com/moeckpt/moeckpt/verify/internal/lists"
+	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
 
 // Check names one way of comparing checkpoints.
@@ -24,9 +27,9 @@ const (
 	CheckLogits Check = "logits"
 
 	// checkModules stands in for the two forward checks where a state dict has Modules.
-	checkModules Check = "modules"
+	checkModules Check = outcome.Modules
 	// checkConfig is listed only if it fails: it takes the differences in settings that no forward check could.
-	checkConfig Check = "config"
+	checkConfig Check = outcome.Config
 )
 
 // chooseChecks lists in the report the checks that will run, and those that cannot.
@@ -37,7 +40,7 @@ func (r *run) chooseChecks() error {
 			return fmt.Errorf("unknown check %q; valid: tensors moe logits", check)
 		}
 	}
-	modules := slices.ContainsFunc(r.subjects(), func(s *Subject) bool { return len(s.Modules) > 0 })
+	modules := slices.ContainsFunc(r.subjects, func(s *Subject) bool { return len(s.Modules) > 0 })
 	reason := errors.New("--checks names neither moe nor logits")
 	for _, check := range all {
 		if !r.asked(check) || len(r.Checks) == 0 && r.needless(check) {
@@ -70,7 +73,7 @@ func (r *run) obstacle(check Check) error {
 	if check == CheckTensors {
 		return nil
 	}
-	for _, s := range r.subjects() {
+	for _, s := range r.subjects {
 		if err := s.obstacle(check); err != nil {
 			return fmt.Errorf("%s: %w", s.Name, err)
 		}
@@ -82,23 +85,16 @@ func (s *Subject) obstacle(check Check) error {
 	spec := s.Model.Spec
 	switch {
 	case spec == nil:
-		names := each(model.Families(), func(_ int, f model.Family) string { return f.Name })
+		names := lists.Map(model.Families(), func(_ int, f model.Family) string { return f.Name })
 		return fmt.Errorf("its architecture is unknown; known families: %s", strings.Join(names, " "))
 	case s.Ranks == nil:
 		return errors.New("its layout does not say how its ranks compute")
 	case check == CheckLogits:
-		return cmp.Or(s.Model.Require(contextLength), checkRopes(spec), checkCausal(spec))
+		return cmp.Or(s.Model.Require(compare.ContextLength), forward.Obstacle(spec))
 	case !hasMoE(spec):
 		return errors.New("it has no MoE layer")
 	}
-	return s.Model.Require(slices.Collect(maps.Keys(settingsOutsideMoE))...)
-}
-
-func checkCausal(spec *model.Spec) error {
-	if slices.ContainsFunc(spec.Layers, func(l model.Layer) bool { return l.Attention.Bidirectional }) {
-		return errors.New("its attention is bidirectional (is_causal is false), and the forward pass has only causal attention")
-	}
-	return nil
+	return s.Model.Require(compare.KeysOutsideMoE()...)
 }
 
 func hasMoE(spec *model.Spec) bool {
@@ -107,14 +103,16 @@ func hasMoE(spec *model.Spec) bool {
 
 // needless reports whether a check has nothing to look at, as the MoE check in dense models.
 func (r *run) needless(check Check) bool {
-	return check == CheckMoE && !slices.ContainsFunc(r.subjects(), func(s *Subject) bool { return s.Model.Spec == nil || hasMoE(s.Model.Spec) })
+	return check == CheckMoE && !slices.ContainsFunc(r.subjects, func(s *Subject) bool { return s.Model.Spec == nil || hasMoE(s.Model.Spec) })
 }
 
 func (r *run) asked(check Check) bool { return len(r.Checks) == 0 || slices.Contains(r.Checks, check) }
 
-// conclude settles each check's status, and the verdict.
+// conclude completes the report from the log.
 func (r *run) conclude() {
 	report := r.report
+	report.Findings, report.Warnings = append([]Finding{}, lists.Map(r.log.Findings, exportFinding)...), r.log.Warnings
+	report.Edited, report.PaddingDiffers = r.models.Edited, r.models.PaddingDiffers
 	report.Passed = len(report.Findings) == 0
 	for _, f := range report.Findings {
 		report.result(f.Check).Status = Failed

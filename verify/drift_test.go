@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/verify"
@@ -14,7 +15,7 @@ import (
 func TestDeepModelsMayDriftByRoundingAlone(t *testing.T) {
 	const layers = 48
 	src := synth(t, editedConfig(t, "hf/qwen3_moe", nil), layers, 1)
-	must(t, os.Remove(filepath.Join(src, "moeckpt.json")))
+	must.OK(t, os.Remove(filepath.Join(src, "moeckpt.json")))
 	values := open(t, src, "").Model.Values
 	for i := range layers {
 		overwrite(t, values[fmt.Sprintf("layer %d router", i)], scaled(20))

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
@@ -14,11 +15,11 @@ func TestABaselineIsNeverReplacedAfterAFailure(t *testing.T) {
 	baseline, other := filepath.Join(dir, "baseline"), filepath.Join(dir, "other name")
 	read := func(path string) []byte {
 		data, err := os.ReadFile(path)
-		must(t, err)
+		must.OK(t, err)
 		return data
 	}
 	wantOK(t, run(t, a, nil, verify.Options{Dump: baseline}))
-	must(t, os.Link(baseline, other))
+	must.OK(t, os.Link(baseline, other))
 	recorded := read(baseline)
 
 	faulty := withLayer(a, 2, func(l *verify.Layer) { l.MoE.Router = swapped(l.MoE.Router, 0, 3) })
@@ -41,5 +42,5 @@ func TestABaselineIsNeverReplacedAfterAFailure(t *testing.T) {
 	}
 	a = reconfigured(t, "hf/qwen3_moe", nil)
 	_, err := verify.Run(t.Context(), a, nil, verify.Options{Dump: filepath.Join(a.Name, "model-00001-of-00003.safetensors")})
-	wantError(t, err, "is no recording")
+	must.Fail(t, err, "is no recording")
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
@@ -241,14 +242,14 @@ func TestRanksThatDoNotFitAreErrors(t *testing.T) {
 		"does not divide into 5":      func(l *verify.Layer) { l.MoE.Router = l.MoE.Router.Chunk(0, 0, 5) },
 		"experts 1 to 8 of 8":         func(l *verify.Layer) { l.MoE.Ranks[0].First = 1 },
 		"the model has 0, after 8":    func(l *verify.Layer) { l.MoE.Ranks[0].Zeros = 2 },
-		"0 sublayers":                 func(l *verify.Layer) { l.Sublayers = nil },
+		"no rank holds the att":       func(l *verify.Layer) { l.Sublayers = nil },
 		"no rank holds the attention": func(l *verify.Layer) { l.Sublayers[0].Attention = nil },
 		"no tensor holds the key":     func(l *verify.Layer) { l.Sublayers[0].Attention[0].Key = verify.Weight{} },
 		"7 query heads for 4":         func(l *verify.Layer) { a := &l.Sublayers[0].Attention[0]; a.Query = a.Query.Narrow(0, 0, 56) },
 	} {
 		for _, layer := range []int{0, 2} {
 			_, err := verify.Run(t.Context(), a, withLayer(a, layer, plant), verify.Options{Tokens: 4})
-			wantError(t, err, want)
+			must.Fail(t, err, want)
 		}
 	}
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/kernels/cpu"
 	"github.com/moeckpt/moeckpt/kernels/cuda"
@@ -36,7 +37,7 @@ func gpu(t *testing.T) kernels.Device {
 	if err != nil && os.Getenv("MOECKPT_NEED_GPU") == "" {
 		t.Skipf("needs a GPU: %v", err)
 	}
-	must(t, err)
+	must.OK(t, err)
 	gpuInUse.Lock()
 	t.Cleanup(gpuInUse.Unlock)
 	return device
@@ -52,17 +53,10 @@ func on(device kernels.Device) func() (kernels.Device, error) {
 	return func() (kernels.Device, error) { return device, nil }
 }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func open(t *testing.T, path, config string) *verify.Subject {
 	t.Helper()
 	c, err := moeckpt.Open(t.Context(), path, moeckpt.OpenOptions{Config: config})
-	must(t, err)
+	must.OK(t, err)
 	t.Cleanup(func() { c.Close() })
 	return &verify.Subject{Name: path, Model: c.Model, Ranks: c.Ranks}
 }
@@ -86,7 +80,7 @@ func tryConvert(t *testing.T, src string, o moeckpt.ConvertOptions) (string, err
 func convert(t *testing.T, src string, o moeckpt.ConvertOptions) string {
 	t.Helper()
 	dst, err := tryConvert(t, src, o)
-	must(t, err)
+	must.OK(t, err)
 	return dst
 }
 
@@ -100,8 +94,8 @@ type keys = map[string]any
 func configIn(t *testing.T, dir string) (config keys) {
 	t.Helper()
 	data, err := os.ReadFile(filepath.Join(dir, "config.json"))
-	must(t, err)
-	must(t, json.Unmarshal(data, &config))
+	must.OK(t, err)
+	must.OK(t, json.Unmarshal(data, &config))
 	return config
 }
 
@@ -111,9 +105,9 @@ func editedConfig(t *testing.T, name string, changes keys) string {
 	config := configIn(t, fixtures.Path(t, name))
 	maps.Copy(config, changes)
 	data, err := json.Marshal(config)
-	must(t, err)
+	must.OK(t, err)
 	path := filepath.Join(t.TempDir(), "config.json")
-	must(t, os.WriteFile(path, data, 0o644))
+	must.OK(t, os.WriteFile(path, data, 0o644))
 	return path
 }
 
@@ -123,7 +117,7 @@ func synth(t *testing.T, like string, layers int, seed uint64) string {
 	o.NoSync = true
 	dst := filepath.Join(t.TempDir(), "random")
 	_, err := moeckpt.Synth(t.Context(), dst, o)
-	must(t, err)
+	must.OK(t, err)
 	return dst
 }
 
@@ -138,14 +132,14 @@ func run(t *testing.T, a, b *verify.Subject, o verify.Options) *verify.Report {
 		o.Tokens = 24
 	}
 	report, err := verify.Run(t.Context(), a, b, o)
-	must(t, err)
+	must.OK(t, err)
 	return report
 }
 
 func text(t *testing.T, report *verify.Report) string {
 	t.Helper()
 	var out bytes.Buffer
-	must(t, report.WriteText(&out))
+	must.OK(t, report.WriteText(&out))
 	return out.String()
 }
 
@@ -162,13 +156,6 @@ func wantText(t *testing.T, report *verify.Report, ok bool, phrases ...string) {
 	got := text(t, report)
 	if report.OK() != ok || slices.ContainsFunc(phrases, func(phrase string) bool { return !strings.Contains(got, phrase) }) {
 		t.Fatalf("want OK %v and %q, got:\n%s", ok, phrases, got)
-	}
-}
-
-func wantError(t *testing.T, err error, phrase string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), phrase) {
-		t.Fatalf("got error %v, want one with %q", err, phrase)
 	}
 }
 
@@ -218,11 +205,11 @@ func overwrite(t *testing.T, value shard.Value, change func(values []float32)) t
 	t.Helper()
 	view := shard.Views(value)[0]
 	block, err := shard.Load(rewritten(verify.FromValue(value), change), view.DType)
-	must(t, err)
+	must.OK(t, err)
 	file, err := os.OpenFile(view.File.Name(), os.O_WRONLY, 0)
-	must(t, err)
+	must.OK(t, err)
 	_, err = file.WriteAt(block.Data, view.Offset)
-	must(t, errors.Join(err, file.Close()))
+	must.OK(t, errors.Join(err, file.Close()))
 	return view
 }
 
@@ -230,7 +217,7 @@ func overwrite(t *testing.T, value shard.Value, change func(values []float32)) t
 func reconfigured(t *testing.T, name string, changes keys) *verify.Subject {
 	t.Helper()
 	dir := fixtures.Copy(t, name)
-	must(t, os.Rename(editedConfig(t, name, changes), filepath.Join(dir, "config.json")))
+	must.OK(t, os.Rename(editedConfig(t, name, changes), filepath.Join(dir, "config.json")))
 	return open(t, dir, "")
 }
 

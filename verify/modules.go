@@ -1,23 +1,14 @@
 package verify
 
 import (
-	"iter"
-	"math/rand/v2"
-
-	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/verify/internal/lists"
+	"github.com/moeckpt/moeckpt/verify/internal/modules"
 )
 
 // Module is a few tensors that compute something together, as the ranks of a checkpoint with no Spec
 // store them. It is a *LinearPair, a *VocabEmbedding or an *Embedding2D. Each also names the modules
 // of the unsharded model that it stands for, whose tensors are NAME.weight and NAME.bias.
-type Module interface {
-	// name is that of the first of its modules in the unsharded model.
-	name() string
-	// forward runs the module rank by rank.
-	forward(in moduleInput) (moduleOutput, error)
-	// unsharded returns the same computation on whole tensors, and inputs that try all of them.
-	unsharded(values shard.Values, tokens int, random *rand.Rand) (moduleFunc, iter.Seq[moduleInput], error)
-}
+type Module interface{ runnable() modules.Module }
 
 // LinearPair is a column-parallel linear layer, an activation, and a row-parallel linear layer.
 type LinearPair struct {
@@ -64,6 +55,18 @@ type Embedding2D struct {
 	NormWeight, NormBias Weight
 }
 
-func (p *LinearPair) name() string     { return p.Columns[0] }
-func (e *VocabEmbedding) name() string { return e.Words }
-func (e *Embedding2D) name() string    { return e.Words }
+func (p *LinearPair) runnable() modules.Module {
+	return &modules.LinearPair{Columns: p.Columns, Row: p.Row, Activation: p.Activation, Ranks: lists.Map(p.Ranks, func(_ int, r PairRank) modules.PairRank {
+		return modules.PairRank{Column: r.Column.window, ColumnBias: r.ColumnBias.window, Row: r.Row.window, RowBias: r.RowBias.window}
+	})}
+}
+
+func (e *VocabEmbedding) runnable() modules.Module {
+	return &modules.VocabEmbedding{Words: e.Words, Positions: e.Positions, Ranks: lists.Map(e.Ranks, func(_ int, r EmbeddingRank) modules.EmbeddingRank {
+		return modules.EmbeddingRank{Words: r.Words.window, Positions: r.Positions.window}
+	})}
+}
+
+func (e *Embedding2D) runnable() modules.Module {
+	return &modules.Embedding2D{Words: e.Words, Norm: e.Norm, Parts: windows(e.Parts), Offsets: e.Offsets.window, NormWeight: e.NormWeight.window, NormBias: e.NormBias.window}
+}

@@ -23,7 +23,7 @@ func withPadding(s *verify.Subject, change func([]float32)) *verify.Subject {
 	return &changed
 }
 
-func TestPaddingWarnsOnlyWhereMeanRowsWouldHelp(t *testing.T) {
+func TestPaddingThatTakesProbabilityDrawsAWarning(t *testing.T) {
 	export := toHF
 	export.Config = fixtures.Path(t, "trained/qwen3_moe-start")
 	exported := convert(t, fixtures.Path(t, trained), export)
@@ -49,8 +49,9 @@ func TestPaddingWarnsOnlyWhereMeanRowsWouldHelp(t *testing.T) {
 		}
 		measure(withPadding(fixture(t, trained), scaled(0)), nil, true)
 		measure(withPadding(fixture(t, trained), scaled(float32(math.NaN()))), nil, true)
-		// An untrained model gives any row about a token's share: here 53 rows of 256.
-		if random := measure(converted(t, "hf/qwen3_moe", to("megatron", layouts.Grid{})), nil, false); !(random.Probability > 0.1 && random.Probability < 0.21) {
+		// An untrained model gives any row about a token's share: here 53 rows of 256. Only zeros draw a warning.
+		measure(withPadding(fixture(t, "megatron/qwen3_moe-torch-tp1"), func(v []float32) { v[0] = 0.01 }), nil, false)
+		if random := measure(converted(t, "hf/qwen3_moe", to("megatron", layouts.Grid{})), nil, true); !(random.Probability > 0.1 && random.Probability < 0.21) {
 			t.Errorf("random weights: %+v", random)
 		}
 	})

@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
+
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/moeckpt/moeckpt/internal/fixtures"
@@ -52,7 +54,7 @@ func TestLargeSelectionBiasesSurviveACast(t *testing.T) {
 	name := model.Param{Role: model.SelectionBias, Layer: 1}.String()
 	a := withValues(fixture(t, "hf/deepseek_v3"), func(v shard.Values) { v[name] = bias })
 	cast, err := a.Model.Cast(tensor.BF16)
-	must(t, err)
+	must.OK(t, err)
 	wantOK(t, run(t, a, &verify.Subject{Model: cast}, diff))
 
 	with := func(bias shard.Value) *verify.Subject {
@@ -92,12 +94,12 @@ func TestEveryConfigKeyComesBack(t *testing.T) {
 func TestOneRanksExpertsAreNotTheModel(t *testing.T) {
 	dir := convert(t, fixtures.Path(t, "hf/mixtral"), to("megatron", layouts.Grid{EP: 2}))
 	ranks, err := filepath.Glob(filepath.Join(dir, "*", "mp_rank_00_001"))
-	must(t, err)
-	must(t, os.RemoveAll(ranks[0]))
+	must.OK(t, err)
+	must.OK(t, os.RemoveAll(ranks[0]))
 	_, err = tryConvert(t, dir, toHF)
-	wantError(t, err, "mp_rank_00_001")
+	must.Fail(t, err, "mp_rank_00_001")
 
-	must(t, os.Rename(filepath.Join(filepath.Dir(ranks[0]), "mp_rank_00_000"), filepath.Join(filepath.Dir(ranks[0]), "mp_rank_00")))
+	must.OK(t, os.Rename(filepath.Join(filepath.Dir(ranks[0]), "mp_rank_00_000"), filepath.Join(filepath.Dir(ranks[0]), "mp_rank_00")))
 	_, err = tryConvert(t, dir, toHF)
-	wantError(t, err, "mp_rank_00")
+	must.Fail(t, err, "mp_rank_00")
 }

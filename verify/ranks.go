@@ -1,5 +1,9 @@
 package verify
 
+import (
+	"github.com/moeckpt/moeckpt/model"
+)
+
 // Ranks is a checkpoint as its framework's ranks would read it: each rank's stored tensors, with the
 // meaning that the framework's own forward pass gives them. A layout writes it by hand, apart from
 // its placement and never derived from it, so that a placement which is wrong in both directions
@@ -27,11 +31,20 @@ type Outer struct {
 
 // Layer is one decoder layer.
 type Layer struct {
-	// Sublayers has one element, or two in a double block.
+	// Blocks has a Share for each tensor rank, for any of the model.Layer's Blocks. The ranks' outputs are
+	// summed. Of an MoE block it has only the norm.
+	Blocks map[model.Block][]Share
+	// Pairing is that of the attention in Blocks.
+	Pairing Pairing
+	// Sublayers is another way to give attention and dense MLPs, for those that Blocks lacks. It has one
+	// element, or two in a double layer.
 	Sublayers []Sublayer
 	// MoE is the zero value in a dense layer.
 	MoE MoE
 }
+
+// Share is one tensor rank's tensors of a block, its norm included. Replicated tensors are that rank's own copies.
+type Share map[model.Role]Weight
 
 // Sublayer is attention, the norm after it, and the dense MLP if there is one.
 type Sublayer struct {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/kernels/cpu"
 	"github.com/moeckpt/moeckpt/layouts"
@@ -170,9 +171,9 @@ func TestBadRecordingsAreRefused(t *testing.T) {
 		header := "{" + c.entries + "}"
 		data := slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), []byte(header), slices.Repeat([]byte{1}, c.size))
 		file := filepath.Join(t.TempDir(), "bad.safetensors")
-		must(t, os.WriteFile(file, data, 0o644))
+		must.OK(t, os.WriteFile(file, data, 0o644))
 		_, err := verify.Run(t.Context(), fixture(t, "hf/qwen3_moe"), nil, verify.Options{Expect: file})
-		wantError(t, err, c.want)
-		wantError(t, err, file)
+		must.Fail(t, err, c.want)
+		must.Fail(t, err, file)
 	}
 }

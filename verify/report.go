@@ -1,13 +1,11 @@
 package verify
 
 import (
-	"encoding/json"
-	"fmt"
 	"math"
-	"slices"
-	"strings"
 
-	"github.com/moeckpt/moeckpt/tensor"
+	"encoding/json"
+
+	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
 
 // Report is what Run found. Its JSON form is stable, and the same for the same inputs on one device.
@@ -142,14 +140,7 @@ type Routing struct {
 }
 
 // String says how many tokens were rerouted.
-func (r Routing) String() string {
-	share := 100 * float64(r.Rerouted) / float64(max(r.Tokens, 1))
-	return fmt.Sprintf("%d of %d tokens rerouted (%.3g%%), %s", r.Rerouted, r.Tokens, share, count(r.NearTies, "near-tie"))
-}
-
-func (r *Routing) add(other Routing) {
-	r.Tokens, r.Rerouted, r.NearTies = r.Tokens+other.Tokens, r.Rerouted+other.Rerouted, r.NearTies+other.NearTies
-}
+func (r Routing) String() string { return outcome.Routing(r).String() }
 
 // Measure is an error as the L2 norm of the difference over that of the reference. It is NaN if
 // either side was not finite, which JSON has as the string "NaN".
@@ -157,21 +148,12 @@ type Measure float64
 
 const jsonNaN = `"NaN"`
 
-func (m Measure) finite() bool { return !math.IsNaN(float64(m)) && !math.IsInf(float64(m), 0) }
-
-func (m Measure) within(tolerance float64) bool { return float64(m) <= tolerance }
-
 // String writes two digits.
-func (m Measure) String() string {
-	if m == 0 {
-		return "0"
-	}
-	return fmt.Sprintf("%.1e", float64(m))
-}
+func (m Measure) String() string { return outcome.Measure(m).String() }
 
 // MarshalJSON implements json.Marshaler.
 func (m Measure) MarshalJSON() ([]byte, error) {
-	if !m.finite() {
+	if !outcome.Measure(m).Finite() {
 		return []byte(jsonNaN), nil
 	}
 	return json.Marshal(float64(m))
@@ -198,65 +180,16 @@ func (r *Report) result(check Check) *CheckResult {
 	return nil
 }
 
-func (r *Report) add(f Finding) { r.Findings = append(r.Findings, f) }
-
-func (r *Report) warnf(format string, args ...any) {
-	if warning := fmt.Sprintf(format, args...); !slices.Contains(r.Warnings, warning) {
-		r.Warnings = append(r.Warnings, warning)
-	}
-}
-
-// at returns f located in the first of the stored tensors.
-func (f Finding) at(views []tensor.View) Finding {
-	if len(views) > 0 {
-		f.File, f.Tensor = views[0].File.Name(), views[0].Name
-	}
-	return f
-}
-
-func (f Finding) saying(format string, args ...any) Finding {
-	f.Message = fmt.Sprintf(format, args...)
-	return f
-}
-
 // Place says where in the model the finding lies, as in "layer 3 moe expert 5, first GEMM".
-func (f Finding) Place() string {
-	if f.Param != "" {
-		return f.Param
-	}
-	var words []string
-	if f.Layer != nil {
-		words = append(words, fmt.Sprint("layer ", *f.Layer))
-	}
-	words = append(words, f.Block)
-	if f.Expert != nil {
-		words = append(words, fmt.Sprint("expert ", *f.Expert))
-	}
-	place := strings.Join(words, " ")
-	if f.Stage != "" && !strings.Contains(f.Block, f.Stage) {
-		place += ", " + f.Stage
-	}
-	return place
-}
+func (f Finding) Place() string { return f.internal().Place() }
 
-func differsBy(err Measure, tolerance float64) string {
-	return fmt.Sprintf("error %v, tolerance %v", err, Measure(tolerance))
-}
-
-// count returns "1 expert" or "2 experts".
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
-}
-
-// abridged writes the first few elements of a list.
-func abridged[T any](list []T) string {
-	const most = 16
-	text := fmt.Sprint(list[:min(len(list), most)])
-	if text = text[1 : len(text)-1]; len(list) > most {
-		text += fmt.Sprintf(" and %d more", len(list)-most)
-	}
-	return text
+// ModuleResult is the outcome of one Module on one subject's ranks.
+type ModuleResult struct {
+	Name string `json:"name"`
+	// Error is that of the worst token.
+	Error     Measure `json:"error"`
+	Tolerance float64 `json:"tolerance"`
+	OK        bool    `json:"ok"`
+	// Problem says why the tensors could not be run at all.
+	Problem string `json:"problem,omitempty"`
 }

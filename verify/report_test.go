@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/verify"
 )
@@ -33,7 +34,7 @@ func TestTextKeepsNamesOnTheirLine(t *testing.T) {
 
 func TestHTMLIsSelfContainedAndKeepsNamesText(t *testing.T) {
 	var out bytes.Buffer
-	must(t, hostileReport(t).WriteHTML(&out))
+	must.OK(t, hostileReport(t).WriteHTML(&out))
 	page := out.String()
 	for _, unwanted := range []string{"<script", "src=", "href=", "url(", "ZgotmplZ", "\u202e", "\u009b"} {
 		if strings.Contains(page, unwanted) {
@@ -55,7 +56,7 @@ func TestHTMLIsSelfContainedAndKeepsNamesText(t *testing.T) {
 
 func TestJUnit(t *testing.T) {
 	var out bytes.Buffer
-	must(t, hostileReport(t).WriteJUnit(&out))
+	must.OK(t, hostileReport(t).WriteJUnit(&out))
 	var parsed struct {
 		Suite struct {
 			Tests    int `xml:"tests,attr"`
@@ -66,7 +67,7 @@ func TestJUnit(t *testing.T) {
 			} `xml:"testcase"`
 		} `xml:"testsuite"`
 	}
-	must(t, xml.Unmarshal(out.Bytes(), &parsed))
+	must.OK(t, xml.Unmarshal(out.Bytes(), &parsed))
 	var failed []string
 	for _, c := range parsed.Suite.Cases {
 		if c.Failure != nil {

@@ -4,11 +4,16 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/moeckpt/moeckpt/internal/display"
+	"github.com/moeckpt/moeckpt/verify/internal/forward"
+	"github.com/moeckpt/moeckpt/verify/internal/lists"
+	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
 
 // verdict sums the report up in a line that claims only what was shown.
 func (r *Report) verdict() string {
-	line := r.outcome()
+	line := r.claim()
 	if r.Forward != nil {
 		line += ", on " + r.Forward.Device
 	}
@@ -22,14 +27,14 @@ func (r *Report) verdict() string {
 	if len(r.NotShown) == 0 || r.result(CheckMoE) == nil && r.result(CheckLogits) == nil && r.result(checkModules) == nil {
 		return line
 	}
-	claim := "agree"
+	verb := "agree"
 	if r.B == "" && r.Expect == "" {
-		claim = "are sound"
+		verb = "are sound"
 	}
-	return fmt.Sprintf("%s; not shown: that %s %s", line, subjectsOf(r.NotShown), claim)
+	return fmt.Sprintf("%s; not shown: that %s %s", line, subjectsOf(r.NotShown), verb)
 }
 
-func (r *Report) outcome() string {
+func (r *Report) claim() string {
 	switch {
 	case !r.Passed:
 		return "FAILED: " + r.failures()
@@ -44,7 +49,7 @@ func (r *Report) outcome() string {
 	case r.Forward != nil && r.Forward.Lossy:
 		return "OK: the conversion is lossy, but this input showed no difference"
 	}
-	outcome := "OK: equivalent"
+	claim := "OK: equivalent"
 	if len(r.NotShown) > 0 || r.PaddingDiffers {
 		var passed []Check
 		for _, result := range r.Checks {
@@ -52,15 +57,15 @@ func (r *Report) outcome() string {
 				passed = append(passed, result.Check)
 			}
 		}
-		outcome = "OK: " + subjectsOf(passed) + " agree"
+		claim = "OK: " + subjectsOf(passed) + " agree"
 	}
-	if r.Forward != nil && r.Forward.Tolerance > blockTolerance {
-		outcome += fmt.Sprintf(" within a tolerance of %g", r.Forward.Tolerance)
+	if r.Forward != nil && r.Forward.Tolerance > forward.BlockTolerance {
+		claim += fmt.Sprintf(" within a tolerance of %g", r.Forward.Tolerance)
 	}
 	if r.Forward != nil && r.Forward.excused() {
-		outcome += " block by block, though rounding makes the logits drift"
+		claim += " block by block, though rounding makes the logits drift"
 	}
-	return outcome
+	return claim
 }
 
 func (r *Report) failures() string {
@@ -70,14 +75,14 @@ func (r *Report) failures() string {
 		kinds, differences = append(kinds, "NaN or infinity in "+r.A), differences-1
 	}
 	if differences > 0 {
-		kinds = append(kinds, count(differences, "difference"))
+		kinds = append(kinds, display.Count(differences, "difference"))
 	}
 	return strings.Join(kinds, ", and ")
 }
 
 // subjectsOf names what some checks look at, as in "the tensors and the logits".
 func subjectsOf(checks []Check) string {
-	names := each(checks, func(_ int, check Check) string {
+	names := lists.Map(checks, func(_ int, check Check) string {
 		if check == CheckMoE {
 			return "the MoE blocks"
 		}
@@ -91,7 +96,7 @@ func subjectsOf(checks []Check) string {
 
 // excused reports whether a token was rerouted or a block lies above its tolerance.
 func (f *Forward) excused() bool {
-	above := func(b Block) bool { return !b.Error.within(b.Tolerance) }
+	above := func(b Block) bool { return !outcome.Measure(b.Error).Within(b.Tolerance) }
 	return f.Routing.Rerouted > 0 || slices.ContainsFunc(f.Outer, above) ||
 		slices.ContainsFunc(f.Layers, func(l LayerResult) bool { return slices.ContainsFunc(l.Blocks, above) })
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/verify"
 )
@@ -22,7 +23,7 @@ func wantVerdict(t *testing.T, report *verify.Report, phrase string) {
 	t.Helper()
 	var page, junit strings.Builder
 	data, err := json.Marshal(report)
-	must(t, errors.Join(err, report.WriteHTML(&page), report.WriteJUnit(&junit)))
+	must.OK(t, errors.Join(err, report.WriteHTML(&page), report.WriteJUnit(&junit)))
 	for _, form := range []string{report.Verdict, text(t, report), string(data), html.UnescapeString(page.String()), junit.String()} {
 		if !strings.Contains(form, phrase) || strings.Contains(form, "equivalent") {
 			t.Fatalf("want %q and no claim of equivalence, got:\n%s", phrase, form)
@@ -102,7 +103,7 @@ func TestNaNInTheSourceIsNoDifference(t *testing.T) {
 		o := to("megatron", layouts.Grid{TP: 2})
 		o.Verify, o.NoSync = true, true
 		summary, err := moeckpt.Convert(t.Context(), src, filepath.Join(t.TempDir(), "out"), o)
-		if wantError(t, err, view.File.Name()+": "+view.Name); !errors.Is(err, moeckpt.ErrDifferent) || strings.Contains(err.Error(), "differs") {
+		if must.Fail(t, err, view.File.Name()+": "+view.Name); !errors.Is(err, moeckpt.ErrDifferent) || strings.Contains(err.Error(), "differs") {
 			t.Errorf("%s: got %v", param, err)
 		}
 		report := summary.Verification

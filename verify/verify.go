@@ -1,8 +1,10 @@
-// Package verify owns the rank views, the forward pass, the comparisons and the report.
+// Package verify compares checkpoints, and reports where they differ.
 //
 // A round trip proves little: an import and an export that are wrong in the same way cancel. So
 // besides comparing the logical tensors, Run computes with each checkpoint as its own framework
 // would, from the tensors that each rank stores. The package is handed readers, and knows no layout.
+//
+// This package has the options, the types that layouts fill in, and the report. The work is done in internal/.
 package verify
 
 import (
@@ -16,6 +18,11 @@ import (
 	"github.com/moeckpt/moeckpt/kernels/cpu"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
+	"github.com/moeckpt/moeckpt/verify/internal/compare"
+	"github.com/moeckpt/moeckpt/verify/internal/forward"
+	"github.com/moeckpt/moeckpt/verify/internal/outcome"
+	"github.com/moeckpt/moeckpt/verify/internal/rankview"
+	"github.com/moeckpt/moeckpt/verify/internal/recording"
 )
 
 // Subject is a checkpoint under test.
@@ -82,54 +89,33 @@ func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := r.chooseChecks(); err != nil {
-		return nil, err
-	}
-	if err := r.openRecordings(); err != nil {
-		return nil, err
-	}
-	if err := r.chooseWorkload(); err != nil {
-		return nil, err
-	}
-	if err := r.alignModels(ctx); err != nil {
-		return nil, err
-	}
-	if r.runs(CheckTensors) {
-		if err := r.checkTensors(ctx); err != nil {
+	for _, step := range []func(context.Context) error{r.prepareForward, r.checkTensors, r.checkForward, r.checkModules} {
+		if err := step(ctx); err != nil {
 			return nil, err
 		}
 	}
-	if err := r.checkForward(ctx); err != nil {
-		return nil, err
-	}
-	if err := r.checkModules(ctx); err != nil {
-		return nil, err
-	}
 	r.checkSettings()
-	r.conclude()
 	if err := r.writeDump(); err != nil {
 		return nil, err
 	}
+	r.conclude()
 	return r.report, nil
 }
 
 // run is the state of one call of Run.
 type run struct {
 	Options
-	workload
-	// length is that of each sequence of the input.
-	length int
-	a, b   *Subject
-	// want and got are the two models as they should be equal: dequantised, and with edits applied.
-	want, got *model.Model
-	expect    *recording
+	subjects []*Subject
+	models   compare.Models
+	pass     forward.Options
 	// dump is what the forward pass recorded, if it ran to its end.
-	dump   *recording
-	limits limits
+	dump   *recording.Recording
+	log    outcome.Log
 	report *Report
 }
 
 func newRun(a, b *Subject, o Options) (*run, error) {
+	const maxTokens = 1 << 15
 	switch {
 	case o.Tokens < 0 || o.Tokens > maxTokens:
 		return nil, fmt.Errorf("--tokens %d; want 1 to %d", o.Tokens, maxTokens)
@@ -143,20 +129,13 @@ func newRun(a, b *Subject, o Options) (*run, error) {
 	if o.Progress == nil {
 		o.Progress = func(Check, int64, int64) {}
 	}
-	r := &run{Options: o, a: a, b: b, report: &Report{A: a.Name, Expect: o.Expect, Findings: []Finding{}}}
+	r := &run{Options: o, subjects: []*Subject{a}, report: &Report{A: a.Name, Expect: o.Expect}}
+	r.models = compare.Models{Pair: rankview.Pair{A: a.view()}, Log: &r.log, Jobs: o.Jobs}
 	if b != nil {
-		r.report.B = b.Name
+		r.subjects, r.models.B, r.report.B = append(r.subjects, b), b.view(), b.Name
 	}
-	r.limits = limitsFor(o, a.Model.Spec)
-	if o.noDrift {
-		r.limits.logits = 0
+	if o.MaxMemory > 0 {
+		r.models.Jobs = min(o.Jobs, max(1, int((o.MaxMemory-forward.ProgramBytes)/compare.PartBytes)))
 	}
-	return r, nil
-}
-
-func (r *run) subjects() []*Subject {
-	if r.b == nil {
-		return []*Subject{r.a}
-	}
-	return []*Subject{r.a, r.b}
+	return r, r.chooseChecks()
 }

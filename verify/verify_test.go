@@ -15,6 +15,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/kernels/cpu"
 	"github.com/moeckpt/moeckpt/layouts"
@@ -41,7 +42,7 @@ func TestNoFalseAlarm(t *testing.T) {
 				for tries := 0; err != nil && tries < 500; tries++ { // Many grids do not fit.
 					dst, err = tryConvert(t, src, randomTarget(random))
 				}
-				must(t, err)
+				must.OK(t, err)
 				wantOK(t, run(t, open(t, src, ""), open(t, dst, ""), verify.Options{Device: on(device), Seed: seed}))
 				if seed < 48 {
 					wantOK(t, run(t, open(t, src, ""), open(t, dst, ""), verify.WithAnyDriftJudged(verify.Options{Device: on(device), Tokens: 4})))
@@ -73,7 +74,7 @@ func TestGPUAgreesWithCPUAtRealSize(t *testing.T) {
 	device := gpu(t)
 	src, baseline := synth(t, "qwen3-30b-a3b", 1, 1), filepath.Join(t.TempDir(), "cpu.safetensors")
 	dst, err := tryConvert(t, src, to("megatron", layouts.Grid{TP: 8, EP: 1}))
-	must(t, err)
+	must.OK(t, err)
 	a := open(t, src, "")
 	wantOK(t, run(t, a, nil, verify.Options{Tokens: 128, Dump: baseline}))
 	report := run(t, a, open(t, dst, ""), verify.Options{Device: on(device), Expect: baseline})
@@ -127,9 +128,9 @@ func TestReplicasAreRead(t *testing.T) {
 	dir := fixtures.Copy(t, "megatron/qwen3_moe-torch-tp2-ep2-etp2")
 	replica := shard.Replicas(open(t, dir, "").Model.Values["layer 3 router"])[2].Copy
 	data, err := os.ReadFile(replica.File.Name())
-	must(t, err)
+	must.OK(t, err)
 	data[replica.Offset] ^= 1
-	must(t, os.WriteFile(replica.File.Name(), data, 0o644))
+	must.OK(t, os.WriteFile(replica.File.Name(), data, 0o644))
 
 	spoilt := open(t, dir, "")
 	for _, pair := range [][2]*verify.Subject{{spoilt, nil}, {spoilt, fixture(t, "hf/qwen3_moe")}, {fixture(t, "hf/qwen3_moe"), spoilt}} {
@@ -169,7 +170,7 @@ func TestChecksThatCannotRun(t *testing.T) {
 		{twin, verify.Options{Tolerance: math.NaN()}, "--tolerance NaN"},
 	} {
 		_, err := verify.Run(t.Context(), c.subject, nil, c.options)
-		wantError(t, err, c.want)
+		must.Fail(t, err, c.want)
 	}
 }
 
@@ -235,7 +236,7 @@ func TestLossyCasts(t *testing.T) {
 	b := converted(t, "hf/deepseek_v3", o)
 	var err error
 	a.Edited, err = a.Model.Cast(o.DType)
-	must(t, err)
+	must.OK(t, err)
 	wantText(t, run(t, a, b, verify.Options{Cast: o.DType}), true, "within a tolerance of 0.2")
 	faulty := withLayer(b, 1, func(l *verify.Layer) { e := shares(l, 3)[0]; e.Gate, e.Up = e.Up, e.Gate })
 	wantText(t, run(t, a, faulty, verify.Options{Cast: o.DType}), false, "layer 1 moe expert 3, first GEMM", "experts.3.up_proj.weight")
@@ -297,9 +298,9 @@ func TestProgressReachesItsTotal(t *testing.T) {
 func TestJSONSurvivesNaN(t *testing.T) {
 	report := hostileReport(t)
 	data, err := json.Marshal(report)
-	must(t, err)
+	must.OK(t, err)
 	var back verify.Report
-	must(t, json.Unmarshal(data, &back))
+	must.OK(t, json.Unmarshal(data, &back))
 	if !slices.ContainsFunc(back.Forward.Layers[1].Experts, func(m verify.Measure) bool { return math.IsNaN(float64(m)) }) || text(t, &back) != text(t, report) {
 		t.Errorf("came back as:\n%s", text(t, &back))
 	}

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -33,7 +34,7 @@ func TestWeightOperations(t *testing.T) {
 		"join":      {verify.Join(1, counting(2, 2), counting(2, 3)).Narrow(1, 1, 2), tensor.Shape{2, 2}, []float32{1, 0, 3, 3}},
 	} {
 		block, err := shard.Load(c.got, tensor.F32)
-		must(t, err)
+		must.OK(t, err)
 		if got := kernels.Floats(block); !block.Shape.Equal(c.shape) || !slices.Equal(got, c.want) {
 			t.Errorf("%s: got %v %v, want %v %v", name, block.Shape, got, c.shape, c.want)
 		}
@@ -51,7 +52,7 @@ func TestWeightErrorsStickAndAbsenceStays(t *testing.T) {
 		"cannot be joined":  verify.Join(0, w, w.Transpose()),
 		"missing on others": verify.Join(0, verify.Weight{}, w),
 	} {
-		wantError(t, verify.Join(0, bad.Narrow(0, 0, 1).Transpose(), w).Err(), want)
+		must.Fail(t, verify.Join(0, bad.Narrow(0, 0, 1).Transpose(), w).Err(), want)
 	}
 	var absent verify.Weight
 	if got := verify.Join(0, absent.Chunk(0, 1, 2).Step(0, 0, 2), absent.Select(0, 3).Transpose()); !got.Absent() {

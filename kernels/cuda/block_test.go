@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -71,12 +72,12 @@ func BenchmarkMoEBlock(b *testing.B) {
 					usePlainBF16(b)
 				}
 				forward()
-				must(b, gpu(b).Sync())
+				must.OK(b, gpu(b).Sync())
 				b.ResetTimer()
 				for range b.N {
 					forward()
 				}
-				must(b, gpu(b).Sync())
+				must.OK(b, gpu(b).Sync())
 			})
 		}
 	}

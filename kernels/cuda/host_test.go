@@ -14,6 +14,7 @@ import (
 	"testing"
 	"unsafe"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -28,7 +29,7 @@ func TestPTXIsCurrent(t *testing.T) {
 		hash := sha256.New()
 		for _, name := range append(headers, source) {
 			text, err := os.ReadFile(name)
-			must(t, err)
+			must.OK(t, err)
 			hash.Write(text)
 		}
 		compiled, err := ptx.ReadFile("ptx/" + strings.TrimSuffix(filepath.Base(source), ".cu") + ".ptx")
@@ -55,7 +56,7 @@ var (
 func fakeDevice(t *testing.T, capacity int) (*Device, *fakeDriver) {
 	f := &fakeDriver{capacity: capacity, sizes: map[address]int{}, launched: map[string]bool{}}
 	d, err := newDevice(f, hardware{"fake", 8, 0})
-	must(t, err)
+	must.OK(t, err)
 	return d, f
 }
 
@@ -119,10 +120,10 @@ func TestEveryKernelIsLaunchedWithItsParameters(t *testing.T) {
 	d.RMSNorm(h, h, m, 0)
 	d.Rotate(h, m, m, false)
 	d.Attend(h, kernels.Attention{})
-	must(t, d.Sync())
+	must.OK(t, d.Sync())
 	for _, compile := range d.modules {
 		text, err := compile()
-		must(t, err)
+		must.OK(t, err)
 		for _, match := range entry.FindAllStringSubmatch(text.(string), -1) {
 			if !f.launched[match[1]] {
 				t.Errorf("kernel %s was never launched", match[1])
@@ -149,7 +150,7 @@ func TestFirstFailureSticks(t *testing.T) {
 
 func TestUseAfterCloseFails(t *testing.T) {
 	d, _ := fakeDevice(t, 100)
-	must(t, errors.Join(d.Close(), d.Close()))
+	must.OK(t, errors.Join(d.Close(), d.Close()))
 	if err := d.Sync(); !errors.Is(err, errClosed) {
 		t.Errorf("got %v, want %v", err, errClosed)
 	}
@@ -180,7 +181,7 @@ func TestPoolReusesMemoryAndStaysBounded(t *testing.T) {
 				t.Fatalf("holds %d bytes, for a peak of %d in use", f.held, d.pool.peakBytes)
 			}
 		}
-		must(t, d.Sync())
+		must.OK(t, d.Sync())
 		if f.allocations > 1000 {
 			t.Errorf("%d of 2000 requests reached the driver", f.allocations)
 		}

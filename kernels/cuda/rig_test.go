@@ -8,6 +8,8 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
+
 	"golang.org/x/sync/errgroup"
 
 	"github.com/moeckpt/moeckpt/kernels"
@@ -24,15 +26,8 @@ func gpu(t testing.TB) *Device {
 	if err != nil && os.Getenv("MOECKPT_NEED_GPU") == "" {
 		t.Skipf("needs a GPU: %v", err)
 	}
-	must(t, err)
+	must.OK(t, err)
 	return d
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 // rig makes seeded operands on a device and remembers them.
@@ -106,7 +101,7 @@ func (r *rig) stack(dtype tensor.DType, count, out, in int) kernels.Weights {
 			})
 		})
 	}
-	must(r.t, group.Wait())
+	must.OK(r.t, group.Wait())
 	return w
 }
 
@@ -128,7 +123,7 @@ func randomWeights(dst []byte, dtype tensor.DType, random *rand.Rand) {
 func (r *rig) values(m kernels.Matrix) []float32 {
 	r.t.Helper()
 	values, err := r.Download(m)
-	must(r.t, err)
+	must.OK(r.t, err)
 	return values
 }
 

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
+
 	"golang.org/x/sync/errgroup"
 
 	"github.com/moeckpt/moeckpt/kernels"
@@ -28,7 +30,7 @@ func TestReusedWeightsWaitForTheirReaders(t *testing.T) {
 	x, dst := r.matrixOf(rows, in, slices.Repeat([]float32{1}, rows*in)...), r.matrix(rows, rounds)
 	for i := range rounds {
 		w := r.NewWeights(tensor.F32, 1, 1, in)
-		must(t, r.Fill(w, 0, 1, fillWith(float32(i))))
+		must.OK(t, r.Fill(w, 0, 1, fillWith(float32(i))))
 		for range 3 {
 			r.Linear(dst.ColRange(i, 1), x, w, kernels.LinearOptions{})
 		}
@@ -50,7 +52,7 @@ func TestFillTakesLargeBandsAndPassesErrorsOn(t *testing.T) {
 		if err := r.Fill(w, 0, 1, func([]byte) error { return broken }); !errors.Is(err, broken) {
 			t.Errorf("Fill returned %v, want %v", err, broken)
 		}
-		must(t, r.Fill(w, 0, out, fillWith(0.5)))
+		must.OK(t, r.Fill(w, 0, out, fillWith(0.5)))
 		r.Linear(r.matrix(2, out), r.matrix(2, in), w, kernels.LinearOptions{})
 	})
 }
@@ -74,6 +76,6 @@ func BenchmarkFill(b *testing.B) {
 				})
 			})
 		}
-		must(b, group.Wait())
+		must.OK(b, group.Wait())
 	}
 }

@@ -1,0 +1,165 @@
+package compare
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+	"github.com/moeckpt/moeckpt/verify/internal/diagnose"
+	"github.com/moeckpt/moeckpt/verify/internal/outcome"
+	"github.com/moeckpt/moeckpt/verify/internal/rankview"
+)
+
+// Totals counts the work of Tensors.
+type Totals struct {
+	Compared, Replicas int
+	Bytes              int64
+	Different          int
+}
+
+// Tensors compares every parameter with the other side's, and every replica with its original.
+func (m *Models) Tensors(ctx context.Context, progress func(done, total int64)) (Totals, error) {
+	var pairs, replicas []*comparison
+	if m.B != nil {
+		pairs = m.pairTensors()
+	}
+	for _, s := range m.Subjects() {
+		replicas = append(replicas, replicasOf(s.Model)...)
+	}
+	all := slices.Concat(pairs, replicas)
+	bytes, err := compareAll(ctx, m.Jobs, all, progress)
+	if err != nil {
+		return Totals{}, err
+	}
+	for _, c := range all {
+		if c.result.Count > 0 {
+			m.Log.Add(c.describe())
+		}
+	}
+	if m.B != nil {
+		err = m.comparePadding(ctx)
+	}
+	return Totals{len(pairs), len(replicas), bytes, len(m.Log.Findings)}, err
+}
+
+// places lists a model's values in the order of its architecture, each as a Finding that lacks a message.
+func places(m *model.Model) []outcome.Finding {
+	var found []outcome.Finding
+	rest := maps.Clone(m.Values)
+	if m.Spec != nil {
+		for param := range m.Spec.Params() {
+			if name := param.String(); rest[name] != nil {
+				found = append(found, placeOf(param))
+				delete(rest, name)
+			}
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(rest)) {
+		found = append(found, outcome.Finding{Check: outcome.Tensors, Param: name})
+	}
+	return found
+}
+
+func placeOf(p model.Param) outcome.Finding {
+	f := outcome.Finding{Check: outcome.Tensors, Param: p.String()}
+	if p.Role != model.Embedding && p.Role != model.FinalNorm && p.Role != model.Head {
+		f.Layer = new(p.Layer)
+	}
+	if p.Role.OfExpert() {
+		f.Expert = new(p.Expert)
+	}
+	return f
+}
+
+// pairTensors returns the tensors to compare, and reports those that have no counterpart.
+func (m *Models) pairTensors() []*comparison {
+	var pairs []*comparison
+	for _, place := range places(m.want) {
+		want, got := m.want.Values[place.Param], m.got.Values[place.Param]
+		if got == nil {
+			m.Log.Add(place.At(shard.Views(want)).Saying("only in %s", m.A.Name))
+			continue
+		}
+		shape, ok := m.commonShape(place.Param, want.Shape(), got.Shape())
+		switch {
+		case !ok:
+			m.Log.Add(place.At(shard.Views(got)).Saying("shape %v, want %v", got.Shape(), want.Shape()))
+		case want.DType() != got.DType() && (!want.DType().IsFloat() || !got.DType().IsFloat()):
+			m.Log.Add(place.At(shard.Views(got)).Saying("dtype %v, want %v", got.DType(), want.DType()))
+		default:
+			pairs = append(pairs, &comparison{finding: place, want: want, got: got, box: tensor.Whole(shape)})
+		}
+	}
+	for _, place := range places(m.got) {
+		if m.want.Values[place.Param] == nil {
+			m.Log.Add(place.At(shard.Views(m.got.Values[place.Param])).Saying("only in %s", m.B.Name))
+		}
+	}
+	return pairs
+}
+
+// commonShape returns the part of two tensors to compare: all, unless one may end in padding rows.
+func (m *Models) commonShape(name string, want, got tensor.Shape) (tensor.Shape, bool) {
+	ofVocabulary := name == model.Param{Role: model.Embedding}.String() || name == model.Param{Role: model.Head}.String()
+	if want.Equal(got) || m.want.Spec == nil || !ofVocabulary {
+		return want, want.Equal(got)
+	}
+	rows, ok := rankview.CommonVocabulary(m.want.Spec, m.got.Spec)
+	if !ok || !want.Equal(tensor.Shape{m.want.Spec.Vocab, m.want.Spec.Hidden}) || !got.Equal(tensor.Shape{m.got.Spec.Vocab, m.want.Spec.Hidden}) {
+		return nil, false
+	}
+	m.Log.Warnf("the true vocabulary is unknown on one side, so the %d common rows were compared", rows)
+	return tensor.Shape{rows, want[1]}, true
+}
+
+func replicasOf(m *model.Model) []*comparison {
+	var replicas []*comparison
+	for _, place := range places(m) {
+		for _, replica := range shard.Replicas(m.Values[place.Param]) {
+			replicas = append(replicas, &comparison{
+				finding: place, want: shard.StoredView(replica.Original), got: shard.StoredView(replica.Copy),
+				box: tensor.Whole(replica.Copy.Shape), original: &replica.Original,
+			})
+		}
+	}
+	return replicas
+}
+
+// comparePadding compares the padding rows that both sides have. A conversion must keep those that are
+// not zeros. Between any other two checkpoints a difference is told, but changes no token's logit.
+func (m *Models) comparePadding(ctx context.Context) error {
+	for _, role := range []model.Role{model.Embedding, model.Head} {
+		want, got := m.PaddingRows(m.A, role), m.PaddingRows(m.B, role)
+		rows := min(want.Len(0), got.Len(0))
+		if rows == 0 || want.Len(1) != got.Len(1) || m.TokenRows(m.A) != m.TokenRows(m.B) || role == model.Head && m.A.Model.Spec.Tied && m.B.Model.Spec.Tied {
+			continue
+		}
+		want, got = want.Narrow(0, 0, rows), got.Narrow(0, 0, rows)
+		c := &comparison{finding: outcome.Finding{Check: outcome.Tensors, Param: model.Param{Role: role}.String() + " padding"}, want: want, got: got, box: tensor.Whole(got.Shape())}
+		if m.A.Edited != nil {
+			if zeros, err := diagnose.AllZero(want); err != nil {
+				return err
+			} else if zeros {
+				continue
+			}
+			c.want = shard.Cast(want, got.DType())
+		}
+		if _, err := compareAll(ctx, m.Jobs, []*comparison{c}, nil); err != nil {
+			return err
+		}
+		switch {
+		case c.result.Count == 0:
+		case m.A.Edited != nil:
+			f := c.describe()
+			f.Cause = "the source's padding rows were not kept"
+			m.Log.Add(f)
+		default:
+			m.PaddingDiffers = true
+			m.Log.Warnf("the padding rows of the %s differ between %s and %s, by up to %.3g", role, m.A.Name, m.B.Name, c.result.MaxAbs)
+		}
+	}
+	return nil
+}

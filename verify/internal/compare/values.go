@@ -1,0 +1,108 @@
+package compare
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/moeckpt/moeckpt/internal/workers"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+	"github.com/moeckpt/moeckpt/verify/internal/lists"
+	"github.com/moeckpt/moeckpt/verify/internal/outcome"
+	"github.com/moeckpt/moeckpt/verify/internal/rankview"
+)
+
+// PartBytes is the most that one goroutine compares at a go, so that a large tensor is shared out.
+// Its buffers take less than that.
+const PartBytes = 32 << 20
+
+// comparison is one box of two values that should be equal.
+type comparison struct {
+	finding   outcome.Finding // where the values belong
+	want, got shard.Value
+	box       tensor.Box
+	// original is set if got is a replica.
+	original *tensor.View
+	result   shard.Difference
+}
+
+// FirstUnequal returns the index of the first pair of values, each of one shape, that differ, or -1.
+func FirstUnequal(ctx context.Context, jobs int, pairs [][2]shard.Value) (int, error) {
+	all := lists.Map(pairs, func(_ int, pair [2]shard.Value) *comparison {
+		return &comparison{want: pair[0], got: pair[1], box: tensor.Whole(pair[0].Shape())}
+	})
+	_, err := compareAll(ctx, jobs, all, nil)
+	return slices.IndexFunc(all, func(c *comparison) bool { return c.result.Count > 0 }), err
+}
+
+// compareAll fills in the results, and returns the bytes compared.
+func compareAll(ctx context.Context, jobs int, all []*comparison, progress func(done, total int64)) (total int64, err error) {
+	type task struct {
+		*comparison
+		part tensor.Box
+	}
+	var tasks []task
+	for _, c := range all {
+		total += c.bytes(c.box)
+		for _, part := range c.parts() {
+			tasks = append(tasks, task{c, part})
+		}
+	}
+	var mu sync.Mutex
+	var done int64
+	return total, workers.Each(ctx, jobs, len(tasks), func(i int) error {
+		t := tasks[i]
+		difference, err := shard.Compare(t.want, t.got, t.part)
+		mu.Lock()
+		defer mu.Unlock()
+		t.merge(difference)
+		if done += t.bytes(t.part); progress != nil {
+			progress(done, total)
+		}
+		return err
+	})
+}
+
+func (c *comparison) bytes(box tensor.Box) int64 {
+	return tensor.Info{DType: c.got.DType(), Shape: box.Size}.Size()
+}
+
+// parts cuts the box into runs of rows.
+func (c *comparison) parts() []tensor.Box {
+	n := int((c.bytes(c.box) + PartBytes - 1) / PartBytes)
+	if n == 1 {
+		return []tensor.Box{c.box}
+	}
+	var parts []tensor.Box
+	for i := range n {
+		rows := c.box.Size[0]
+		if start, end := i*rows/n, (i+1)*rows/n; end > start {
+			parts = append(parts, c.box.With(0, start, end-start))
+		}
+	}
+	return parts
+}
+
+// merge gives the same result in any order.
+func (c *comparison) merge(d shard.Difference) {
+	if d.Count > 0 && (c.result.Count == 0 || slices.Compare(d.First, c.result.First) < 0) {
+		c.result.First = d.First
+	}
+	c.result.Count += d.Count
+	c.result.MaxAbs = max(c.result.MaxAbs, d.MaxAbs)
+}
+
+func (c *comparison) describe() outcome.Finding {
+	d := c.result
+	element := tensor.Box{Start: d.First, Size: slices.Repeat(tensor.Shape{1}, len(d.First))}
+	f := c.finding.At(rankview.ViewsIn(c.got, element)).Saying("%d of %d elements differ, one at %v", d.Count, c.box.Size.Elements(), d.First)
+	if d.MaxAbs > 0 {
+		f.Message += fmt.Sprintf(", by up to %.3g", d.MaxAbs)
+	}
+	if c.original != nil {
+		f.Cause = fmt.Sprintf("%s: this should be a copy of %v", outcome.CauseReplicas, c.original)
+	}
+	return f
+}

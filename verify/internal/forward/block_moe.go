@@ -1,0 +1,261 @@
+package forward
+
+import (
+	"math"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/verify/internal/diagnose"
+	"github.com/moeckpt/moeckpt/verify/internal/outcome"
+	"github.com/moeckpt/moeckpt/verify/internal/rankview"
+	"github.com/moeckpt/moeckpt/verify/internal/recording"
+)
+
+func init() {
+	kinds[model.MoEBlock] = kind{pair: (*pass).moe, inputs: moeInputs, activations: moeActivations}
+}
+
+// moeBlock is one side's MoE block, ready to run: first route, then run.
+type moeBlock struct {
+	*side
+	model.MoE
+	view          block
+	router        *stack
+	selectionBias []float32
+	ranks         []expertShare
+	shared        computation
+	sharedScale   *stack
+}
+
+// expertShare is an ExpertRank on its way to the device. The stacks are nil if it has no experts.
+type expertShare struct {
+	rankview.ExpertRank
+	gate, up, down *stack
+}
+
+func (s *side) moe(view block) *moeBlock {
+	spec, own := view.settings().MoE, view.Ranks[0]
+	m := &moeBlock{side: s, MoE: spec, view: view}
+	m.router = s.projection(own, model.RouterWeight, model.RouterBias, m.routed(), s.spec.Hidden)
+	m.selectionBias = s.optional(own[model.SelectionBias], model.SelectionBias, m.routed())
+	for _, rank := range view.Experts {
+		m.ranks = append(m.ranks, m.share(rank))
+	}
+	m.shared = s.mlp(view.Shared)
+	if spec.SharedScale && len(view.Shared) > 0 {
+		m.sharedScale = s.projection(own, model.SharedScale, "", 1, s.spec.Hidden)
+	}
+	return m
+}
+
+// routed counts the rows of the router.
+func (m *moeBlock) routed() int { return m.Experts + m.ZeroExperts }
+
+func (m *moeBlock) share(rank rankview.ExpertRank) expertShare {
+	share := expertShare{ExpertRank: rank}
+	if rank.Zeros != 0 && (rank.Zeros < 0 || rank.FirstZero < m.Experts || rank.FirstZero+rank.Zeros > m.routed()) {
+		m.failf("a rank has zero experts %d to %d; the model has %d, after %d others", rank.FirstZero, rank.FirstZero+rank.Zeros-1, m.ZeroExperts, m.Experts)
+	}
+	if len(rank.Experts) == 0 {
+		return share
+	}
+	if rank.First < 0 || rank.First+len(rank.Experts) > m.Experts {
+		m.failf("%v: a rank has experts %d to %d of %d", rank.Experts[0][model.Up], rank.First, rank.First+len(rank.Experts)-1, m.Experts)
+	}
+	stackOf := func(role, bias model.Role, out, in int) *stack {
+		return m.stack(rankview.Copies(rank.Experts, role), rankview.Copies(rank.Experts, bias), role, out, in)
+	}
+	width, hidden := rank.Experts[0][model.Up].Len(0), m.spec.Hidden
+	if m.Activation.Gated() {
+		share.gate = stackOf(model.Gate, model.GateBias, width, hidden)
+	}
+	share.up = stackOf(model.Up, model.UpBias, width, hidden)
+	share.down = stackOf(model.Down, model.DownBias, hidden, width)
+	return share
+}
+
+// moeRun is a block at work on some tokens.
+type moeRun struct {
+	*moeBlock
+	x, logits matrix
+	// unrouted counts the first tokens, which the router does not score. Their experts are forced and weigh 1.
+	unrouted int
+	rule     kernels.Router
+	routing  kernels.Routing
+	// scores and choice are the router's, on the host. The choice may be changed before run.
+	scores table
+	choice []int
+
+	// sorted has the experts' outputs, unweighted, and rows the place in it of each token's choices.
+	sorted, rows         matrix
+	sharedOutput, output matrix
+}
+
+func (m *moeBlock) route(x matrix, unrouted int) *moeRun {
+	spec := m.Router
+	r := &moeRun{moeBlock: m, x: x, unrouted: unrouted}
+	r.logits = m.router.product(r.routedRows(x))
+	r.rule = kernels.Router{
+		Sigmoid: spec.Sigmoid, SelectionBias: m.uploadRow(m.selectionBias), Groups: spec.Groups, TopGroups: spec.TopGroups,
+		Renormalise: spec.Renormalise, Scale: float32(spec.Scale),
+		// Large logits tie after the sigmoid, so choose before it where that is the same function.
+		ChooseFirst: spec.Sigmoid && m.selectionBias == nil && spec.Groups == 0,
+	}
+	r.routing = kernels.Routing{Scores: m.matrix(r.logits.Rows, m.routed()), Experts: m.matrix(x.Rows, spec.TopK), Weights: m.matrix(x.Rows, spec.TopK)}
+	m.Upload(r.routing.Weights.RowRange(0, unrouted), slices.Repeat([]float32{1}, unrouted*spec.TopK))
+	r.score()
+	r.scores, r.choice = m.download(r.routing.Scores), recording.Integers(m.download(r.routing.Experts).Values)
+	if r.rule.ChooseFirst {
+		for i, logit := range r.scores.Values {
+			r.scores.Values[i] = float32(1 / (1 + math.Exp(-float64(logit))))
+		}
+	}
+	return r
+}
+
+// routedRows leaves the unrouted tokens out of a matrix that has a row for each token.
+func (r *moeRun) routedRows(m matrix) matrix { return m.RowRange(r.unrouted, m.Rows-r.unrouted) }
+
+func (r *moeRun) score() {
+	r.Route(kernels.Routing{Scores: r.routing.Scores, Experts: r.routedRows(r.routing.Experts), Weights: r.routedRows(r.routing.Weights)}, r.logits, r.rule)
+}
+
+// chosen returns a token's experts, as a part of choice.
+func (r *moeRun) chosen(token int) []int { return r.choice[token*r.Router.TopK:][:r.Router.TopK] }
+
+// run sends the tokens to the chosen experts, rank after rank, and combines their outputs.
+func (r *moeRun) run() {
+	tokens, hidden := r.x.Rows, r.x.Cols
+	r.Upload(r.routing.Experts, recording.Floats(r.choice))
+	r.rule.Given = true
+	r.score()
+	dispatch, bounds := r.dispatch()
+	before, after := matrix{}, r.routing.Weights
+	if r.Router.ScaleInput {
+		before, after = after, before
+	}
+	r.rows, r.sorted = dispatch.Rows, r.matrix(bounds[r.routed()], hidden)
+	r.sharedOutput, r.output = r.matrix(tokens-r.unrouted, hidden), r.matrix(tokens, hidden)
+
+	defer r.scope()()
+	gathered := r.matrix(r.sorted.Rows, hidden)
+	r.Gather(gathered, r.x, r.rows, before)
+	for _, rank := range r.ranks {
+		r.runRank(rank, gathered, bounds)
+	}
+	r.Scatter(r.output, r.sorted, r.rows, after)
+
+	r.shared(r.sharedOutput, r.routedRows(r.x))
+	if r.sharedScale != nil {
+		scale := r.sharedScale.product(r.routedRows(r.x))
+		r.Activate(scale, scale, matrix{}, kernels.Activation{Kind: kernels.Sigmoid})
+		r.ScaleRows(r.sharedOutput, scale)
+	}
+	r.Add(r.routedRows(r.output), r.sharedOutput, 1)
+}
+
+// dispatch sorts the tokens by expert. Expert e gets rows [bounds[e], bounds[e+1]), padding included.
+func (r *moeRun) dispatch() (d kernels.Dispatch, bounds []int) {
+	d = kernels.Dispatch{Rows: r.matrix(r.x.Rows, r.Router.TopK), Offsets: r.matrix(1, r.routed()+1)}
+	r.Sort(d, r.routing.Experts)
+	bounds = recording.Integers(r.download(d.Offsets).Values)
+	bin := r.view.Bin
+	if bin <= 1 || r.loader.Err() != nil {
+		return d, bounds
+	}
+	padded := make([]int, len(bounds))
+	for e := range r.routed() {
+		padded[e+1] = padded[e] + (bounds[e+1]-bounds[e]+bin-1)/bin*bin
+	}
+	rows := r.download(d.Rows).Values
+	for i, e := range r.choice {
+		rows[i] += float32(padded[e] - bounds[e])
+	}
+	r.Upload(d.Rows, rows)
+	return d, padded
+}
+
+var activations = map[model.ActivationKind]kernels.ActivationKind{
+	model.SwiGLU: kernels.SiLU, model.ClampedSwiGLU: kernels.ClampedSwiGLU, model.GELU: kernels.GELU,
+}
+
+// runRank adds what one rank computes, from its own run of the gathered rows, to sorted.
+func (r *moeRun) runRank(rank expertShare, gathered matrix, bounds []int) {
+	defer r.scope()()
+	rowsOf := func(first, n int) (x, y matrix) {
+		start, rows := bounds[first], bounds[first+n]-bounds[first]
+		return gathered.RowRange(start, rows), r.sorted.RowRange(start, rows)
+	}
+	if rank.Zeros > 0 {
+		x, y := rowsOf(rank.FirstZero, rank.Zeros)
+		r.Add(y, x, 1)
+	}
+	if len(rank.Experts) == 0 {
+		return
+	}
+	x, y := rowsOf(rank.First, len(rank.Experts))
+	local := make([]float32, len(rank.Experts)+1)
+	for i := range local {
+		local[i] = float32(bounds[rank.First+i] - bounds[rank.First])
+	}
+	offsets := r.uploadRow(local)
+
+	f := kernels.Activation{Kind: activations[r.Activation.Kind], Alpha: float32(r.Activation.Alpha), Limit: float32(r.Activation.Limit)}
+	inner := r.matrix(x.Rows, rank.up.out)
+	if rank.gate == nil {
+		rank.up.addProduct(inner, x, offsets)
+		r.Activate(inner, inner, matrix{}, f)
+	} else {
+		gate := r.matrix(x.Rows, rank.up.out)
+		rank.gate.addProduct(gate, x, offsets)
+		rank.up.addProduct(inner, x, offsets)
+		r.Activate(inner, gate, inner, f)
+	}
+	rank.down.addProduct(y, inner, offsets)
+}
+
+// slotOutput returns, for each of the first tokens, the unweighted output of its expert in one slot.
+func (r *moeRun) slotOutput(slot, tokens int) matrix {
+	output := r.matrix(tokens, r.x.Cols)
+	r.Scatter(output, r.sorted, r.rows.RowRange(0, tokens).ColRange(slot, 1), matrix{})
+	return output
+}
+
+func moeInputs(b block) []located {
+	all := []located{routerInputs(b), sharedInputs(b)}
+	for e := range b.settings().MoE.Experts {
+		all = append(all, expertInputs(b, e))
+	}
+	return all
+}
+
+func routerInputs(b block) located {
+	in := diagnose.Inputs{Settings: b.settings().MoE.Router}
+	for _, role := range []model.Role{model.RouterWeight, model.RouterBias, model.SelectionBias} {
+		in.Add(diagnose.StageRouter, role, b.Ranks[0][role])
+	}
+	return located{b.place(outcome.Router), in}
+}
+
+func sharedInputs(b block) located {
+	in := mlpInputs(b.Shared)
+	in.Add(diagnose.StageCombine, model.SharedScale, b.Ranks[0][model.SharedScale])
+	return located{b.place(outcome.SharedExpert), in}
+}
+
+func expertInputs(b block, expert int) located {
+	in := located{b.place(outcome.MoE), mlpInputs(b.Expert(expert))}
+	in.place.Expert, in.Settings = &expert, b.settings().MoE.Activation
+	return in
+}
+
+func moeActivations(o *Options, w Workload, layer int) int {
+	spec, sides := o.A.Model.Spec, len(o.Subjects())
+	moe := spec.Layers[layer].MoE
+	tokens, forced := w.Tokens*sides+o.recordedMoE(layer).Input.Rows(), w.perExpert*moe.Experts
+	// Each side's router has logits, scores, and a copy of those on the host.
+	scores := 3 * sides * (tokens + min(routedForced, forced)) * moe.Experts
+	// Each choice has a row of input, a row of output on each side, and rows of gate and up.
+	return scores + (tokens*moe.Router.TopK+forced)*((1+sides)*spec.Hidden+2*moe.Width)
+}

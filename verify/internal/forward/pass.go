@@ -1,0 +1,159 @@
+// Package forward runs two checkpoints side by side on a device, each from the tensors that its ranks store,
+// and judges every block. One pass serves both the moe and the logits check.
+//
+// Each kind of block is a file block_KIND.go, which registers itself. layer.go joins blocks into a layer.
+package forward
+
+import (
+	"context"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/verify/internal/loader"
+	"github.com/moeckpt/moeckpt/verify/internal/outcome"
+	"github.com/moeckpt/moeckpt/verify/internal/rankview"
+	"github.com/moeckpt/moeckpt/verify/internal/recording"
+)
+
+// Options say what to run. Those with a namesake in verify.Options have its meaning.
+type Options struct {
+	rankview.Pair
+	// MoE forces tokens through every expert. Logits runs the whole model; without it each MoE block gets random input.
+	MoE, Logits bool
+	// Tensors says that the tensors check has run, and Rounded that B is a cast of A.
+	Tensors, Rounded bool
+	AllowRerouting   bool
+	Limits           Limits
+	Workload
+	Seed uint64
+	// Expect is optional. Record asks for Result.Recording.
+	Expect *recording.Recording
+	Record bool
+	// Jobs goroutines load weights, and CompareJobs compare them.
+	Jobs, CompareJobs int
+	Progress          func(done, total int64)
+	Log               *outcome.Log
+}
+
+// Result holds the measurements. Findings and warnings go to the Log.
+type Result struct {
+	Outer       []outcome.Block
+	Layers      []outcome.Layer
+	Routing     outcome.Routing
+	Padding     []outcome.Padding
+	Unexercised []string
+	// Summaries says what each check compared, or if Stopped, where a NaN ended the pass.
+	Summaries map[string]string
+	Stopped   bool
+	// Recording is nil if A's activations were not finite.
+	Recording *recording.Recording
+}
+
+// pass is one trip through the weights of both subjects.
+//
+// Its activations have A's tokens in the first rows and, in a whole-model pass of two subjects, B's
+// own in the rest. A's blocks take the first rows and B's take all. So each block of B is compared
+// on A's input, where no error accumulates, while B also runs from end to end.
+type pass struct {
+	Options
+	*device
+	ctx   context.Context
+	sides []*side
+	// ids holds sequences of one length.
+	ids []int
+	// noise is normal numbers, drawn as they are needed.
+	noise  []float32
+	random *rand.Rand
+	// stream is the residual stream.
+	stream matrix
+	result Result
+	// diagnoses counts those made, and broken says that A's activations are no longer finite.
+	diagnoses int
+	broken    bool
+}
+
+// step runs a part of the model whose weights are already being loaded.
+type step func()
+
+// Run makes the pass. A pair must be SideBySide.
+func Run(ctx context.Context, on kernels.Device, o Options) (*Result, error) {
+	p := &pass{Options: o, device: &device{Device: on}, ctx: ctx, random: rand.New(rand.NewPCG(o.Seed, 0))}
+	for _, s := range o.Subjects() {
+		p.sides = append(p.sides, &side{device: p.device, Subject: s, spec: s.Model.Spec, length: o.length})
+	}
+	if err := p.chooseInput(); err != nil {
+		return nil, err
+	}
+	p.loader = loader.New(ctx, on, o.weightBytes, o.Jobs)
+	defer p.loader.Close()
+	defer p.scope()()
+	if err := p.runSteps(); err != nil {
+		return nil, err
+	}
+	p.summarise()
+	return &p.result, nil
+}
+
+// SideBySide reports whether two architectures can be run block against block.
+func SideBySide(a, b *model.Spec) bool {
+	return a.Hidden == b.Hidden && slices.EqualFunc(a.Layers, b.Layers, func(x, y model.Layer) bool {
+		return slices.Equal(x.Blocks(), y.Blocks()) && x.MoE.Experts == y.MoE.Experts && x.MoE.Router.TopK == y.MoE.Router.TopK
+	})
+}
+
+func (p *pass) spec() *model.Spec { return p.sides[0].spec }
+
+// last returns B, or A if it is alone.
+func (p *pass) last() *side { return p.sides[len(p.sides)-1] }
+
+// runSteps prepares each step while the one before has yet to run, so that the loader never idles.
+func (p *pass) runSteps() error {
+	layers := len(p.spec().Layers)
+	sizes := p.layerBytes()
+	prepare := func(i int) step {
+		defer p.loader.Start()
+		if i < layers {
+			return p.layer(i)
+		}
+		return p.head()
+	}
+	current := prepare(0)
+	p.embed()
+	for i := 0; i <= layers && !p.broken; i++ {
+		var next step
+		if i < layers {
+			next = prepare(i + 1)
+		}
+		if p.loader.Err() != nil {
+			break
+		}
+		current()
+		current = next
+		p.Progress(sizes[i], sizes[layers])
+	}
+	if err := p.loader.Err(); err != nil {
+		return err
+	}
+	return p.Sync()
+}
+
+// layerBytes returns roughly the bytes of A's weights up to the end of each layer, and then of all.
+func (p *pass) layerBytes() []int64 {
+	spec := p.spec()
+	sizes := make([]int64, len(spec.Layers)+1)
+	for param := range spec.Params() {
+		layer := param.Layer
+		if param.Role == model.Head {
+			layer = len(spec.Layers)
+		}
+		if param.Role != model.Embedding && param.Layer < len(spec.Layers) && (p.Logits || param.Role.OfExpert()) {
+			sizes[layer] += 2 * int64(spec.Shape(param).Elements())
+		}
+	}
+	for i := range spec.Layers {
+		sizes[i+1] += sizes[i]
+	}
+	return sizes
+}

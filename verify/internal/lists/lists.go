@@ -1,0 +1,28 @@
+// Package lists has the helpers for slices that the parts of verify share.
+package lists
+
+import (
+	"fmt"
+)
+
+// Map returns the results of f for the elements of a list, or nil for an empty one.
+func Map[T, R any](list []T, f func(int, T) R) []R {
+	if len(list) == 0 {
+		return nil
+	}
+	results := make([]R, len(list))
+	for i, element := range list {
+		results[i] = f(i, element)
+	}
+	return results
+}
+
+// Abridged writes the first few elements of a list.
+func Abridged[T any](list []T) string {
+	const most = 16
+	text := fmt.Sprint(list[:min(len(list), most)])
+	if text = text[1 : len(text)-1]; len(list) > most {
+		text += fmt.Sprintf(" and %d more", len(list)-most)
+	}
+	return text
+}

@@ -1,0 +1,47 @@
+package verify
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/moeckpt/moeckpt/internal/display"
+	"github.com/moeckpt/moeckpt/verify/internal/forward"
+	"github.com/moeckpt/moeckpt/verify/internal/outcome"
+)
+
+func (r *run) checkTensors(ctx context.Context) error {
+	if err := r.models.Align(ctx, r.runsForward()); err != nil || !r.runs(CheckTensors) {
+		return err
+	}
+	totals, err := r.models.Tensors(ctx, func(done, total int64) { r.Progress(CheckTensors, done, total) })
+	summary := display.Count(totals.Replicas, "replica") + " compared"
+	if r.models.B != nil {
+		summary = display.Count(totals.Compared, "tensor") + " and " + summary
+	}
+	r.report.Tensors = new(TensorTotals(totals))
+	r.report.result(CheckTensors).Summary = fmt.Sprintf("%s, %d different", summary, totals.Different)
+	return err
+}
+
+// checkSettings fails the check that depends on a setting which differs, whether or not a forward pass ran:
+// a short input need not show a window or a stretched RoPE. It only warns if that check was not asked for.
+func (r *run) checkSettings() {
+	if r.models.B == nil {
+		return
+	}
+	for _, d := range r.models.Settings(forward.CheckRopes) {
+		finding := outcome.Finding{Check: outcome.Config, Block: "config", Message: "in " + r.report.B + ", " + d.Text, Cause: outcome.CauseConfig}
+		switch {
+		case d.OfMoE && r.AllowRerouting, !r.asked(CheckLogits) && (!d.OfMoE || !r.asked(CheckMoE)):
+			r.log.Warnf("%s: %s", finding.Cause, finding.Message)
+			continue
+		case d.OfMoE && r.runs(CheckMoE):
+			finding.Check = outcome.MoE
+		case r.runs(CheckLogits):
+			finding.Check = outcome.Logits
+		case !r.runs(checkConfig):
+			r.report.Checks = append(r.report.Checks, CheckResult{Check: checkConfig, Summary: "the settings differ"})
+		}
+		r.log.Add(finding)
+	}
+}
