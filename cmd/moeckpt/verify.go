@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/moeckpt/moeckpt"
-	"github.com/moeckpt/moeckpt/internal/atomicfile"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
@@ -103,7 +103,7 @@ func (f reportFiles) check(o *moeckpt.VerifyOptions) error {
 	flags, paths := []string{"--junit", "--html", "--dump", "--expect"}, []string{f.junit, f.html, o.Dump, o.Expect}
 	for i, report := range paths[:2] {
 		for j := i + 1; j < len(paths); j++ {
-			if report != os.DevNull && atomicfile.Same(report, paths[j]) {
+			if report != os.DevNull && store.Same(report, paths[j]) {
 				return fmt.Errorf("%s and %s name the same file, %s; choose another name", flags[i], flags[j], report)
 			}
 		}
@@ -113,15 +113,10 @@ func (f reportFiles) check(o *moeckpt.VerifyOptions) error {
 
 // checkReportPath lets a report replace only one of ours, so that a slip of the finger costs nothing.
 func checkReportPath(flag, path string) error {
-	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+	if info, err := store.Stat(path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
 		return nil
 	}
-	file, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	head, err := io.ReadAll(io.LimitReader(file, 64<<10))
+	head, err := store.ReadFile(path, 64<<10)
 	ours := bytes.Contains(head, []byte("<title>moeckpt verify: ")) || bytes.Contains(head, []byte(`classname="moeckpt.checks"`))
 	if err == nil && (!ours || head[0] != '<') {
 		return fmt.Errorf("%s %s: the file exists and is no report of moeckpt, so it is not replaced; choose another name", flag, path)
@@ -134,5 +129,5 @@ func writeFile(path string, write func(io.Writer) error) error {
 	if path == "" {
 		return nil
 	}
-	return atomicfile.Write(path, write)
+	return store.WriteFile(path, write)
 }

@@ -2,13 +2,12 @@ package recording
 
 import (
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/safetensors"
-	"github.com/moeckpt/moeckpt/internal/files"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
@@ -18,10 +17,10 @@ import (
 // since its name is easily mistaken for that of a file of weights.
 func CheckDestination(path string, subjects rankview.Pair) (replaces bool, err error) {
 	dir, _ := filepath.Split(path)
-	if _, err := os.Stat(dir + "."); err != nil {
+	if _, err := store.Stat(dir + "."); err != nil {
 		return false, fmt.Errorf("--dump %s: %w", path, err)
 	}
-	info, _ := os.Stat(path) // Writing reports whatever else is wrong with the path.
+	info, _ := store.Stat(path) // Writing reports whatever else is wrong with the path.
 	switch {
 	case info != nil && info.IsDir():
 		return false, fmt.Errorf("--dump %s is a directory; name a file", path)
@@ -34,7 +33,7 @@ func CheckDestination(path string, subjects rankview.Pair) (replaces bool, err e
 }
 
 func isRecording(path string) bool {
-	pool := files.NewPool(os.O_RDONLY)
+	pool := store.NewPool()
 	defer pool.Close()
 	file, err := pool.Open(path)
 	if err != nil {
@@ -53,7 +52,7 @@ func holdsWeights(path string, subjects rankview.Pair) bool {
 		for _, value := range s.Model.Values {
 			for _, view := range shard.Views(value) {
 				name := view.File.Name()
-				if !seen[name] && files.Same(name, path) {
+				if !seen[name] && store.Same(name, path) {
 					return true
 				}
 				seen[name] = true

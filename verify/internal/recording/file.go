@@ -4,17 +4,17 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
+	"math"
 
 	"github.com/nlpodyssey/safetensors"
 
-	"github.com/moeckpt/moeckpt/internal/atomicfile"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // ReadTensors reads the whole of a small safetensors file.
 func ReadTensors(path string) (map[string]tensor.Block, error) {
-	data, err := os.ReadFile(path)
+	data, err := store.ReadFile(path, math.MaxInt64)
 	if err != nil {
 		return nil, err
 	}
@@ -53,5 +53,5 @@ func writeTensors(path string, tensors map[string]tensor.Block) error {
 			return err
 		}
 	}
-	return atomicfile.Write(path, func(w io.Writer) error { return safetensors.SerializeToWriter(views, nil, w) })
+	return store.WriteFile(path, func(w io.Writer) error { return safetensors.SerializeToWriter(views, nil, w) })
 }
