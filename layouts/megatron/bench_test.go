@@ -9,6 +9,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/formats/dcp"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -21,7 +22,7 @@ func BenchmarkOpenDist(b *testing.B) {
 	chunks := saveAsRanks(filepath.Dir(indexOf(out)), 32, 8)
 	b.ReportAllocs()
 	for b.Loop() {
-		check(must(moeckpt.Open(b.Context(), out, moeckpt.OpenOptions{})).Close())
+		must.Do(must.Get(moeckpt.Open(b.Context(), out, moeckpt.OpenOptions{})).Close())
 	}
 	b.ReportMetric(float64(chunks), "chunks")
 }
@@ -31,7 +32,7 @@ func BenchmarkOpenDist(b *testing.B) {
 func saveAsRanks(path string, ep, etp int) (chunks int) {
 	dir := layouts.OpenDir(path)
 	defer dir.Close()
-	metadata := must(dcp.ReadMetadata(must(dir.Open(dcp.MetadataName))))
+	metadata := must.Get(dcp.ReadMetadata(must.Get(dir.Open(dcp.MetadataName))))
 	ranks := make([][]dcp.Part, ep*etp)
 	for _, t := range metadata.Tensors {
 		if !strings.Contains(t.Name, "experts.experts.") {
@@ -56,10 +57,10 @@ func saveAsRanks(path string, ep, etp int) (chunks int) {
 	var writer dcp.Writer
 	for rank, parts := range ranks {
 		name := fmt.Sprintf("__%d_0.distcp", rank)
-		image := must(writer.File(name, parts, objects))
-		check(os.WriteFile(dir.Path(name), render(image, nil), 0o644))
+		image := must.Get(writer.File(name, parts, objects))
+		must.Do(os.WriteFile(dir.Path(name), render(image, nil), 0o644))
 		chunks, objects = chunks+len(parts), nil
 	}
-	check(os.WriteFile(dir.Path(dcp.MetadataName), must(writer.Metadata()), 0o644))
+	must.Do(os.WriteFile(dir.Path(dcp.MetadataName), must.Get(writer.Metadata()), 0o644))
 	return chunks
 }

@@ -7,142 +7,108 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/blocks"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
 )
 
-// The forms in which a rank stores its experts.
-const (
-	sequential    = "sequential"
-	teGrouped     = "te-grouped"
-	legacyGrouped = "legacy-grouped"
-)
-
-// The names of an MTP layer's transformer layer. The second is newer, and for torch files only.
-const (
-	mtpTransformerLayer = "transformer_layer"
-	mtpModelLayer       = "mtp_model_layer"
-)
+func init() {
+	args.Map(`make_vocab_size_divisible_by transformer_impl moe_grouped_gemm moe_use_legacy_grouped_gemm moe_tp_extend_ep
+		moe_single_grouped_weight moe_single_grouped_bias`)
+}
 
 const (
 	defaultVocabMultiple = 128
 	maxVocabMultiple     = 1 << 20
 )
 
-// dialect holds the choices, other than the grid, that decide names and shapes.
-type dialect struct {
-	kind kind
-	// te says that Transformer Engine's layer spec is used, not the local one.
-	te   bool
-	form string
-	// vocabMultiple times TP divides the padded vocabulary. 0 is no padding.
-	vocabMultiple int
-	// extendEP makes tensor ranks deal out whole experts instead of cutting each one.
-	extendEP  bool
-	mtpModule string
-}
-
-func (d dialect) public() layouts.Dialect {
-	public := layouts.Dialect{Impl: "local", Experts: d.form, VocabMultiple: d.vocabMultiple}
-	if d.te {
-		public.Impl = "te"
-	}
-	if d.extendEP {
-		public.TPExtendEP = &d.extendEP
+func publicDialect(d blocks.Dialect, arch *blocks.Architecture) layouts.Dialect {
+	public := layouts.Dialect{Impl: cond.Pick(d.TE, "te", "local"), Experts: cond.Text(arch.MoE.Experts > 0, d.Form), VocabMultiple: d.VocabMultiple}
+	if d.ExtendEP {
+		public.TPExtendEP = &d.ExtendEP
 	}
 	return public
 }
 
-func (d dialect) paddedVocab(vocab, tp int) int {
-	if d.vocabMultiple == 0 {
-		return vocab
-	}
-	return ceilDiv(vocab, d.vocabMultiple*tp) * d.vocabMultiple * tp
-}
-
-func defaultDialect(k kind) dialect {
-	d := dialect{kind: k, te: true, form: teGrouped, vocabMultiple: defaultVocabMultiple, mtpModule: mtpTransformerLayer}
-	switch k {
-	case kindTorch:
-		d.mtpModule = mtpModelLayer
-	case kindMindSpeed:
-		d.te, d.form, d.vocabMultiple = false, sequential, 0
-	}
+func (l *layout) defaultDialect() blocks.Dialect {
+	d := l.dialect
+	d.Dist, d.MTPModule = l.dist, cond.Pick(l.mtpVaries(), blocks.MTPModelLayer, blocks.MTPTransformerLayer)
 	return d
 }
 
-// with applies what the user named. A choice that was not named gives way to one that was.
-func (d dialect) with(asked layouts.Dialect) (dialect, error) {
+// chooseDialect applies to d what the user named. A choice that was not named gives way to one that was.
+func (l *layout) chooseDialect(d blocks.Dialect, asked layouts.Dialect) (blocks.Dialect, error) {
 	impl, form := strings.ToLower(asked.Impl), strings.ToLower(asked.Experts)
 	switch {
 	case !slices.Contains([]string{"", "local", "te"}, impl):
 		return d, fmt.Errorf("unknown --impl %q; valid: local te", asked.Impl)
-	case !slices.Contains([]string{"", sequential, teGrouped, legacyGrouped}, form):
-		return d, fmt.Errorf("unknown --experts %q; valid: %s %s %s", asked.Experts, sequential, teGrouped, legacyGrouped)
+	case !slices.Contains([]string{"", blocks.Sequential, blocks.TEGrouped, blocks.LegacyGrouped}, form):
+		return d, fmt.Errorf("unknown --experts %q; valid: %s %s %s", asked.Experts, blocks.Sequential, blocks.TEGrouped, blocks.LegacyGrouped)
 	case asked.VocabMultiple < 0 || asked.VocabMultiple > maxVocabMultiple:
 		return d, fmt.Errorf("--vocab-multiple %d is out of range; valid: 1 to %d", asked.VocabMultiple, maxVocabMultiple)
 	}
-	d.form, d.vocabMultiple = cmp.Or(form, d.form), cmp.Or(asked.VocabMultiple, d.vocabMultiple)
+	d.Form, d.VocabMultiple = cmp.Or(form, d.Form), cmp.Or(asked.VocabMultiple, d.VocabMultiple)
 	if impl != "" {
-		d.te = impl == "te"
+		d.TE = impl == "te"
 	}
 	if asked.TPExtendEP != nil {
-		d.extendEP = *asked.TPExtendEP
+		d.ExtendEP = *asked.TPExtendEP
 	}
 	if form == "" {
 		switch {
-		case d.extendEP:
-			d.form = legacyGrouped
-		case d.form == teGrouped && !d.te:
-			d.form = sequential
-		case d.form == legacyGrouped && d.te && d.kind == kindMindSpeed:
-			d.form = teGrouped
+		case d.ExtendEP:
+			d.Form = blocks.LegacyGrouped
+		case d.Form == blocks.TEGrouped && !d.TE:
+			d.Form = blocks.Sequential
+		case d.Form == blocks.LegacyGrouped && d.TE && l.legacyIsLocal:
+			d.Form = blocks.TEGrouped
 		}
-	} else if asked.TPExtendEP == nil && form != legacyGrouped {
-		d.extendEP = false
+	} else if asked.TPExtendEP == nil && form != blocks.LegacyGrouped {
+		d.ExtendEP = false
 	}
-	if impl == "" && (d.form == teGrouped || d.form == legacyGrouped && d.kind == kindMindSpeed) {
-		d.te = d.form == teGrouped
+	if impl == "" && (d.Form == blocks.TEGrouped || d.Form == blocks.LegacyGrouped && l.legacyIsLocal) {
+		d.TE = d.Form == blocks.TEGrouped
 	}
-	if d.form == legacyGrouped {
-		d.mtpModule = mtpTransformerLayer
+	if d.Form == blocks.LegacyGrouped {
+		d.MTPModule = blocks.MTPTransformerLayer
 	}
 	return d, nil
 }
 
-// check refuses a dialect that the framework lacks, or that cannot hold these experts.
-func (d dialect) check(arch *architecture) error {
+// checkDialect refuses choices that do not go together, or that cannot hold these experts.
+func checkDialect(d blocks.Dialect, arch *blocks.Architecture) error {
 	switch {
-	case d.form == teGrouped && !d.te:
-		return fmt.Errorf("--experts %s needs --impl te; with --impl local use %s", teGrouped, sequential)
-	case d.kind == kindMindSpeed && d.te && (d.form == legacyGrouped || len(arch.MTP) > 0):
-		return fmt.Errorf("MindSpeed has neither %s experts nor MTP layers under --impl te; use --impl local", legacyGrouped)
-	case d.extendEP && d.form != legacyGrouped:
-		return fmt.Errorf("--tp-extend-ep needs --experts %s", legacyGrouped)
-	case d.form == legacyGrouped && arch.moe.Bias:
-		return fmt.Errorf("--experts %s cannot hold the experts' biases; use %s or %s", legacyGrouped, teGrouped, sequential)
+	case d.Form == blocks.TEGrouped && !d.TE:
+		return fmt.Errorf("--experts %s needs --impl te; with --impl local use %s", blocks.TEGrouped, blocks.Sequential)
+	case d.ExtendEP && d.Form != blocks.LegacyGrouped:
+		return fmt.Errorf("--tp-extend-ep needs --experts %s", blocks.LegacyGrouped)
+	case d.Form == blocks.LegacyGrouped && arch.MoE.Bias:
+		return fmt.Errorf("--experts %s cannot hold the experts' biases; use %s or %s", blocks.LegacyGrouped, blocks.TEGrouped, blocks.Sequential)
 	}
 	return nil
 }
 
 // foundDialect tells the dialect from the stored names, which are surer than args: the local spec
 // ignores --moe-grouped-gemm. The names of a torch_dist checkpoint do not show it.
-func foundDialect(k kind, a *args, stored stateDicts) dialect {
-	d := dialect{
-		kind: k, form: sequential, mtpModule: mtpTransformerLayer,
-		te:            stored.find(".layer_norm_weight") != nil,
-		vocabMultiple: a.size("make_vocab_size_divisible_by", defaultDialect(k).vocabMultiple, maxVocabMultiple),
-		extendEP:      a.on("moe_tp_extend_ep"),
+func (l *layout) foundDialect(a *args.Args, stored disk.States) blocks.Dialect {
+	d := blocks.Dialect{
+		Dist: l.dist, Form: blocks.Sequential, MTPModule: blocks.MTPTransformerLayer,
+		TE:            stored.Find(".layer_norm_weight") != nil,
+		VocabMultiple: a.Size("make_vocab_size_divisible_by", l.dialect.VocabMultiple, maxVocabMultiple),
+		ExtendEP:      a.On("moe_tp_extend_ep"),
 	}
-	if k == kindDist {
-		d.te = a.text("transformer_impl", "") != "local"
+	if l.dist {
+		d.TE = a.Text("transformer_impl", "") != "local"
 	}
 	switch {
-	case stored.find(".experts.linear_fc1.weight0") != nil, k == kindDist && d.te && a.on("moe_grouped_gemm"):
-		d.te, d.form = true, teGrouped
-	case stored.find(".experts.weight1") != nil:
-		d.form = legacyGrouped
+	case stored.Find(".experts.linear_fc1.weight0") != nil, l.dist && d.TE && a.On("moe_grouped_gemm"):
+		d.TE, d.Form = true, blocks.TEGrouped
+	case stored.Find(".experts.weight1") != nil:
+		d.Form = blocks.LegacyGrouped
 	}
-	if stored.find("."+mtpModelLayer+".self_attention.linear_proj.weight") != nil {
-		d.mtpModule = mtpModelLayer
+	if stored.Find("."+blocks.MTPModelLayer+".self_attention.linear_proj.weight") != nil {
+		d.MTPModule = blocks.MTPModelLayer
 	}
 	return d
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify"
 )
@@ -26,7 +27,7 @@ type fixture struct {
 }
 
 func eachFixture(t *testing.T, test func(*testing.T, fixture)) {
-	for _, name := range append(fixtures.Glob(t, "megatron/*"), fixtures.Glob(t, "mindspeed/*")...) {
+	for _, name := range slices.Concat(fixtures.Glob(t, "megatron/*"), fixtures.Glob(t, "dense/megatron/*"), fixtures.Glob(t, "mindspeed/*")) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			test(t, parseFixture(t, name))
@@ -39,12 +40,12 @@ func parseFixture(t *testing.T, name string) fixture {
 	has := func(word string) bool { return slices.Contains(words, word) }
 	size := func(axis string, unnamed int) int {
 		if match := regexp.MustCompile("-" + axis + `(\d+)`).FindStringSubmatch(name); match != nil {
-			return must(strconv.Atoi(match[1]))
+			return must.Get(strconv.Atoi(match[1]))
 		}
 		return unnamed
 	}
 	f := fixture{path: fixtures.Path(t, name), family: words[0]}
-	f.To, f.Dialect = path.Dir(name), dialect{Impl: "local", Experts: "sequential"}
+	f.To, f.Dialect = path.Base(path.Dir(name)), dialect{Impl: "local", Experts: "sequential"}
 	f.Grid = grid{TP: size("tp", 1), PP: size("pp", 1), VPP: size("vpp", 1), EP: size("ep", 1), ETP: size("etp", size("tp", 1))}
 	if has("uneven") {
 		f.Grid.PPLayers = []int{1, 3}
@@ -62,6 +63,9 @@ func parseFixture(t *testing.T, name string) fixture {
 		f.Dialect = dialect{Impl: "te", Experts: "te-grouped"}
 	case has("te"):
 		f.Dialect.Impl = "te"
+	}
+	if slices.Contains(denseFamilies, f.family) {
+		f.Dialect.Experts = ""
 	}
 	if f.To != "mindspeed" {
 		f.Dialect.VocabMultiple = 128
@@ -96,11 +100,15 @@ func TestArgsAloneGiveTheArchitectureOrSayWhatTheyLack(t *testing.T) {
 		if !slices.Equal(got.Unknown, unknown) {
 			t.Errorf("unknown: %v; want %v", got.Unknown, unknown)
 		}
-		_, err := tryConvert(t, f.path, options{To: "hf"})
+		out, err := tryConvert(t, f.path, options{To: "hf"})
 		if len(unknown) > 0 {
-			wantError(t, err, unknown[0], "--config")
+			must.Fail(t, err, unknown[0], "--config")
 		} else if err != nil || !got.Spec.Equal(want.Spec) {
 			t.Errorf("export: %v; differences: %v", err, got.Spec.Differences(want.Spec))
+		} else if exported := open(t, out, ""); exported.Model.Config.Family() != want.Config.Family() {
+			t.Errorf("exported as %s", exported.Model.Config.Family())
+		} else {
+			wantSame(t, open(t, twin(t, f.family), ""), exported, tensorsOnly)
 		}
 	})
 }
@@ -168,7 +176,7 @@ func TestMindSpeedArgsThatCountByTheirPresence(t *testing.T) {
 
 	// This config relies on the family's default of 4. The converter would assume 8 and cut QKV wrongly.
 	source := fixtures.Copy(t, "hf/qwen3_moe")
-	config := string(must(os.ReadFile(filepath.Join(source, "config.json"))))
+	config := string(must.Get(os.ReadFile(filepath.Join(source, "config.json"))))
 	write(source, "config.json", strings.Replace(config, "num_key_value_heads", "unused", 1))
 	if got, _ := argsOf(source).Get("num_key_value_heads"); got != 4 {
 		t.Errorf("num_key_value_heads is %v; want 4", got)

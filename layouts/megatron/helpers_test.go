@@ -16,6 +16,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -28,21 +29,14 @@ type (
 	dialect = layouts.Dialect
 )
 
-func must[T any](value T, err error) T {
-	check(err)
-	return value
-}
-
-// check is for setting tests up. What is under test reports through testing.T.
-func check(err error) {
-	if err != nil {
-		panic(err)
-	}
-}
+var denseFamilies = []string{"llama", "qwen2", "qwen3"}
 
 func twin(t testing.TB, family string) string {
 	if family == "llamoe" {
 		return fixtures.Path(t, "nanotron/llamoe-logical")
+	}
+	if slices.Contains(denseFamilies, family) {
+		return fixtures.Path(t, "dense/hf/"+family)
 	}
 	return fixtures.Path(t, "hf/"+family)
 }
@@ -51,11 +45,11 @@ func twin(t testing.TB, family string) string {
 func variant(t testing.TB, family string, changes map[string]any) string {
 	t.Helper()
 	var config map[string]any
-	check(json.Unmarshal(must(os.ReadFile(filepath.Join(twin(t, family), "config.json"))), &config))
+	must.Do(json.Unmarshal(must.Get(os.ReadFile(filepath.Join(twin(t, family), "config.json"))), &config))
 	maps.Copy(config, changes)
 	like, dst := filepath.Join(t.TempDir(), "config.json"), filepath.Join(t.TempDir(), "model")
-	check(os.WriteFile(like, must(json.Marshal(config)), 0o644))
-	must(moeckpt.Synth(t.Context(), dst, moeckpt.SynthOptions{Like: like, RunOptions: moeckpt.RunOptions{NoSync: true}}))
+	must.Do(os.WriteFile(like, must.Get(json.Marshal(config)), 0o644))
+	must.Get(moeckpt.Synth(t.Context(), dst, moeckpt.SynthOptions{Like: like, RunOptions: moeckpt.RunOptions{NoSync: true}}))
 	return dst
 }
 
@@ -80,8 +74,8 @@ func convert(t testing.TB, src string, o options) string {
 
 // foreign strips an output of ours down to what the framework would have written.
 func foreign(dir string) string {
-	check(os.Remove(filepath.Join(dir, "moeckpt.json")))
-	check(os.RemoveAll(filepath.Join(dir, "moeckpt")))
+	must.Do(os.Remove(filepath.Join(dir, "moeckpt.json")))
+	must.Do(os.RemoveAll(filepath.Join(dir, "moeckpt")))
 	return dir
 }
 
@@ -119,14 +113,6 @@ func wantSame(t *testing.T, a, b *moeckpt.Checkpoint, o verify.Options) {
 	}
 }
 
-func wantError(t *testing.T, err error, parts ...string) {
-	t.Helper()
-	if err == nil {
-		t.Fatalf("no error; want one with %q", parts)
-	}
-	wantText(t, err.Error()+"\n", parts...)
-}
-
 func wantText(t *testing.T, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
@@ -137,20 +123,20 @@ func wantText(t *testing.T, text string, parts ...string) {
 }
 
 func flagsOf(dir string) string {
-	return string(must(os.ReadFile(filepath.Join(dir, "megatron-flags.txt"))))
+	return string(must.Get(os.ReadFile(filepath.Join(dir, "megatron-flags.txt"))))
 }
 
 func rankFiles(dir string) []string {
-	return must(filepath.Glob(filepath.Join(dir, "*", "mp_rank_*", "model_optim_rng.pt")))
+	return must.Get(filepath.Glob(filepath.Join(dir, "*", "mp_rank_*", "model_optim_rng.pt")))
 }
 
-func load(v shard.Value) tensor.Block { return must(shard.Load(v, v.DType())) }
+func load(v shard.Value) tensor.Block { return must.Get(shard.Load(v, v.DType())) }
 
 // readTorch returns the top-level dictionary of a file, with its weights in memory as tensor.Blocks.
 func readTorch(path string) *pickle.Dict {
 	dir := layouts.OpenDir(path)
 	defer dir.Close()
-	root, _ := pickle.AsDict(must(torchzip.Read(must(dir.Open(".")))))
+	root, _ := pickle.AsDict(must.Get(torchzip.Read(must.Get(dir.Open(".")))))
 	root.Delete("rng_state")
 	for _, state := range stateDicts(root) {
 		for i, entry := range state.Entries {
@@ -192,7 +178,7 @@ func editTorch(path string, edit func(root *pickle.Dict)) {
 			}
 		}
 	}
-	check(os.WriteFile(path, render(must(torchzip.Image(root, infos)), blocks), 0o644))
+	must.Do(os.WriteFile(path, render(must.Get(torchzip.Image(root, infos)), blocks), 0o644))
 }
 
 // render returns a file's bytes. Tensors past the last block are left as zeros.
@@ -233,19 +219,21 @@ func torchWeights(dir string) map[string]tensor.Block {
 	return weights
 }
 
-func indexOf(dir string) string { return must(filepath.Glob(filepath.Join(dir, "*", ".metadata")))[0] }
+func indexOf(dir string) string {
+	return must.Get(filepath.Glob(filepath.Join(dir, "*", ".metadata")))[0]
+}
 
 // distWeights returns the global weights of a torch_dist checkpoint, and the names of its _extra_state objects.
 func distWeights(path string) (weights map[string]tensor.Block, objects []string) {
 	dir := layouts.OpenDir(filepath.Dir(indexOf(path)))
 	defer dir.Close()
-	metadata := must(dcp.ReadMetadata(must(dir.Open(".metadata"))))
+	metadata := must.Get(dcp.ReadMetadata(must.Get(dir.Open(".metadata"))))
 	tensors := slices.DeleteFunc(metadata.Tensors, func(t *dcp.Tensor) bool { return strings.Contains(t.Name, "optimizer") })
 	weights = map[string]tensor.Block{}
-	for i, views := range must(dcp.Views(tensors, dir.Open)) {
+	for i, views := range must.Get(dcp.Views(tensors, dir.Open)) {
 		block := tensor.NewBlock(tensors[i].DType, tensors[i].Shape)
 		for j, view := range views {
-			check(shard.StoredView(view).Read(tensor.Whole(view.Shape), block.Slice(tensors[i].Chunks[j].Box)))
+			must.Do(shard.StoredView(view).Read(tensor.Whole(view.Shape), block.Slice(tensors[i].Chunks[j].Box)))
 		}
 		weights[tensors[i].Name] = block
 	}

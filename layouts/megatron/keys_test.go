@@ -11,6 +11,7 @@ import (
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/megatron"
 	"github.com/moeckpt/moeckpt/model"
@@ -76,7 +77,7 @@ func TestSettingsWithNoTensorAreRefusedOrNamed(t *testing.T) {
 			got, says := silent, ""
 			if opened, err := moeckpt.Open(t.Context(), path, moeckpt.OpenOptions{}); err != nil {
 				got, says = refused, err.Error()
-			} else if check(opened.Close()); len(opened.Warnings) > 0 {
+			} else if must.Do(opened.Close()); len(opened.Warnings) > 0 {
 				got, says = warned, fmt.Sprint(opened.Warnings)
 			}
 			if got != c.want || got != silent && !strings.Contains(says, c.key) {
@@ -110,7 +111,7 @@ func TestWhatArgsCannotSayIsRefusedByName(t *testing.T) {
 		}
 		for _, layout := range []layouts.Layout{megatron.Torch, megatron.Dist, megatron.MindSpeed} {
 			_, err := layout.Place(&m, layouts.Target{})
-			wantError(t, err, says)
+			must.Fail(t, err, says)
 		}
 	}
 }
@@ -130,7 +131,7 @@ func TestLlama3FactorThatPretrainGPTIgnores(t *testing.T) {
 	}
 	bridge := asBridge(t, "rope_scaling: true\n  rope_scaling_factor: 16")
 	file := filepath.Join(bridge, "release/run_config.yaml")
-	write(file, "", strings.Replace(string(must(os.ReadFile(file))), "type: yarn", "type: rope", 1))
+	write(file, "", strings.Replace(string(must.Get(os.ReadFile(file))), "type: yarn", "type: rope", 1))
 	if c := open(t, bridge, ""); c.Model.Spec.Layers[0].Attention.Rope.Scaling.Factor != 16 || slices.ContainsFunc(c.Warnings, func(w string) bool { return strings.Contains(w, says) }) {
 		t.Errorf("Bridge's factor is not trusted: %v", c.Warnings)
 	}

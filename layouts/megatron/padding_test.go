@@ -6,6 +6,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -50,7 +51,7 @@ func TestEveryCopyOfTheEmbeddingGetsTheSamePadding(t *testing.T) {
 		}
 	}
 	_, err := tryConvert(t, twin(t, "mixtral"), options{To: "megatron", Dialect: dialect{VocabPadding: "noise"}})
-	wantError(t, err, "valid: zero mean")
+	must.Fail(t, err, "valid: zero mean")
 }
 
 func TestTrainedPaddingDoesNotLeak(t *testing.T) {

@@ -7,6 +7,9 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/blocks"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
 )
 
 // trainingSettings are those that a Spec does not hold, but without which a run trains differently.
@@ -23,7 +26,7 @@ var trainingSettings = []struct {
 	{"moe_input_jitter_eps", "router_jitter_noise", 0.0},
 	{auxLossKey, "router_aux_loss_coef", 0.0},
 	{"moe_z_loss_coeff", "", 0.0},
-	{balancingKey, "", "aux_loss"},
+	{blocks.BalancingKey, "", "aux_loss"},
 	{"moe_router_dtype", "", nil},
 	{biasRateKey, "", 1e-3},
 	{"moe_expert_capacity_factor", "", nil},
@@ -31,16 +34,21 @@ var trainingSettings = []struct {
 }
 
 const (
-	auxLossKey   = "moe_aux_loss_coeff"
-	balancingKey = "moe_router_load_balancing_type"
-	biasRateKey  = "moe_router_bias_update_rate"
+	auxLossKey  = "moe_aux_loss_coeff"
+	biasRateKey = "moe_router_bias_update_rate"
 )
 
+func init() {
+	for _, setting := range trainingSettings {
+		args.Map(setting.key)
+	}
+}
+
 // configKeys returns the training settings that are on, under their Hugging Face keys.
-func (a *args) configKeys() map[string]float64 {
+func configKeys(a *args.Args) map[string]float64 {
 	keys := map[string]float64{}
 	for _, setting := range trainingSettings {
-		if number, ok := amount(a.values[setting.key]); ok && number > 0 && setting.configKey != "" {
+		if number, ok := amount(a.Values[setting.key]); ok && number > 0 && setting.configKey != "" {
 			keys[setting.configKey] = number
 		}
 	}
@@ -86,12 +94,12 @@ func (p *plan) configAmount(keys ...string) (key string, number float64) {
 }
 
 // describeTraining takes each training setting from the source's args, or else as transformers has it.
-func (p *plan) describeTraining(source map[string]any) {
-	s := &p.settings
+func (p *plan) describeTraining() {
+	s, source := &p.settings, p.recorded
 	// Megatron's dropout is 0.1 unless told otherwise.
 	values := map[string]any{"hidden_dropout": 0.0, "attention_dropout": 0.0}
 	// transformers computes the logits of a router with a selection bias in float32.
-	if _, recorded := source["moe_router_dtype"]; !recorded && p.arch.moe.Router.SelectionBias {
+	if _, recorded := source["moe_router_dtype"]; !recorded && p.arch.MoE.Router.SelectionBias {
 		values["moe_router_dtype"] = "fp32"
 	}
 	for _, setting := range trainingSettings {
@@ -103,27 +111,30 @@ func (p *plan) describeTraining(source map[string]any) {
 			value = values[key]
 		}
 		words := flagWords(value)
-		if words == "" || words == softmaxTopK || s.values[key] != nil {
+		if words == "" || words == blocks.SoftmaxTopK || s.Values[key] != nil || p.arch.MoE.Experts == 0 && strings.HasPrefix(key, "moe_") {
 			continue
 		}
-		if s.record(key, value); words != flagWords(setting.standard) {
-			s.flags = append(s.flags, flagName(key)+" "+words)
+		if s.Record(key, value); words != flagWords(setting.standard) {
+			s.Flags = append(s.Flags, args.FlagName(key)+" "+words)
 		}
 	}
 }
 
 // trainingComments say where Megatron's defaults decide, because the source does not.
 func (p *plan) trainingComments() []string {
-	said := p.settings.values
+	if p.arch.MoE.Experts == 0 {
+		return nil
+	}
+	said := p.settings.Values
 	auxLoss := "Megatron trains with no auxiliary loss unless given --moe-aux-loss-coeff."
 	if key, number := p.configAmount("router_aux_loss_coef", "aux_loss_alpha"); key != "" {
 		auxLoss += fmt.Sprintf(" The config has %s %v.", key, number)
 	}
-	return applying(
-		caveat{said[auxLossKey] == nil, auxLoss},
-		caveat{said["moe_router_dtype"] == nil, "The router computes in the weights' precision. With many experts, --moe-router-dtype fp32 is steadier."},
-		caveat{said[biasRateKey] == nil && p.arch.moe.Router.SelectionBias,
-			"Each step moves the router's selection bias by 1e-3. --moe-router-bias-update-rate 0 keeps it fixed, as transformers does."},
+	return cond.Texts(
+		cond.Text(said[auxLossKey] == nil, auxLoss),
+		cond.Text(said["moe_router_dtype"] == nil, "The router computes in the weights' precision. With many experts, --moe-router-dtype fp32 is steadier."),
+		cond.Text(said[biasRateKey] == nil && p.arch.MoE.Router.SelectionBias,
+			"Each step moves the router's selection bias by 1e-3. --moe-router-bias-update-rate 0 keeps it fixed, as transformers does."),
 	)
 }
 
@@ -133,7 +144,7 @@ var counterKey = regexp.MustCompile(`^(consumed_\w+|skipped_\w+_samples|(curr_)?
 func (p *plan) resetCounters() {
 	for key := range p.inherited {
 		if counterKey.MatchString(key) {
-			p.settings.record(key, 0)
+			p.settings.Record(key, 0)
 		}
 	}
 }

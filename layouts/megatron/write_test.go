@@ -11,6 +11,7 @@ import (
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/megatron"
 	"github.com/moeckpt/moeckpt/model"
@@ -54,6 +55,9 @@ func TestWhatIsWrittenComputesTheTwinsOutputs(t *testing.T) {
 		{"olmoe", "megatron-dist", grid{}, local, "--transformer-impl local"},
 		{"llamoe", "megatron", grid{TP: 2, PP: 2, EP: 2}, legacy, "exact GELU"},
 		{"llamoe", "megatron-dist", grid{}, dialect{}, "exact GELU"},
+		{"llama", "megatron", grid{TP: 4, PP: 2}, dialect{}, "--swiglu;--use-rope-scaling"},
+		{"qwen2", "megatron", grid{TP: 2, PP: 2, ETP: 1}, legacy, "--add-qkv-bias"},
+		{"qwen3", "megatron-dist", grid{TP: 2}, local, "--qk-layernorm"},
 		{"longcat_flash", "mindspeed", grid{TP: 2, EP: 4}, dialect{TPExtendEP: new(true), VocabMultiple: 1}, "--num-zero-experts 4;softmax_topk"},
 	}
 	for _, r := range rows {
@@ -95,7 +99,7 @@ func TestFaultsThatCancelPassDiffAndFailTheForwardPass(t *testing.T) {
 			}
 			wantSame(t, source, open(t, convert(t, source.Path, options{To: "megatron", Grid: g}), ""), verify.Options{})
 
-			wrong := must(moeckpt.Open(t.Context(), convert(t, source.Path, options{To: fault, Grid: g}), moeckpt.OpenOptions{From: fault}))
+			wrong := must.Get(moeckpt.Open(t.Context(), convert(t, source.Path, options{To: fault, Grid: g}), moeckpt.OpenOptions{From: fault}))
 			defer wrong.Close()
 			if report := compare(t, source, wrong, verify.Options{Checks: []verify.Check{verify.CheckTensors}}); !report.OK() {
 				t.Errorf("the round trip shows the fault: %+v", report.Findings[0])
@@ -143,7 +147,7 @@ func TestEveryRankThatLoadsHasAFile(t *testing.T) {
 	}
 	// Megatron itself saves the first three only.
 	for _, name := range []string{"mp_rank_01_000", "mp_rank_00_001", "mp_rank_01_002"} {
-		check(os.RemoveAll(filepath.Join(out, "release", name)))
+		must.Do(os.RemoveAll(filepath.Join(out, "release", name)))
 	}
 	wantSame(t, open(t, source, ""), open(t, out, ""), verify.Options{})
 }
@@ -208,6 +212,10 @@ func TestRefusals(t *testing.T) {
 		{"gpt_oss", nil, options{To: "megatron", Grid: grid{TP: 2}}, "have biases, which Megatron cannot; valid: 1\n"},
 		{"gpt_oss", nil, options{To: "megatron", Dialect: legacy}, "cannot hold the experts' biases"},
 		{"gpt_oss", nil, options{To: "mindspeed"}, "use --to megatron"},
+		{"llama", nil, options{To: "megatron", Grid: grid{EP: 2}}, "--ep 2 needs experts"},
+		{"llama", nil, options{To: "mindspeed"}, "it has no experts; use --to megatron"},
+		{"llama", map[string]any{"attention_bias": true}, options{To: "megatron"}, "biases on some linear layers only"},
+		{"qwen3", map[string]any{"intermediate_size": 6}, options{To: "megatron", Grid: grid{TP: 4}}, "6 channels of the dense MLP; valid: 1 2\n"},
 		{"longcat_flash", nil, options{To: "megatron"}, "mindspeed"},
 		{"longcat_flash", nil, options{To: "mindspeed", Grid: grid{EP: 8}}, "--ep 8 does not divide 4 zero experts; valid: 1 2 4"},
 		{"qwen3_moe", nil, options{To: "mindspeed", Grid: grid{TP: 8}}, "4 key-value heads; valid: 1 2 4"},
@@ -222,7 +230,10 @@ func TestRefusals(t *testing.T) {
 				source = variant(t, c.family, c.changes)
 			}
 			_, err := tryConvert(t, source, c.options)
-			wantError(t, err, c.says)
+			if err == nil {
+				t.Fatal("no error")
+			}
+			wantText(t, err.Error()+"\n", c.says)
 		})
 	}
 }
@@ -280,13 +291,43 @@ func TestReshardKeepsOtherArgsButNoObjects(t *testing.T) {
 	}
 }
 
+func TestDenseModelsGetNoFlagsOfExperts(t *testing.T) {
+	for _, name := range fixtures.Glob(t, "dense/megatron/*") {
+		f := parseFixture(t, name)
+		for _, source := range []string{f.path, twin(t, f.family)} {
+			for _, to := range []string{"megatron", "megatron-dist"} {
+				flags := flagsOf(convert(t, source, options{To: to, Grid: grid{TP: 2, PP: 2}, Dialect: legacy}))
+				if strings.Contains(flags, "moe") || strings.Contains(flags, "expert") {
+					t.Errorf("%s to %s:\n%s", source, to, flags)
+				}
+			}
+		}
+	}
+}
+
+func TestLayerOfOneBlockIsRefusedByName(t *testing.T) {
+	for says, change := range map[string]func(*model.Layer){
+		"layer 1 has only its attention block": func(l *model.Layer) { l.Dense = 0 },
+		"layer 1 has only its dense mlp block": func(l *model.Layer) { l.Attention = model.Attention{} },
+	} {
+		m := *open(t, twin(t, "qwen3"), "").Model
+		m.Spec = m.Spec.Clone()
+		change(&m.Spec.Layers[1])
+		must.OK(t, m.Spec.Normalise())
+		for _, layout := range []layouts.Layout{megatron.Torch, megatron.Dist, megatron.MindSpeed} {
+			_, err := layout.Place(&m, layouts.Target{})
+			must.Fail(t, err, says)
+		}
+	}
+}
+
 func BenchmarkPlaceKimiK2(b *testing.B) {
-	m := must(model.Random(must(model.Preset("kimi-k2")), 0, 1))
+	m := must.Get(model.Random(must.Get(model.Preset("kimi-k2")), 0, 1))
 	for _, layout := range []layouts.Layout{megatron.Torch, megatron.Dist} {
 		b.Run(layout.Name(), func(b *testing.B) {
 			b.ReportAllocs()
 			for b.Loop() {
-				must(layout.Place(m, layouts.Target{Grid: grid{TP: 8, PP: 8, EP: 64, ETP: 1}}))
+				must.Get(layout.Place(m, layouts.Target{Grid: grid{TP: 8, PP: 8, EP: 64, ETP: 1}}))
 			}
 		})
 	}

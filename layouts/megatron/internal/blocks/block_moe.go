@@ -1,0 +1,239 @@
+package blocks
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+func init() {
+	register(model.MoEBlock, &kind{
+		keys: `num_experts num_zero_experts moe_ffn_hidden_size moe_layer_freq first_k_dense_replace n_shared_experts
+			moe_shared_expert_intermediate_size moe_shared_expert_gate shared_expert_gate moe_apply_probs_on_input norm_topk_prob
+			moe_router_topk moe_router_score_function moe_router_pre_softmax moe_router_enable_expert_bias moe_router_num_groups
+			moe_router_group_topk moe_router_topk_scaling_factor ` + BalancingKey,
+		read: readMoE, complete: completeMoE, describe: describeMoE, check: checkMoE, gaps: moeGaps, place: placeMoE,
+		splits: func(arch *Architecture, _ Dialect, _ int) []split {
+			return []split{{arch.MoE.Shared, "channels of the shared experts"}}
+		},
+	})
+}
+
+const (
+	// BalancingKey names the kind of load balancing.
+	BalancingKey = "moe_router_load_balancing_type"
+	// SoftmaxTopK is a fork's value for it: softmax over all experts, an optional selection bias, and
+	// renormalising only if norm_topk_prob is set.
+	SoftmaxTopK = "softmax_topk"
+)
+
+func placeMoE(p *placer, b model.Block) {
+	m := &p.settings().MoE
+	if b.Norm != "" {
+		p.norm(b.Norm, "pre_mlp_layernorm", "mlp.linear_fc1", false)
+	}
+	p.replicate("mlp.router.weight", model.RouterWeight)
+	p.replicate("mlp.router.bias", model.RouterBias)
+	if m.Router.SelectionBias {
+		p.replicate("mlp.router.expert_bias", model.SelectionBias)
+		p.placed[len(p.placed)-1].DType = tensor.F32
+	}
+	if m.Shared > 0 {
+		p.mlp("mlp.shared_experts", model.SharedGate, model.SharedUp, model.SharedDown)
+		p.replicate("mlp.shared_experts.gate_weight", model.SharedScale)
+	}
+
+	var fc1, fc2, bias1, bias2 []shard.Expr
+	count := m.Experts / p.Experts.Of
+	for local := range count {
+		p.at.Expert = p.Experts.Index*count + local
+		fc1 = append(fc1, p.fc1(p.Width, model.Gate, model.Up))
+		fc2 = append(fc2, p.Width.columns(p.param(model.Down)))
+		if m.Bias {
+			bias1 = append(bias1, p.fc1(p.Width, model.GateBias, model.UpBias))
+			bias2 = append(bias2, p.param(model.DownBias))
+		}
+	}
+	if p.Form == LegacyGrouped && !p.Dist {
+		// The declared shapes are not those of the memory, which is [experts, in, out].
+		hidden, first, second := p.Spec.Hidden, shard.Transpose(shard.Stack(fc1...)), shard.Transpose(shard.Stack(fc2...))
+		p.add("mlp.experts.weight1", shard.Reshape(first, tensor.Shape{hidden, first.Shape().Elements() / hidden}))
+		p.add("mlp.experts.weight2", shard.Reshape(second, tensor.Shape{second.Shape().Elements() / hidden, hidden}))
+	} else {
+		p.routed("linear_fc1.weight", fc1)
+		p.routed("linear_fc2.weight", fc2)
+	}
+	p.routed("linear_fc1.bias", bias1)
+	p.routed("linear_fc2.bias", bias2)
+}
+
+// routed places one tensor of each local expert.
+func (p *placer) routed(name string, experts []shard.Expr) {
+	if p.Dist && len(experts) > 0 {
+		p.add(disk.DistExperts+name, shard.Stack(experts...))
+		return
+	}
+	for local, e := range experts {
+		if p.Form == TEGrouped {
+			p.add("mlp.experts."+name+strconv.Itoa(local), e)
+		} else {
+			p.add("mlp.experts.local_experts."+strconv.Itoa(local)+"."+name, e)
+		}
+	}
+}
+
+func readMoE(a *Reader, spec *model.Spec) {
+	if !a.On("num_experts") {
+		return
+	}
+	m := model.MoE{
+		Experts:     a.Size("num_experts", 1, args.MaxExperts),
+		ZeroExperts: a.Size("num_zero_experts", 0, args.MaxExperts),
+		Width:       a.Size("moe_ffn_hidden_size", 0, args.MaxSize),
+		Activation:  a.activation(),
+		Bias:        a.On("add_bias_linear"),
+		Shared:      a.Size("moe_shared_expert_intermediate_size", 0, args.MaxSize),
+	}
+	if m.Width == 0 {
+		m.Width = a.Need("ffn_hidden_size", args.MaxSize)
+	}
+	m.Shared = cmp.Or(m.Shared, m.Width*a.Size("n_shared_experts", 0, args.MaxHeads))
+	m.SharedScale = m.Shared > 0 && (a.On("moe_shared_expert_gate") || a.On("shared_expert_gate"))
+	m.Router = a.router(m.Experts + m.ZeroExperts)
+	if m.Shared > 0 {
+		a.needSwiGLU()
+	}
+	sparse := a.Pattern("moe_layer_freq", len(spec.Layers), true, func(layer, period int) bool { return layer%period == 0 })
+	for i := a.Size("first_k_dense_replace", 0, args.MaxSize); i < len(sparse); i++ {
+		if sparse[i] {
+			spec.Layers[i].MoE = m
+		}
+	}
+}
+
+func (a *Reader) router(experts int) model.Router {
+	r := model.Router{
+		TopK:          a.Need("moe_router_topk", experts),
+		LogitBias:     a.On("add_bias_linear"),
+		SelectionBias: a.On("moe_router_enable_expert_bias"),
+		Renormalise:   !a.On("moe_router_pre_softmax"),
+		Scale:         cmp.Or(a.Number("moe_router_topk_scaling_factor", 1), 1),
+		ScaleInput:    a.On("moe_apply_probs_on_input"),
+	}
+	switch a.Text("moe_router_score_function", "softmax") {
+	case "softmax":
+	case "sigmoid":
+		r.Sigmoid, r.Renormalise = true, r.TopK > 1
+	default:
+		a.Reject("moe_router_score_function", "softmax or sigmoid")
+	}
+	// Some kinds of load balancing change the routing. A list of kinds can hold only losses.
+	balancing, _ := a.Values[BalancingKey].(string)
+	if balancing == SoftmaxTopK {
+		r.Sigmoid, r.Renormalise = false, a.On("norm_topk_prob")
+		return r
+	}
+	if !slices.Contains([]string{"", "none", "aux_loss", "seq_aux_loss", "global_aux_loss"}, balancing) {
+		a.Reject("moe_router_load_balancing_type", "one that leaves the choice of experts alone, such as aux_loss")
+	}
+	groups := a.Size("moe_router_num_groups", 0, experts)
+	if top := a.Size("moe_router_group_topk", groups, args.MaxExperts); top < groups {
+		r.Groups, r.TopGroups = groups, top
+		if experts%groups != 0 {
+			a.Reject("moe_router_num_groups", "a divisor of the number of experts")
+		}
+		if !r.Sigmoid && r.Renormalise {
+			a.Failf("moe_router_num_groups without moe_router_pre_softmax ranks groups by their logits; moeckpt cannot convert such a router")
+		}
+	}
+	return r
+}
+
+func completeMoE(_ *Reader, layer *model.Layer, _ int, config *Architecture) {
+	m, want := &layer.MoE, &config.MoE
+	if m.Router.Sigmoid && want.Router.Sigmoid {
+		m.Router.Renormalise = want.Router.Renormalise
+	}
+	if m.Activation.Kind == want.Activation.Kind {
+		m.Activation.Alpha = want.Activation.Alpha
+	}
+}
+
+// Sparse returns a 1 for each layer that has experts, and a 0 for the others.
+func (arch *Architecture) Sparse() []int {
+	return arch.marks(func(l *model.Layer) bool { return l.MoE.Experts > 0 })
+}
+
+func describeMoE(arch *Architecture, s *args.Settings) {
+	m, r := &arch.MoE, &arch.MoE.Router
+	s.Add("num_experts", m.Experts)
+	s.Add("moe_ffn_hidden_size", m.Width)
+	sparse := arch.Sparse()
+	s.AddUnless("moe_layer_freq", cond.Pick[any](grid.AllEqual(sparse), 1, sparse), 1)
+	s.Add("moe_shared_expert_intermediate_size", args.If(m.Shared > 0, m.Shared))
+	s.Add(arch.Framework.SharedGateKey, m.SharedScale)
+	s.Add("swiglu", m.Activation.Kind == model.SwiGLU)
+	if m.Activation.Kind == model.ClampedSwiGLU {
+		s.Add("quick_geglu", true)
+		s.Add("glu_linear_offset", 1.0)
+		s.Add("activation_func_clamp_value", m.Activation.Limit)
+	}
+	s.Add("moe_router_topk", r.TopK)
+	s.AddUnless("moe_router_score_function", cond.Pick(r.Sigmoid, "sigmoid", "softmax"), "softmax")
+	s.Add("moe_router_pre_softmax", !r.Sigmoid && !r.Renormalise)
+	s.Add("moe_router_enable_expert_bias", r.SelectionBias)
+	s.Add("moe_router_num_groups", args.If(r.Groups > 0, r.Groups))
+	s.Add("moe_router_group_topk", args.If(r.Groups > 0, r.TopGroups))
+	s.Add("moe_router_topk_scaling_factor", args.If(r.Scale != 1, r.Scale))
+	s.Add("moe_apply_probs_on_input", r.ScaleInput)
+	if arch.Framework.HasSoftmaxTopK {
+		s.Add("norm_topk_prob", r.Renormalise)
+		if !r.Sigmoid {
+			s.Add(BalancingKey, SoftmaxTopK)
+		}
+	}
+}
+
+func checkMoE(arch *Architecture) error {
+	switch m := &arch.MoE; {
+	case (arch.Dense > 0 || m.Shared > 0) && (m.Bias || m.Activation.Kind != model.SwiGLU):
+		return errors.New("its dense or shared MLPs differ from its experts in activation or biases")
+	case m.Router.Groups > 0 && !m.Router.Sigmoid && (m.Router.Renormalise || arch.Framework.HasSoftmaxTopK):
+		return errors.New("its softmax router chooses among groups")
+	}
+	return nil
+}
+
+// SkippedShared says that the framework would never call the shared experts, or is "" if it would.
+func (arch *Architecture) SkippedShared() string {
+	return cond.Text(arch.Framework.SkipsShared && arch.MoE.ZeroExperts > 0 && arch.MoE.Shared > 0,
+		arch.Framework.Name+" skips the shared experts of a model that has zero experts")
+}
+
+func moeGaps(arch *Architecture) []gap {
+	m, r, who := &arch.MoE, &arch.MoE.Router, arch.Framework.Name
+	perGroup := r.TopK / max(r.TopGroups, 1)
+	return []gap{
+		{"", arch.SkippedShared() != "", arch.SkippedShared()},
+		{"Router.Renormalise", r.Sigmoid && r.Renormalise != (r.TopK > 1),
+			who + " renormalises sigmoid scores when top-k is above 1 and only then, and the model does otherwise"},
+		{"", r.Groups > 0 && perGroup != 2,
+			fmt.Sprintf("%s scores a group of experts by its best %d (topk / group_topk) and the model by its best 2, so they route some tokens differently", who, perGroup)},
+		{"", m.Activation.Kind == model.GELU, who + " computes the exact GELU and the model its tanh approximation; they differ by up to 5e-4"},
+		{"Activation.Alpha", m.Activation.Kind == model.ClampedSwiGLU && m.Activation.Alpha != quickGELUAlpha,
+			fmt.Sprintf("%s's activation has alpha %v, and the model's %v", who, quickGELUAlpha, m.Activation.Alpha)},
+		{"", r.ScaleInput && r.TopK > 1, fmt.Sprintf("%s runs --moe-apply-probs-on-input with top-1 only, and the model has top-%d", who, r.TopK)},
+		{"", r.TopK == 1 && !r.Sigmoid && r.Renormalise && !arch.Framework.HasSoftmaxTopK,
+			who + " refuses a renormalised top-1 softmax, and --moe-router-pre-softmax would change the experts' weights"},
+	}
+}

@@ -1,0 +1,193 @@
+package blocks
+
+import (
+	"fmt"
+	"strconv"
+
+	"github.com/moeckpt/moeckpt/layouts/internal/padding"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+)
+
+// A Share is one of several equal parts.
+type Share struct{ Index, Of int }
+
+func (s Share) rows(e shard.Expr) shard.Expr    { return shard.Split(e, 0, s.Index, s.Of) }
+func (s Share) columns(e shard.Expr) shard.Expr { return shard.Split(e, 1, s.Index, s.Of) }
+
+// A Site is one state dict: a pipeline chunk on one rank, or the whole of a torch_dist checkpoint.
+type Site struct {
+	Spec      *model.Spec
+	Framework *Framework
+	Dialect
+	grid.Chunk
+	// The site holds a share of the Dense tensors, and a share of the Width of a share of the Experts.
+	Dense, Experts, Width Share
+	// VocabRows counts the embedding's rows on all ranks, padding included. Fill has the padding when writing.
+	VocabRows int
+	Fill      padding.Fill
+	// LayerAxis stacks the layers instead of numbering them.
+	LayerAxis bool
+	// Stored is what the site was found to hold. It is nil when writing.
+	Stored disk.State
+}
+
+// On returns the site of a chunk as one rank of a grid holds it.
+func (s Site) On(g grid.Grid, r grid.Rank, chunk grid.Chunk) Site {
+	s.Chunk, s.Dense, s.Experts, s.Width = chunk, Share{r.TP, g.TP}, Share{r.EP, g.EP}, Share{r.ETP, g.ETP}
+	if s.ExtendEP {
+		s.Experts, s.Width = Share{r.EP*g.TP + r.TP, g.EP * g.TP}, Share{0, 1}
+	}
+	return s
+}
+
+// Place says where everything sits.
+func Place(s Site) []shard.Placement {
+	p, hasMTP := &placer{Site: s}, len(s.Spec.MTP) > 0
+	if s.Embedding || s.MTP && (hasMTP || p.found(disk.EmbeddingName)) { // MTP's stage has a copy
+		p.add(disk.EmbeddingName, p.vocabulary(model.Embedding))
+	}
+	if s.LayerAxis {
+		p.stackedLayers()
+	} else {
+		for n := range s.Layers {
+			p.layer("decoder.layers."+strconv.Itoa(n)+".", s.FirstLayer+n)
+		}
+	}
+	if s.MTP {
+		for n := range s.Spec.MTP {
+			p.mtpLayer(n)
+		}
+	}
+	p.prefix, p.at = "", model.Param{}
+	if withMTP := s.Framework.FinalNormWithMTP; s.FinalNorm {
+		p.replicate(cond.Pick(p.found(withMTP) || hasMTP && !p.found(disk.FinalNormName), withMTP, disk.FinalNormName), model.FinalNorm)
+	}
+	if s.Head {
+		p.outputLayer()
+	}
+	return p.placed
+}
+
+type placer struct {
+	Site
+	placed []shard.Placement
+	// prefix and at say which layer is being placed.
+	prefix string
+	at     model.Param
+}
+
+func (p *placer) param(role model.Role) shard.Expr {
+	at := p.at
+	at.Role = role
+	return p.Spec.Expr(at)
+}
+
+func (p *placer) has(role model.Role) bool {
+	at := p.at
+	at.Role = role
+	return p.Spec.Has(at)
+}
+
+func (p *placer) add(name string, e shard.Expr) {
+	p.placed = append(p.placed, shard.Placement{Name: p.prefix + name, Expr: e})
+}
+
+// replicate places the whole of a parameter, if the architecture has it.
+func (p *placer) replicate(name string, role model.Role) {
+	if p.has(role) {
+		p.add(name, p.param(role))
+	}
+}
+
+func (p *placer) found(name string) bool { return p.Stored[p.prefix+name] != nil }
+
+// norm places a norm that is either a module of its own or fused into the linear layer after it.
+// The layer spec decides, so reading takes whichever is there.
+func (p *placer) norm(role model.Role, module, linear string, fuse bool) {
+	apart, fused := module+".weight", linear+".layer_norm_weight"
+	asApart, asFused := !fuse, fuse
+	switch {
+	case p.found(apart) || p.found(fused):
+		asApart, asFused = p.found(apart), p.found(fused)
+	case p.Dist && !p.settings().Attention.IsLatent():
+		// In torch_dist the local spec looks for every norm under its fused name. It cannot build latent attention.
+		asFused = true
+	}
+	if asApart {
+		p.replicate(apart, role)
+	}
+	if asFused {
+		p.replicate(fused, role)
+	}
+}
+
+// vocabulary gives each rank the same number of rows, but for the last where they do not divide.
+func (p *placer) vocabulary(role model.Role) shard.Expr {
+	rows := grid.CeilDiv(p.VocabRows, p.Dense.Of)
+	start := p.Dense.Index * rows
+	padded := p.Fill.Expr(p.Spec, role, p.VocabRows)
+	if p.Stored != nil {
+		padded = padding.Stored(p.Spec, role, p.VocabRows)
+	}
+	return shard.Slice(padded, 0, start, min(rows, p.VocabRows-start))
+}
+
+func (p *placer) outputLayer() {
+	switch {
+	case !p.Spec.Tied:
+		p.add(disk.HeadName, p.vocabulary(model.Head))
+	case !p.Embedding || p.found(disk.HeadName): // a last stage that is not also the first has a copy
+		p.add(disk.HeadName, p.vocabulary(model.Embedding))
+	}
+}
+
+func (p *placer) stackedLayers() {
+	var byTensor [][]shard.Expr
+	var first []shard.Placement
+	for n := range p.Layers {
+		one := placer{Site: p.Site}
+		one.layer("decoder.layers.", p.FirstLayer+n)
+		if n == 0 {
+			first, byTensor = one.placed, make([][]shard.Expr, len(one.placed))
+		}
+		for i, placement := range one.placed {
+			byTensor[i] = append(byTensor[i], placement.Expr)
+		}
+	}
+	for i, placement := range first {
+		placement.Expr = shard.Stack(byTensor[i]...)
+		p.placed = append(p.placed, placement)
+	}
+}
+
+func (p *placer) mtpLayer(n int) {
+	layer := len(p.Spec.Layers) + n
+	p.prefix, p.at = fmt.Sprintf("mtp.layers.%d.", n), model.Param{Layer: layer}
+	p.replicate("enorm.weight", model.MTPEmbeddingNorm)
+	p.replicate("hnorm.weight", model.MTPHiddenNorm)
+	p.add("eh_proj.weight", p.Dense.rows(p.param(model.MTPProjection)))
+	inner := p.prefix + p.MTPModule + "."
+	p.prefix = ""
+	p.replicate(fmt.Sprintf(p.Framework.MTPFinalNorm, n), model.MTPFinalNorm)
+	p.layer(inner, layer)
+}
+
+func (p *placer) layer(prefix string, number int) {
+	p.prefix = prefix
+	for _, b := range p.Spec.Layer(number).Blocks() {
+		p.at = model.Param{Layer: number, Sublayer: b.Sublayer}
+		kinds[b.Kind].place(p, b)
+	}
+}
+
+// settings returns the layer that is being placed.
+func (p *placer) settings() *model.Layer { return p.Spec.Layer(p.at.Layer) }
+
+// suffix ends the names of a block's modules in a layer of two sublayers.
+func (p *placer) suffix(b model.Block) string {
+	return cond.Text(p.settings().Double, "_"+strconv.Itoa(b.Sublayer))
+}

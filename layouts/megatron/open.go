@@ -1,0 +1,218 @@
+package megatron
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/padding"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/blocks"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/rankview"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+func (l *layout) Open(ctx context.Context, root layouts.Dir, hints layouts.Hints) (*layouts.Checkpoint, error) {
+	dir, err := disk.FindIteration(root)
+	if err != nil {
+		return nil, err
+	}
+	found := &layout{dist: disk.IsDist(dir), place: l.place}
+	var saved *disk.Saved
+	if found.dist {
+		saved, err = disk.ReadDist(dir)
+	} else {
+		saved, err = disk.ReadTorch(ctx, dir)
+	}
+	if err != nil {
+		return nil, err
+	}
+	var a *args.Args
+	for i := 0; a == nil; i++ { // the last profile takes every checkpoint
+		if found.profile = profiles[i]; found.Name() != "" {
+			if a, err = found.recognise(dir, saved.Args); err != nil {
+				return nil, err
+			}
+		}
+	}
+	c, err := found.newReading(a, saved.Chunks().Find).checkpoint(saved, hints)
+	if err != nil {
+		return nil, err
+	}
+	c.Assets, err = disk.TokenizerFiles(dir.Sub("tokenizer"))
+	return c, err
+}
+
+// A reading pieces a model together from args, tensors and hints. Its faults and warnings gather in the args.
+type reading struct {
+	blocks.Reader
+	layout *layout
+	spec   *model.Spec
+	// fromConfig says that the checkpoint records no architecture, so the config speaks for it.
+	fromConfig bool
+	unknown    []string
+}
+
+func (l *layout) newReading(a *args.Args, shape func(suffix string) tensor.Shape) *reading {
+	return &reading{Reader: blocks.Reader{Args: a, Framework: l.framework, Shape: shape}, layout: l}
+}
+
+func (r *reading) arch() *blocks.Architecture { return blocks.Summarise(r.spec, r.Framework) }
+
+func (r *reading) checkpoint(saved *disk.Saved, hints layouts.Hints) (*layouts.Checkpoint, error) {
+	l, chunks := r.layout, saved.Chunks()
+	rows, err := saved.VocabRows()
+	if err != nil {
+		return nil, err
+	}
+	if err := r.readArchitecture(chunks, rows, hints); err != nil {
+		return nil, err
+	}
+	d := l.foundDialect(r.Args, chunks)
+	g, held := r.grids(d, chunks)
+	if r.Err != nil {
+		return nil, r.Err
+	}
+	values, err := r.bind(saved, blocks.Site{Spec: r.spec, Framework: r.Framework, Dialect: d, VocabRows: rows}, held)
+	if err != nil {
+		return nil, err
+	}
+	m := &model.Model{Spec: r.spec, Values: values, Padding: padding.Take(values), Unknown: r.unknown}
+	if r.On("fp8") {
+		saved.Omitted.NameFP8State()
+	}
+	converted := r.Origin == args.OfConfig && saved.Iteration == l.iteration // a converter's number counts no steps
+	return &layouts.Checkpoint{
+		Layout: l.Name(), Grid: g.Public(), Dialect: publicDialect(d, r.arch()), Iteration: cond.Pick(converted, 0, saved.Iteration),
+		Model: m, ConfigKeys: configKeys(r.Args), Warnings: r.Warnings,
+		Tensors: saved.Tensors, Omitted: append(paddingOmitted(m), saved.Omitted...),
+		Ranks: &rankview.Checkpoint{
+			Spec: r.spec, Stages: saved.Stages, TP: held.TP, EP: held.EP, ETP: held.ETP,
+			Global: l.dist, ExtendEP: d.ExtendEP && !l.dist, SkipsShared: r.Framework.SkipsShared,
+		},
+		Native: &native{l, d, g, r.Args},
+	}, nil
+}
+
+// readArchitecture takes all that it can from the checkpoint, and only the rest from the hints.
+func (r *reading) readArchitecture(chunks disk.States, vocabRows int, hints layouts.Hints) error {
+	if err := r.readArgs(chunks, hints.Spec); err != nil {
+		return err
+	}
+	r.followTensors(chunks)
+	if experts := (len(r.spec.Layers) + len(r.spec.MTP)) * r.arch().MoE.Experts; experts > args.MaxExperts {
+		return fmt.Errorf("%s: the layers have %d experts in all; the limit is %d", r.File, experts, args.MaxExperts)
+	}
+	if hints.Spec == nil {
+		r.listUnknown()
+	} else {
+		r.complete(hints.Spec)
+	}
+	if r.settleVocabulary(vocabRows, hints); r.Err != nil {
+		return r.Err
+	}
+	if err := r.spec.Normalise(); err != nil {
+		return fmt.Errorf("%s: %w", r.File, err)
+	}
+	r.WarnOfKeys()
+	gaps, _ := r.arch().Gaps()
+	r.Warnings = slices.Concat(r.Warnings, gaps, r.ignoredFlags())
+	return nil
+}
+
+// readArgs sets the Spec to what the args say. If they say no architecture, the config fills them in.
+func (r *reading) readArgs(chunks disk.States, config *model.Spec) (err error) {
+	if r.RefuseKeys(); r.Err != nil {
+		return r.Err
+	}
+	if own := r.layout.configSpec; own != nil {
+		if r.spec, err = own(r.Args); r.spec != nil || err != nil {
+			r.AsConfig = true
+			return err
+		}
+	}
+	// Megatron loads a checkpoint that has only a handful of args, or none.
+	if r.fromConfig = !r.Knows("moe_router_topk") && !r.Knows("swiglu"); r.fromConfig {
+		if config == nil {
+			return fmt.Errorf("%s: the checkpoint does not record its architecture; give the model's Hugging Face config with --config", r.File)
+		}
+		var s args.Settings
+		blocks.Summarise(r.toStoredDepth(config, chunks), r.Framework).Describe(&s)
+		r.Values = args.Merged(s.Values, r.Values)
+	}
+	r.spec = r.Spec()
+	return r.Err
+}
+
+// ignoredFlags warns of recorded settings that the run may not have used.
+func (r *reading) ignoredFlags() []string {
+	if r.layout.usesAllArgs || r.fromConfig {
+		return nil
+	}
+	arch := r.arch()
+	_, ignored := arch.RopeCaveats()
+	before019 := r.Knows("train_iters") && !r.Knows("mtp_detach_heads")
+	return cond.Texts(
+		cond.Text(ignored != "", ignored+"; if this run did not set it, the factor in the config should be 8"),
+		cond.Text(before019 && r.On("rotary_seq_len_interpolation_factor") && arch.Attention.Rope.Scaling.Kind == "linear",
+			"before release 0.19 pretrain_gpt.py ignores --rotary-seq-len-interpolation-factor; unless this run set it in code, the config should have no rope_scaling"),
+	)
+}
+
+// grids returns the grid of the run, and that on which the files hold the model. It fails if they cannot hold all of it.
+func (r *reading) grids(d blocks.Dialect, chunks disk.States) (run, held grid.Grid) {
+	g, layers, experts := grid.Recorded(r.Args), len(r.spec.Layers), r.arch().MoE.Experts
+	if d.Dist {
+		g.ChunkLayers = g.RecordedChunks(r.Args, layers)
+		return g, grid.Single(layers)
+	}
+	// The files, not the many flags that can shape a pipeline, say where the layers are.
+	g.VPP = len(chunks) / g.PP
+	for _, chunk := range chunks {
+		g.ChunkLayers = append(g.ChunkLayers, chunk.CountLayers())
+	}
+	if at := slices.IndexFunc(chunks, func(s disk.State) bool { return s.HasPrefix("mtp.") }); at >= 0 {
+		g.AfterMTP = len(chunks) - 1 - at
+	}
+	switch holders := g.EP * cond.Pick(d.ExtendEP, g.TP, 1); {
+	case grid.Sum(g.ChunkLayers) != layers:
+		r.Failf("the model has %d layers, but the pipeline stages hold %v", layers, g.ChunkLayers)
+	case experts%holders != 0:
+		r.Failf("%d expert ranks do not divide %d experts, so some were lost or scrambled at save time", holders, experts)
+	case d.ExtendEP && g.TP > 1 && (d.Form != blocks.LegacyGrouped || g.ETP != g.TP):
+		r.Failf("moe_tp_extend_ep is set, but the experts are not stored as weight1 and weight2 on every tensor rank; MindSpeed's converter scrambles such experts")
+	}
+	return g, g
+}
+
+// bind reads the placement from right to left, rank by rank, and proves that every parameter is there.
+func (r *reading) bind(saved *disk.Saved, site blocks.Site, held grid.Grid) (shard.Values, error) {
+	chunks := saved.Chunks()
+	site.LayerAxis = site.Dist && grid.AllEqual(r.arch().Sparse()) && !chunks[0].HasPrefix("decoder.layers.0.")
+	normEndsLayers := r.layout.mtpVaries() && len(r.spec.MTP) > 0 && chunks[len(chunks)-1][disk.FinalNormName] == nil
+	var binder shard.Binder
+	for _, rank := range slices.Concat(saved.Stages...) {
+		for v, state := range rank.Chunks {
+			site.Stored = state
+			if err := binder.Bind(rank.File, state, r.layout.place(site.On(held, rank.Rank, held.Chunk(rank.Stage, v, normEndsLayers)))); err != nil {
+				return nil, err
+			}
+		}
+	}
+	values, err := binder.Values()
+	if err != nil {
+		return nil, err
+	}
+	for param := range r.spec.Params() {
+		if values[param.String()] == nil {
+			return nil, fmt.Errorf("%s: the args describe a %v, which no rank holds", r.File, param)
+		}
+	}
+	return values, nil
+}

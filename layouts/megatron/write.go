@@ -1,0 +1,168 @@
+package megatron
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/padding"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/blocks"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+)
+
+func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, error) {
+	p, err := l.newPlan(m, target)
+	if err != nil {
+		return nil, err
+	}
+	tracker, directory := disk.IterationNames(l.iteration)
+	files, err := p.files(directory)
+	if err != nil {
+		return nil, err
+	}
+	dialect := publicDialect(p.dialect, p.arch)
+	dialect.VocabPadding = strings.ToLower(target.Dialect.VocabPadding)
+	return &layouts.Output{
+		Grid:     p.grid.Public(),
+		Dialect:  dialect,
+		Files:    append(files, shard.TextFile(flagsFile, p.flagsText()), shard.TextFile(disk.TrackerFile, []byte(tracker))),
+		Extra:    p.fill.Values,
+		Marker:   disk.TrackerFile,
+		Aside:    m.Carried,
+		Note:     noteFor(m.Spec),
+		Lossy:    p.lossy,
+		Warnings: p.warnings,
+	}, nil
+}
+
+// A plan is everything decided about a checkpoint before its files are laid out.
+type plan struct {
+	layout    *layout
+	model     *model.Model
+	arch      *blocks.Architecture
+	dialect   blocks.Dialect
+	grid      grid.Grid
+	vocabRows int
+	fill      padding.Fill
+	settings  args.Settings
+	// recorded are the source's args. inherited are the same if the framework is, and lie under the settings.
+	recorded, inherited map[string]any
+	// comments go into the flags file, and warnings to the user as well.
+	comments, warnings []string
+	lossy              bool // allowed only by --allow-lossy
+}
+
+func (p *plan) comment(texts ...string) { p.comments = append(p.comments, cond.Texts(texts...)...) }
+func (p *plan) warn(texts ...string)    { p.warnings = append(p.warnings, cond.Texts(texts...)...) }
+
+func (l *layout) newPlan(m *model.Model, target layouts.Target) (*plan, error) {
+	if err := l.checkRequest(m, target); err != nil {
+		return nil, err
+	}
+	p := &plan{layout: l, model: m, arch: blocks.Summarise(m.Spec, l.framework)}
+	if err := p.arch.Check(); err != nil {
+		return nil, l.cannotHold(err)
+	}
+	kept, skipped := &native{dialect: l.defaultDialect()}, p.arch.SkippedShared()
+	if source := nativeOf(target.Source); source != nil {
+		if p.recorded = source.args.Plain(); source.layout.framework == l.framework {
+			p.inherited = p.recorded
+		}
+		if target.Reshard && source.layout.Name() == l.Name() {
+			kept = source
+		}
+		if blocks.Summarise(target.Source.Model.Spec, source.layout.framework).SkippedShared() != "" {
+			skipped = "" // nothing changes
+		}
+	}
+	if p.lossy = skipped != ""; p.lossy && !target.AllowLossy {
+		return nil, errors.New(skipped + ", so the function would change; only a model without shared experts is exact, and --allow-lossy goes on")
+	}
+	if err := p.choose(target, kept); err != nil {
+		return nil, err
+	}
+	p.warnings, _ = p.arch.Gaps()
+	p.describe(target.Dialect.Impl != "" || target.Dialect.Experts != "")
+	p.warnOfOutput(target.Source)
+	if err := p.readBack(); err != nil {
+		return nil, l.cannotHold(err)
+	}
+	return p, nil
+}
+
+func (l *layout) cannotHold(why error) error {
+	return fmt.Errorf("%s cannot hold this model: %w", l.Name(), why)
+}
+
+func (l *layout) checkRequest(m *model.Model, target layouts.Target) error {
+	flags := append([]string{"tp", "pp", "vpp", "ep", "etp", "pp-layers", "experts", "impl", "vocab-multiple", "vocab-padding"}, l.flags...)
+	if err := target.Allow(l.Name(), flags...); err != nil {
+		return err
+	}
+	// A setting may stay unknown if whoever reads the new args will know that it is missing.
+	switch {
+	case m.Spec == nil:
+		return errors.New(l.Name() + " needs a model of a known family, not a plain state dict")
+	case target.Reshard || l.origin == args.OfConfig:
+		return nil
+	case blocks.Summarise(m.Spec, l.framework).Attention.Sinks:
+		return m.Require(keyPositions, keyScaling)
+	}
+	return m.Require(keyPositions, keyChunk, keyTemperature)
+}
+
+func nativeOf(source *layouts.Checkpoint) *native {
+	if source == nil {
+		return nil
+	}
+	found, _ := source.Native.(*native)
+	return found
+}
+
+// choose settles the dialect, the grid and the padding. What the target does not name is as in kept.
+func (p *plan) choose(target layouts.Target, kept *native) (err error) {
+	if p.dialect, err = p.layout.chooseDialect(kept.dialect, target.Dialect); err != nil {
+		return err
+	}
+	if why := p.layout.refusal(p.arch, p.dialect); why != "" {
+		return p.layout.cannotHold(errors.New(why))
+	}
+	if err := checkDialect(p.dialect, p.arch); err != nil {
+		return err
+	}
+	if p.grid, err = p.chooseGrid(target.Grid, kept.grid); err != nil {
+		return err
+	}
+	step := max(p.dialect.VocabMultiple*p.grid.TP, 1)
+	p.vocabRows = grid.CeilDiv(p.arch.Vocab, step) * step
+	if grid.CeilDiv(p.vocabRows, p.grid.TP)*(p.grid.TP-1) >= p.vocabRows {
+		return fmt.Errorf("--tp %d leaves a rank none of %d tokens; pad them with --vocab-multiple 1", p.grid.TP, p.vocabRows)
+	}
+	p.fill, err = padding.Plan(p.model, p.vocabRows, target.Dialect.VocabPadding)
+	return err
+}
+
+// warnOfOutput says what stands between the output and a run that goes on from the source.
+func (p *plan) warnOfOutput(source *layouts.Checkpoint) {
+	respelled, ignored := p.arch.RopeCaveats()
+	p.warn(
+		cond.Text(p.vocabRows%p.grid.TP != 0, fmt.Sprintf("--tp %d does not divide %d tokens, so the last rank is short, as MindSpeed's converter leaves it; "+
+			"to train, pad them with --vocab-multiple 1", p.grid.TP, p.vocabRows)),
+		respelled, ignored,
+		cond.Text(p.arch.VocabPadded && p.vocabRows > p.arch.Vocab && len(p.fill.Values) == 0,
+			"the source's padding rows cannot be told from its tokens, so the new ones are zeros, which raises the loss; with --config they repeat the source's"),
+		cond.Text(len(p.model.Unknown) > 0, fmt.Sprintf("the source does not record %s, so %s leaves that out; --config supplies it",
+			strings.Join(p.model.Unknown, ", "), flagsFile)),
+	)
+	p.warn(p.fill.Warnings...)
+	if source != nil && source.Iteration > 0 {
+		p.warn(fmt.Sprintf("the source is at iteration %d, but the output holds weights only: "+
+			"a run from it starts over, at iteration 0 and the first sample, with a new optimizer and learning-rate schedule", source.Iteration))
+	}
+}
