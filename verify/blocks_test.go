@@ -68,7 +68,7 @@ func TestLayersOfOneBlockHandedOverByRole(t *testing.T) {
 
 func TestDenseModelsMatchTheirRecordings(t *testing.T) {
 	onEachDevice(t, func(t *testing.T, device kernels.Device) {
-		for _, name := range fixtures.Glob(t, "dense/hf/*") {
+		for _, name := range fixtures.Glob(t, "dense/*/*") {
 			family, _, _ := strings.Cut(path.Base(name), "-")
 			twin := "dense/hf/" + family
 			b := open(t, fixtures.Path(t, name), fixtures.Path(t, twin))
