@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -109,4 +110,34 @@ func defersCatch(function ast.Expr) bool {
 	}
 	first, isDefer := literal.Body.List[0].(*ast.DeferStmt)
 	return isDefer && types.ExprString(first.Call) == "crash.Catch()"
+}
+
+// fileCall matches what would bypass the stores. filepath.Join would also spoil "s3://" and "link/..".
+var fileCall = regexp.MustCompile(`^((os|syscall|unix|ioutil)\.\w+|filepath\.(Join|Abs|EvalSymlinks|Glob|Walk|WalkDir))$`)
+
+// noFileCall matches those names of the same packages that touch no file.
+var noFileCall = regexp.MustCompile(`^(os\.(Getenv|LookupEnv|Args|Exit|Interrupt|DevNull|Stdout|Stderr|File)|syscall\.SIG\w+|unix\.(Mmap|Munmap|Madvise|[A-Z_]+))$`)
+
+func TestOnlyStoresTouchFiles(t *testing.T) {
+	// Besides the stores: the tools of development, and the kernels, which look for a GPU.
+	exempt := regexp.MustCompile(`^(internal/(store|fixtures)|formats/internal/testfile|bench|kernels)/`)
+	inStores := 0
+	for name, file := range sources(t) {
+		for node := range ast.Preorder(file) {
+			selector, ok := node.(*ast.SelectorExpr)
+			if !ok {
+				continue
+			}
+			switch text := types.ExprString(selector); {
+			case !fileCall.MatchString(text) || noFileCall.MatchString(text):
+			case !exempt.MatchString(name):
+				t.Errorf("%s uses %s; use internal/store", name, text)
+			case strings.HasPrefix(name, "internal/store/"):
+				inStores++
+			}
+		}
+	}
+	if inStores == 0 {
+		t.Error("not even the local store's calls were found")
+	}
 }

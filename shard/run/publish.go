@@ -21,9 +21,10 @@ func (r *runner) publish(ctx context.Context, journals []*journal) (published bo
 	}
 	defer unlock()
 	state := r.sink.State()
-	if state == store.Idle {
+	switch state {
+	case store.Idle:
 		return false, nil
-	} else if state == store.Writing {
+	case store.Writing:
 		err = store.InOrder(func() error { return r.writeManifest(journals) }, func() error { return r.audit.checkFiles(ctx, r.Workers, r.Warn) })
 		if err != nil {
 			return false, err

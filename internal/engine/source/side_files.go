@@ -144,25 +144,13 @@ func givenSideFiles(ctx context.Context, source layouts.Dir, configPath string, 
 
 func (c *sideFiles) readConfig(dir layouts.Dir, name string) (err error) {
 	c.configPath = dir.Path(name)
-	c.config, err = readConfig(dir, name)
+	c.config, err = hf.ReadConfig(dir, name)
 	return err
-}
-
-func readConfig(dir layouts.Dir, name string) (*model.Config, error) {
-	data, err := dir.ReadFile(name)
-	if err != nil {
-		return nil, err
-	}
-	config, err := model.ParseConfig(data)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", dir.Path(name), err)
-	}
-	return config, nil
 }
 
 // AnnouncedMTP reports whether the config that came with the weights counts MTP layers.
 func (c *Checkpoint) AnnouncedMTP() bool {
-	config, err := readConfig(c.dir, "config.json")
+	config, err := hf.ReadConfig(c.dir, "config.json")
 	if err != nil {
 		config = c.BaseConfig
 	}
@@ -183,7 +171,7 @@ func ReadConfig(path string) (*model.Config, error) {
 	dir := layouts.OpenDir(path)
 	defer dir.Close()
 	if store.IsDir(path) {
-		return readConfig(dir, "config.json")
+		return hf.ReadConfig(dir, "config.json")
 	}
-	return readConfig(dir, ".")
+	return hf.ReadConfig(dir, ".")
 }

@@ -137,7 +137,8 @@ func send(sink store.Sink, name, text string) error {
 	return errors.Join(err, sink.Sync(name), sink.Finish(name))
 }
 
-func passing(marker string) store.Publication {
+func passing() store.Publication {
+	const marker = "marker"
 	return store.Publication{Marker: marker, Verify: func(string) error { return nil }, CheckOld: func(string) (string, error) { return marker, nil }}
 }
 
@@ -149,7 +150,7 @@ func testPublishing(t *testing.T, dir string) {
 		must.OK(t, errors.Join(send(part, name, text), part.Close()))
 		want(t, last.Has(name, int64(len(text))), "one process sees the files of another")
 	}
-	p := passing("marker")
+	p := passing()
 	p.Verify = func(staged string) error {
 		want(t, maps.Equal(Contents(staged), files), "Verify is shown the whole output")
 		return io.ErrUnexpectedEOF
@@ -158,7 +159,7 @@ func testPublishing(t *testing.T, dir string) {
 	must.OK(t, last.Close())
 
 	last = sinkFor(dst)
-	must.OK(t, last.Publish(passing("marker")))
+	must.OK(t, last.Publish(passing()))
 	want(t, last.State() == store.Idle, "a published output is idle")
 	must.OK(t, last.Close())
 	want(t, maps.Equal(Contents(dst), files) && !store.Exists(last.Staging()), "the output, and no staging")
@@ -167,13 +168,13 @@ func testPublishing(t *testing.T, dir string) {
 func testReplacing(t *testing.T, dir string) {
 	dst := store.Join(dir, "out")
 	sink := begin(t, dst)
-	must.OK(t, errors.Join(send(sink, "marker", "1"), send(sink, "stale/file", "1"), sink.Publish(passing("marker")), sink.Close()))
+	must.OK(t, errors.Join(send(sink, "marker", "1"), send(sink, "stale/file", "1"), sink.Publish(passing()), sink.Close()))
 	old := Contents(dst)
 
-	sink, p := begin(t, dst), passing("marker")
+	sink, p := begin(t, dst), passing()
 	must.OK(t, errors.Join(send(sink, "marker", "2"), send(sink, "fresh", "2")))
 	p.CheckOld = func(string) (string, error) { return "", store.ErrExists }
 	want(t, errors.Is(sink.Publish(p), store.ErrExists) && maps.Equal(Contents(dst), old), "nothing is replaced unless CheckOld passes")
-	must.OK(t, errors.Join(sink.Publish(passing("marker")), sink.Close()))
+	must.OK(t, errors.Join(sink.Publish(passing()), sink.Close()))
 	want(t, maps.Equal(Contents(dst), map[string]string{"marker": "2", "fresh": "2"}), "just the new output")
 }
