@@ -165,7 +165,7 @@ func (r *reading) ignoredFlags() []string {
 	)
 }
 
-// grids returns the grid of the run, and that on which the files hold the model. It fails if they cannot hold all of it.
+// grids returns the run's grid and the files' grid, which for torch_dist is one rank. It fails if the files lack part of the model.
 func (r *reading) grids(d blocks.Dialect, chunks disk.States) (run, held grid.Grid) {
 	g, layers, experts := grid.Recorded(r.Args), len(r.spec.Layers), r.arch().MoE.Experts
 	if d.Dist {
@@ -191,7 +191,7 @@ func (r *reading) grids(d blocks.Dialect, chunks disk.States) (run, held grid.Gr
 	return g, g
 }
 
-// bind reads the placement from right to left, rank by rank, and proves that every parameter is there.
+// bind matches each rank's tensors to the placement, and proves that every parameter is there.
 func (r *reading) bind(saved *disk.Saved, site blocks.Site, held grid.Grid) (shard.Values, error) {
 	chunks := saved.Chunks()
 	site.LayerAxis = site.Dist && grid.AllEqual(r.arch().Sparse()) && !chunks[0].HasPrefix("decoder.layers.0.")

@@ -24,7 +24,7 @@ type Site struct {
 	Framework *Framework
 	Dialect
 	grid.Chunk
-	// The site holds a share of the Dense tensors, and a share of the Width of a share of the Experts.
+	// Dense is its part of the tensor-parallel weights, Experts its part of the experts, and Width its part of each of those.
 	Dense, Experts, Width Share
 	// VocabRows counts the embedding's rows on all ranks, padding included. Fill has the padding when writing.
 	VocabRows int

@@ -120,7 +120,8 @@ func (a *Reader) yarn(keys yarnKeys) yarn {
 	}
 }
 
-// completeRope takes the config's base and scaling where args have none, or have what the config's flags would be.
+// completeRope takes the config's base and scaling if args have none. It also prefers them if they give the
+// same flags as args have, since a config can say more.
 func (a *Reader) completeRope(at *model.Attention, config model.Rope) {
 	rope, latent := &at.Rope, at.IsLatent()
 	if rope.Dim == 0 {
@@ -137,7 +138,7 @@ func (a *Reader) completeRope(at *model.Attention, config model.Rope) {
 	}
 }
 
-// throughFlags returns what is left of a scaling when it is said in flags and read back.
+// throughFlags returns the scaling that a run gets from the flags for s.
 func throughFlags(s model.RopeScaling, f *Framework, latent bool) model.RopeScaling {
 	switch {
 	case s.Kind == "yarn":

@@ -21,8 +21,8 @@ const (
 	// and other matrices are cut into bands of about this size.
 	bandBytes = 16 << 20
 
-	// Writes to one file take turns, so there are enough files to keep every writer busy, as long
-	// as they are not tiny; and more if they would be huge.
+	// Writes to one file take turns, so aim for busyFiles files. Use fewer if they would be tiny, and
+	// more if they would be huge.
 	busyFiles    = 32
 	minFileBytes = 4 << 20
 	maxFileBytes = 4 << 30

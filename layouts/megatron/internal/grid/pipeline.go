@@ -27,7 +27,7 @@ type Chunk struct {
 	Embedding, FinalNorm, Head, MTP bool
 }
 
-// Single returns the grid of one rank, as which a torch_dist checkpoint holds a model.
+// Single returns a grid of one rank. A torch_dist checkpoint holds what that rank would.
 func Single(layers int) Grid {
 	return Grid{1, 1, 1, Pipeline{PP: 1, VPP: 1, ChunkLayers: []int{layers}}}
 }
