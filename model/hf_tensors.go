@@ -160,11 +160,12 @@ func (t Tensor) expr(part schemes.Part, shape tensor.Shape, packed bool) shard.E
 func (m *Model) Placements(names Names) ([]shard.Placement, error) {
 	var placements []shard.Placement
 	if m.Spec != nil {
+		schemeOf := m.schemeFinder()
 		for t := range names.Tensors(m.Spec) {
 			if !m.writes(t) {
 				continue
 			}
-			scheme, err := m.Scheme(t.Param)
+			scheme, err := schemeOf(t.Param)
 			if err != nil {
 				return nil, err
 			}

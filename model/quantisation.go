@@ -68,17 +68,22 @@ func (m *Model) schemes() (schemes.Set, error) {
 }
 
 // Scheme returns the format in which a parameter is stored, or nil if it is not quantised.
-func (m *Model) Scheme(p Param) (schemes.Scheme, error) {
-	if m.value(p, Codes) == nil {
-		return nil, nil
-	}
+func (m *Model) Scheme(p Param) (schemes.Scheme, error) { return m.schemeFinder()(p) }
+
+// schemeFinder returns Scheme for many parameters: it reads the config once.
+func (m *Model) schemeFinder() func(Param) (schemes.Scheme, error) {
 	set, err := m.schemes()
-	if err != nil {
-		return nil, err
-	} else if len(set) == 1 {
-		return set[0], nil
+	return func(p Param) (schemes.Scheme, error) {
+		switch {
+		case m.value(p, Codes) == nil:
+			return nil, nil
+		case err != nil:
+			return nil, err
+		case len(set) == 1:
+			return set[0], nil
+		}
+		return cmp.Or(set.Of(func(part schemes.Part) tensor.DType { return dtypeOf(m.Values[p.in(part).String()]) }), set[0]), nil
 	}
-	return cmp.Or(set.Of(func(part schemes.Part) tensor.DType { return dtypeOf(m.value(p, State(part.State))) }), set[0]), nil
 }
 
 func dtypeOf(v shard.Value) tensor.DType {
@@ -168,8 +173,9 @@ func (m *Model) decoded() (*Model, error) {
 		return plain, nil
 	}
 	if m.Spec != nil {
+		schemeOf := m.schemeFinder()
 		for p := range m.Spec.Params() {
-			scheme, err := m.Scheme(p)
+			scheme, err := schemeOf(p)
 			if scheme != nil {
 				err = plain.decode(scheme, p.String(), func(part schemes.Part) string { return p.in(part).String() })
 			}
