@@ -30,13 +30,32 @@ func (r *ranks) Outer() (verify.Outer, error) {
 	return verify.Outer{Embedding: []verify.Weight{embedding}, Head: []verify.Weight{head}, Norm: outer(model.FinalNorm)}, nil
 }
 
+// Layer reads each block by its table of parameters. A new kind of block needs nothing here: only
+// those that verify.Layer has fields for are put there, where callers look for them.
 func (r *ranks) Layer(i int) (verify.Layer, error) {
-	var layer verify.Layer
-	for sublayer := range r.spec.Layer(i).Sublayers() {
-		layer.Sublayers = append(layer.Sublayers, r.sublayer(model.Param{Layer: i, Sublayer: sublayer}))
-	}
-	if r.spec.Layer(i).MoE.Experts > 0 {
-		layer.MoE = r.moe(i)
+	spec := r.spec.Layer(i)
+	layer := verify.Layer{Blocks: map[model.Block][]verify.Share{}, Sublayers: make([]verify.Sublayer, spec.Sublayers())}
+	for _, block := range spec.Blocks() {
+		w := verify.Share{}
+		for p := range r.spec.BlockParams(i, block) {
+			if !p.Role.OfExpert() {
+				w[p.Role] = r.at(p)(p.Role)
+			}
+		}
+		sublayer := &layer.Sublayers[block.Sublayer]
+		if block.Norm == model.MLPNorm {
+			sublayer.MLPNorm = w[model.MLPNorm]
+		}
+		switch block.Kind {
+		case model.AttentionBlock, model.LatentAttentionBlock:
+			sublayer.Attention = []verify.Attention{attention(w)}
+		case model.MLPBlock:
+			sublayer.Dense = []verify.MLP{{Gate: w[model.DenseGate], Up: w[model.DenseUp], Down: w[model.DenseDown]}}
+		case model.MoEBlock:
+			layer.MoE = r.moe(i, w)
+		default:
+			layer.Blocks[block] = []verify.Share{w}
+		}
 	}
 	return layer, nil
 }
@@ -49,37 +68,29 @@ func (r *ranks) at(p model.Param) func(model.Role) verify.Weight {
 	}
 }
 
-func (r *ranks) sublayer(p model.Param) verify.Sublayer {
-	w := r.at(p)
-	sublayer := verify.Sublayer{
-		MLPNorm: w(model.MLPNorm),
-		Attention: []verify.Attention{{
-			Norm:  w(model.AttentionNorm),
-			Query: w(model.Query), Key: w(model.Key), Value: w(model.Value), Output: w(model.Output),
-			QueryBias: w(model.QueryBias), KeyBias: w(model.KeyBias), ValueBias: w(model.ValueBias), OutputBias: w(model.OutputBias),
-			QueryNorm: w(model.QueryNorm), KeyNorm: w(model.KeyNorm), Sinks: w(model.Sinks),
-			QueryDown: w(model.QueryDown), QueryLatentNorm: w(model.QueryLatentNorm),
-			KVDown: w(model.KVDown), KVLatentNorm: w(model.KVLatentNorm), KVUp: w(model.KVUp),
-		}},
+func attention(w verify.Share) verify.Attention {
+	return verify.Attention{
+		Norm:  w[model.AttentionNorm],
+		Query: w[model.Query], Key: w[model.Key], Value: w[model.Value], Output: w[model.Output],
+		QueryBias: w[model.QueryBias], KeyBias: w[model.KeyBias], ValueBias: w[model.ValueBias], OutputBias: w[model.OutputBias],
+		QueryNorm: w[model.QueryNorm], KeyNorm: w[model.KeyNorm], Sinks: w[model.Sinks],
+		QueryDown: w[model.QueryDown], QueryLatentNorm: w[model.QueryLatentNorm],
+		KVDown: w[model.KVDown], KVLatentNorm: w[model.KVLatentNorm], KVUp: w[model.KVUp],
 	}
-	if r.spec.Layer(p.Layer).Dense > 0 {
-		sublayer.Dense = []verify.MLP{{Gate: w(model.DenseGate), Up: w(model.DenseUp), Down: w(model.DenseDown)}}
-	}
-	return sublayer
 }
 
-func (r *ranks) moe(layer int) verify.MoE {
-	spec, w := r.spec.Layer(layer).MoE, r.at(model.Param{Layer: layer})
+func (r *ranks) moe(layer int, w verify.Share) verify.MoE {
+	spec := r.spec.Layer(layer).MoE
 	rank := verify.ExpertRank{Experts: make([]verify.MLP, spec.Experts), FirstZero: spec.Experts, Zeros: spec.ZeroExperts}
 	for expert := range rank.Experts {
 		rank.Experts[expert] = r.expert(layer, expert)
 	}
 	moe := verify.MoE{
-		Router: w(model.RouterWeight), RouterBias: w(model.RouterBias), SelectionBias: w(model.SelectionBias),
-		Ranks: []verify.ExpertRank{rank}, SharedScale: w(model.SharedScale),
+		Router: w[model.RouterWeight], RouterBias: w[model.RouterBias], SelectionBias: w[model.SelectionBias],
+		Ranks: []verify.ExpertRank{rank}, SharedScale: w[model.SharedScale],
 	}
 	if spec.Shared > 0 {
-		moe.Shared = []verify.MLP{{Gate: w(model.SharedGate), Up: w(model.SharedUp), Down: w(model.SharedDown)}}
+		moe.Shared = []verify.MLP{{Gate: w[model.SharedGate], Up: w[model.SharedUp], Down: w[model.SharedDown]}}
 	}
 	return moe
 }
