@@ -90,7 +90,10 @@ func TestDequantisesAsTransformersDoes(t *testing.T) {
 
 // synth writes a random model like a fixture, with another hidden size and expert width.
 func synth(t *testing.T, like string, hidden, width int) string {
-	config := filepath.Join(variant(t, fixture(t, like), func(_ stateDict, config map[string]any) {
+	if !filepath.IsAbs(like) {
+		like = fixture(t, like)
+	}
+	config := filepath.Join(variant(t, like, func(_ stateDict, config map[string]any) {
 		config["hidden_size"], config["intermediate_size"] = hidden, width
 	}), "config.json")
 	dst, o := filepath.Join(t.TempDir(), "out"), moeckpt.SynthOptions{Like: config, Layers: 2}

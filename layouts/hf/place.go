@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"slices"
 
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/layouts"
@@ -83,7 +84,10 @@ func (l layout) placements(m *model.Model, config *model.Config, metadata map[st
 	}
 	metadata[layoutKey] = l.Name()
 	if m.Spec != nil {
-		out.Warnings = append(quantisationWarnings(m, model.Fused), fusedWarning(names.Experts))
+		out.Warnings = quantisationWarnings(m, model.Fused)
+		if slices.ContainsFunc(m.Spec.Layers, func(layer model.Layer) bool { return layer.MoE.Experts > 0 }) {
+			out.Warnings = append(out.Warnings, fusedWarning(names.Experts))
+		}
 		return m.Placements(names.Fused())
 	}
 	placements, published, err := fusePlain(m)

@@ -29,6 +29,7 @@ func TestWarnsWhereAServerWouldMisread(t *testing.T) {
 		want   []string
 	}{
 		{synth(t, "mixtral", 32, 128), hf.Published, nil},
+		{synth(t, fixtures.Path(t, "dense/hf/llama"), 32, 128), hf.Fused, nil},
 		{fixture(t, "mixtral"), hf.Fused, []string{"ignores their scales", "SGLang"}},
 		{fixture(t, "deepseek_v3"), hf.Published, []string{"vLLM", "dense width", "shared width", "expert width"}},
 		{fixture(t, "llama4_text"), hf.Published, []string{"no FP8 form"}},
