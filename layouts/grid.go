@@ -18,6 +18,8 @@ type Grid struct {
 	ETP int `json:"etp,omitempty"`
 	// TP2 is the second tensor axis of a two-dimensional rule file.
 	TP2 int `json:"tp2,omitempty"`
+	// DP is the number of data-parallel ranks, where the files depend on it.
+	DP int `json:"dp,omitempty"`
 	// PPLayers counts the layers of each pipeline stage.
 	PPLayers []int `json:"pp_layers,omitempty"`
 }
@@ -34,6 +36,10 @@ type Dialect struct {
 	RopeInterleaved *bool             `json:"rope_interleaved,omitempty"`
 	MaxShardSize    int64             `json:"max_shard_size,omitempty"`
 	Set             map[string]string `json:"set,omitempty"`
+	// OptimizerForm is how training state is stored, where the layout has several ways.
+	OptimizerForm string `json:"optimizer_form,omitempty"`
+	// Iteration is the number under which the checkpoint is saved.
+	Iteration int `json:"iteration,omitempty"`
 }
 
 // String writes the grid as "TP2 PP2 EP4".

@@ -36,6 +36,9 @@ type Traits struct {
 	Plain bool
 	// ZeroExperts says that the layout can hold zero experts for any family.
 	ZeroExperts bool
+	// Trainer names the framework whose training state the layout can write, if any. State goes only
+	// between layouts that name the same one.
+	Trainer string
 }
 
 // Hints supply what a checkpoint cannot say. What its own files record always wins.
@@ -64,6 +67,8 @@ type Checkpoint struct {
 	Iteration int
 	// Model's Config may be left nil; it is then derived from the Spec and the hints.
 	Model *model.Model
+	// Optimizer offers the training state, or is nil if there is none.
+	Optimizer *Optimizer
 	// ConfigKeys holds the training settings that the checkpoint records, such as attention_dropout, under
 	// their Hugging Face keys. They go into a config that has to be made from the Spec alone.
 	ConfigKeys map[string]float64
@@ -89,7 +94,8 @@ type Omission struct {
 	// Name is that of the tensor or file.
 	Name  string `json:"name"`
 	Bytes int64  `json:"bytes"`
-	// Optimizer marks state without which training cannot go on where it stopped.
+	// Optimizer marks state without which training cannot go on where it stopped. It is no omission
+	// once Checkpoint.Optimizer has been read.
 	Optimizer bool `json:"optimizer,omitempty"`
 }
 
@@ -105,6 +111,9 @@ type Target struct {
 	Dialect Dialect
 	// Source is the checkpoint being converted, or nil.
 	Source *Checkpoint
+	// Training, if set, is Source's state. Place writes all of it, each of its Values by State.Expr of
+	// the weight's own placement, or refuses. The model has then not been edited.
+	Training *model.Training
 	// Reshard asks that what is not named stay as in Source, where that is valid.
 	Reshard bool
 	// AllowLossy turns a refusal because the framework would compute another function into a warning.
@@ -117,7 +126,7 @@ type Output struct {
 	Grid    Grid
 	Dialect Dialect
 	Files   []shard.File
-	// Extra holds the values that Files draw on besides the model's, such as padding rows.
+	// Extra holds the values that Files draw on besides the model's and Training.Values, such as padding rows.
 	Extra shard.Values
 	// Marker is the path of the file that makes the framework take the directory for a checkpoint.
 	// It is published last.

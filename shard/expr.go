@@ -148,7 +148,7 @@ func Transpose(e Expr) Expr {
 }
 
 // Reshape declares another shape for the row-major elements of e. The result can be stored or
-// stacked, but not cut: its parts would not be boxes of the parameters.
+// stacked, but not cut: its parts would not be boxes of the parameters. See Flatten.
 func Reshape(e Expr, shape tensor.Shape) Expr {
 	if e.err != nil || e.shape.Equal(shape) {
 		return e

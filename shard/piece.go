@@ -47,6 +47,8 @@ func (e Expr) params(yield func(*param)) {
 		n.of.params(yield)
 	case *reshape:
 		n.of.params(yield)
+	case *flat:
+		n.of.params(yield)
 	case *concat:
 		operands = n.parts
 	case *stack:

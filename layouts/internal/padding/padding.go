@@ -15,7 +15,7 @@ import (
 var roles = []model.Role{model.Embedding, model.Head}
 
 // Name returns the name of a parameter's padding among a layout's values.
-func Name(role model.Role) string { return model.Param{Role: role}.String() + " padding" }
+func Name(role model.Role) string { return model.PaddingName(role) }
 
 // Stored returns the embedding or the head with the padding that makes it rows long, for a layout
 // to bind when it reads. Take then moves the padding out of the bound values.
@@ -44,6 +44,8 @@ type Fill struct {
 	// Values holds the rows that are not zeros, for Output.Extra.
 	Values   shard.Values
 	Warnings []string
+	// madeUp marks the rows that are not the source's.
+	madeUp map[model.Role]bool
 }
 
 // Plan chooses the rows that make the model's embedding and head rows long. The source's own are kept
@@ -53,7 +55,7 @@ func Plan(m *model.Model, rows int, how string) (Fill, error) {
 	if !mean && how != "" && !strings.EqualFold(how, "zero") {
 		return Fill{}, fmt.Errorf("--vocab-padding %s: valid: zero mean", how)
 	}
-	fill, count := Fill{Values: shard.Values{}}, rows-m.Spec.Vocab
+	fill, count := Fill{Values: shard.Values{}, madeUp: map[model.Role]bool{}}, rows-m.Spec.Vocab
 	for _, role := range roles {
 		tokens, own := m.Values[model.Param{Role: role}.String()], m.Padding[role]
 		if tokens == nil || count <= 0 {
@@ -69,7 +71,7 @@ func Plan(m *model.Model, rows int, how string) (Fill, error) {
 			}
 		}
 		if own == nil && mean {
-			own = newMeanRow(tokens)
+			own, fill.madeUp[role] = newMeanRow(tokens), true
 		}
 		if own == nil {
 			continue
