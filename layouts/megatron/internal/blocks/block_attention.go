@@ -29,13 +29,13 @@ func init() {
 func placeAttention(p *placer, b model.Block) {
 	a, module := &p.settings().Attention, "self_attention"+p.suffix(b)+"."
 	p.norm(b.Norm, "input_layernorm"+p.suffix(b), module+"linear_qkv", p.TE)
+	p.attentionOutput(module)
 	p.add(module+"linear_qkv.weight", p.qkv(a, model.Query, model.Key, model.Value))
 	if a.QKVBias {
 		p.add(module+"linear_qkv.bias", p.qkv(a, model.QueryBias, model.KeyBias, model.ValueBias))
 	}
 	p.replicate(module+"q_layernorm.weight", model.QueryNorm)
 	p.replicate(module+"k_layernorm.weight", model.KeyNorm)
-	p.attentionOutput(module)
 }
 
 func (p *placer) attentionOutput(module string) {

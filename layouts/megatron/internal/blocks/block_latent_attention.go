@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 )
@@ -24,21 +25,20 @@ const latentNormEps = 1e-6
 func placeLatent(p *placer, b model.Block) {
 	a, module, joined := &p.settings().Attention, "self_attention"+p.suffix(b)+".", p.Framework.JoinsLatents
 	p.norm(b.Norm, "input_layernorm"+p.suffix(b), module+"linear_qkv", p.TE && joined && p.suffix(b) == "")
+	p.attentionOutput(module)
 	if joined {
 		p.add(module+"linear_qkv.weight", shard.Concat(0, p.param(model.QueryDown), p.param(model.KVDown)))
 	} else {
 		p.downProjection(module+"linear_q_down_proj.weight", model.QueryDown)
+	}
+	query, fuse := cond.Pick(a.Latent.QRank > 0, "linear_q_up_proj", "linear_q_proj"), p.TE && !joined
+	p.add(module+query+".weight", p.Dense.rows(p.param(model.Query)))
+	if !joined {
 		p.downProjection(module+"linear_kv_down_proj.weight", model.KVDown)
 	}
-	query, fuse := "linear_q_proj", p.TE && !joined
-	if a.Latent.QRank > 0 {
-		query = "linear_q_up_proj"
-		p.norm(model.QueryLatentNorm, module+"q_layernorm", module+query, fuse)
-	}
-	p.add(module+query+".weight", p.Dense.rows(p.param(model.Query)))
-	p.norm(model.KVLatentNorm, module+"kv_layernorm", module+"linear_kv_up_proj", fuse)
 	p.add(module+"linear_kv_up_proj.weight", p.Dense.rows(p.param(model.KVUp)))
-	p.attentionOutput(module)
+	p.norm(model.QueryLatentNorm, module+"q_layernorm", module+query, fuse)
+	p.norm(model.KVLatentNorm, module+"kv_layernorm", module+"linear_kv_up_proj", fuse)
 }
 
 // downProjection is whole on every rank under TE, and split in the local spec and in release 0.13.

@@ -48,47 +48,65 @@ func placeMoE(p *placer, b model.Block) {
 		p.replicate("mlp.router.expert_bias", model.SelectionBias)
 		p.placed[len(p.placed)-1].DType = tensor.F32
 	}
+	p.routedExperts(m)
 	if m.Shared > 0 {
-		p.mlp("mlp.shared_experts", model.SharedGate, model.SharedUp, model.SharedDown)
 		p.replicate("mlp.shared_experts.gate_weight", model.SharedScale)
+		p.mlp("mlp.shared_experts", model.SharedGate, model.SharedUp, model.SharedDown)
 	}
-
-	var fc1, fc2, bias1, bias2 []shard.Expr
-	count := m.Experts / p.Experts.Of
-	for local := range count {
-		p.at.Expert = p.Experts.Index*count + local
-		fc1 = append(fc1, p.fc1(p.Width, model.Gate, model.Up))
-		fc2 = append(fc2, p.Width.columns(p.param(model.Down)))
-		if m.Bias {
-			bias1 = append(bias1, p.fc1(p.Width, model.GateBias, model.UpBias))
-			bias2 = append(bias2, p.param(model.DownBias))
-		}
-	}
-	if p.Form == LegacyGrouped && !p.Dist {
-		// The declared shapes are not those of the memory, which is [experts, in, out].
-		hidden, first, second := p.Spec.Hidden, shard.Transpose(shard.Stack(fc1...)), shard.Transpose(shard.Stack(fc2...))
-		p.add("mlp.experts.weight1", shard.Reshape(first, tensor.Shape{hidden, first.Shape().Elements() / hidden}))
-		p.add("mlp.experts.weight2", shard.Reshape(second, tensor.Shape{second.Shape().Elements() / hidden, hidden}))
-	} else {
-		p.routed("linear_fc1.weight", fc1)
-		p.routed("linear_fc2.weight", fc2)
-	}
-	p.routed("linear_fc1.bias", bias1)
-	p.routed("linear_fc2.bias", bias2)
 }
 
-// routed places one tensor of each local expert.
-func (p *placer) routed(name string, experts []shard.Expr) {
-	if p.Dist && len(experts) > 0 {
-		p.add(disk.DistExperts+name, shard.Stack(experts...))
-		return
-	}
-	for local, e := range experts {
-		if p.Form == TEGrouped {
-			p.add("mlp.experts."+name+strconv.Itoa(local), e)
-		} else {
-			p.add("mlp.experts.local_experts."+strconv.Itoa(local)+"."+name, e)
+// An expertLinear holds one of the two linear layers of each local expert.
+type expertLinear struct {
+	name            string
+	weights, biases []shard.Expr
+}
+
+func (p *placer) routedExperts(m *model.MoE) {
+	fc1, fc2 := &expertLinear{name: "linear_fc1"}, &expertLinear{name: "linear_fc2"}
+	count, linears := m.Experts/p.Experts.Of, []*expertLinear{fc1, fc2}
+	for local := range count {
+		p.at.Expert = p.Experts.Index*count + local
+		fc1.weights = append(fc1.weights, p.fc1(p.Width, model.Gate, model.Up))
+		fc2.weights = append(fc2.weights, p.Width.columns(p.param(model.Down)))
+		if m.Bias {
+			fc1.biases = append(fc1.biases, p.fc1(p.Width, model.GateBias, model.UpBias))
+			fc2.biases = append(fc2.biases, p.param(model.DownBias))
 		}
+	}
+	p.at.Expert = 0
+	switch {
+	case p.Dist:
+		for _, l := range linears {
+			p.add(disk.DistExperts+l.name+".weight", shard.Stack(l.weights...))
+			if m.Bias {
+				p.add(disk.DistExperts+l.name+".bias", shard.Stack(l.biases...))
+			}
+		}
+	case p.Form == LegacyGrouped:
+		// The declared shapes are not those of the memory, which is [experts, in, out].
+		hidden, first, second := p.Spec.Hidden, shard.Transpose(shard.Stack(fc1.weights...)), shard.Transpose(shard.Stack(fc2.weights...))
+		p.add("mlp.experts.weight1", shard.Reshape(first, tensor.Shape{hidden, first.Shape().Elements() / hidden}))
+		p.add("mlp.experts.weight2", shard.Reshape(second, tensor.Shape{second.Shape().Elements() / hidden, hidden}))
+	case p.Form == TEGrouped:
+		for _, l := range linears {
+			for local := range count {
+				p.expert(l, local, "mlp.experts.", strconv.Itoa(local))
+			}
+		}
+	default:
+		for local := range count {
+			for _, l := range linears {
+				p.expert(l, local, "mlp.experts.local_experts."+strconv.Itoa(local)+".", "")
+			}
+		}
+	}
+}
+
+// expert places one local expert's linear layer.
+func (p *placer) expert(l *expertLinear, local int, prefix, suffix string) {
+	p.add(prefix+l.name+".weight"+suffix, l.weights[local])
+	if l.biases != nil {
+		p.add(prefix+l.name+".bias"+suffix, l.biases[local])
 	}
 }
 

@@ -2,7 +2,9 @@ package blocks
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
@@ -44,7 +46,8 @@ func (s Site) On(g grid.Grid, r grid.Rank, chunk grid.Chunk) Site {
 	return s
 }
 
-// Place says where everything sits.
+// Place says where everything sits. A rank's tensors come in the order in which its modules register
+// them, which is all that identifies them in the optimizer's flat buffers.
 func Place(s Site) []shard.Placement {
 	p, hasMTP := &placer{Site: s}, len(s.Spec.MTP) > 0
 	if s.Embedding || s.MTP && (hasMTP || p.found(disk.EmbeddingName)) { // MTP's stage has a copy
@@ -57,15 +60,16 @@ func Place(s Site) []shard.Placement {
 			p.layer("decoder.layers."+strconv.Itoa(n)+".", s.FirstLayer+n)
 		}
 	}
+	p.prefix, p.at = "", model.Param{}
+	if withMTP := s.Framework.FinalNormWithMTP; s.FinalNorm {
+		p.replicate(cond.Pick(p.found(withMTP) || hasMTP && !p.found(disk.FinalNormName), withMTP, disk.FinalNormName), model.FinalNorm)
+	}
 	if s.MTP {
 		for n := range s.Spec.MTP {
 			p.mtpLayer(n)
 		}
 	}
 	p.prefix, p.at = "", model.Param{}
-	if withMTP := s.Framework.FinalNormWithMTP; s.FinalNorm {
-		p.replicate(cond.Pick(p.found(withMTP) || hasMTP && !p.found(disk.FinalNormName), withMTP, disk.FinalNormName), model.FinalNorm)
-	}
 	if s.Head {
 		p.outputLayer()
 	}
@@ -170,17 +174,31 @@ func (p *placer) mtpLayer(n int) {
 	p.replicate("enorm.weight", model.MTPEmbeddingNorm)
 	p.replicate("hnorm.weight", model.MTPHiddenNorm)
 	p.add("eh_proj.weight", p.Dense.rows(p.param(model.MTPProjection)))
-	inner := p.prefix + p.MTPModule + "."
-	p.prefix = ""
+	p.layer(p.prefix+p.MTPModule+".", layer)
+	p.prefix, p.at = "", model.Param{Layer: layer}
 	p.replicate(fmt.Sprintf(p.Framework.MTPFinalNorm, n), model.MTPFinalNorm)
-	p.layer(inner, layer)
 }
 
 func (p *placer) layer(prefix string, number int) {
 	p.prefix = prefix
 	for _, b := range p.Spec.Layer(number).Blocks() {
 		p.at = model.Param{Layer: number, Sublayer: b.Sublayer}
+		first := len(p.placed)
 		kinds[b.Kind].place(p, b)
+		moveFusedNorms(p.placed[first:])
+	}
+}
+
+// moveFusedNorms puts each fused norm just before the weight of its linear layer. So a block places a
+// norm where it would be registered as a module of its own, whichever it is.
+func moveFusedNorms(placed []shard.Placement) {
+	for _, norm := range slices.Clone(placed) {
+		linear, fused := strings.CutSuffix(norm.Name, ".layer_norm_weight")
+		isWeight := func(p shard.Placement) bool { return p.Name == linear+".weight" }
+		if fused && slices.ContainsFunc(placed, isWeight) {
+			others := slices.DeleteFunc(slices.Clone(placed), func(p shard.Placement) bool { return p.Name == norm.Name })
+			copy(placed, slices.Insert(others, slices.IndexFunc(others, isWeight), norm))
+		}
 	}
 }
 
