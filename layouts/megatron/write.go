@@ -1,6 +1,7 @@
 package megatron
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -21,13 +22,13 @@ func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 	if err != nil {
 		return nil, err
 	}
-	tracker, directory := disk.IterationNames(l.iteration)
+	tracker, directory := disk.IterationNames(p.iteration)
 	files, err := p.files(directory)
 	if err != nil {
 		return nil, err
 	}
 	dialect := publicDialect(p.dialect, p.arch)
-	dialect.VocabPadding = strings.ToLower(target.Dialect.VocabPadding)
+	dialect.VocabPadding, dialect.Iteration = strings.ToLower(target.Dialect.VocabPadding), target.Dialect.Iteration
 	return &layouts.Output{
 		Grid:     p.grid.Public(),
 		Dialect:  dialect,
@@ -49,6 +50,7 @@ type plan struct {
 	dialect   blocks.Dialect
 	grid      grid.Grid
 	vocabRows int
+	iteration int // 0 is a release
 	fill      padding.Fill
 	settings  args.Settings
 	// recorded are the source's args. inherited are the same if the framework is, and lie under the settings.
@@ -65,7 +67,7 @@ func (l *layout) newPlan(m *model.Model, target layouts.Target) (*plan, error) {
 	if err := l.checkRequest(m, target); err != nil {
 		return nil, err
 	}
-	p := &plan{layout: l, model: m, arch: blocks.Summarise(m.Spec, l.framework)}
+	p := &plan{layout: l, model: m, arch: blocks.Summarise(m.Spec, l.framework), iteration: cmp.Or(target.Dialect.Iteration, l.iteration)}
 	if err := p.arch.Check(); err != nil {
 		return nil, l.cannotHold(err)
 	}
@@ -89,6 +91,7 @@ func (l *layout) newPlan(m *model.Model, target layouts.Target) (*plan, error) {
 	}
 	p.warnings, _ = p.arch.Gaps()
 	p.describe(target.Dialect.Impl != "" || target.Dialect.Experts != "")
+	p.describeStart()
 	p.warnOfOutput(target.Source)
 	if err := p.readBack(); err != nil {
 		return nil, l.cannotHold(err)
@@ -101,12 +104,14 @@ func (l *layout) cannotHold(why error) error {
 }
 
 func (l *layout) checkRequest(m *model.Model, target layouts.Target) error {
-	flags := append([]string{"tp", "pp", "vpp", "ep", "etp", "pp-layers", "experts", "impl", "vocab-multiple", "vocab-padding"}, l.flags...)
+	flags := append([]string{"tp", "pp", "vpp", "ep", "etp", "pp-layers", "experts", "impl", "vocab-multiple", "vocab-padding", "iteration"}, l.flags...)
 	if err := target.Allow(l.Name(), flags...); err != nil {
 		return err
 	}
 	// A setting may stay unknown if whoever reads the new args will know that it is missing.
 	switch {
+	case target.Dialect.Iteration < 0:
+		return fmt.Errorf("--iteration %d: want a number from 1 on", target.Dialect.Iteration)
 	case m.Spec == nil:
 		return errors.New(l.Name() + " needs a model of a known family, not a plain state dict")
 	case target.Reshard || l.origin == args.OfConfig:
@@ -148,6 +153,23 @@ func (p *plan) choose(target layouts.Target, kept *native) (err error) {
 	return err
 }
 
+// firstIteration is the one from which a run counts. A converter's own number is none.
+func (p *plan) firstIteration() int {
+	return cond.Pick(p.iteration == p.layout.iteration, 0, p.iteration)
+}
+
+// describeStart lets weights alone load from an iter_N directory, in which Megatron expects more.
+func (p *plan) describeStart() {
+	if p.firstIteration() == 0 {
+		return
+	}
+	p.comment(fmt.Sprintf("There is no optimizer state. A run counts on from iteration %d, or with --finetune from 0.", p.iteration))
+	for _, part := range []string{"optim", "rng"} {
+		p.settings.Record("no_save_"+part, true)
+		p.settings.Flag("--no-load-"+part, true)
+	}
+}
+
 // warnOfOutput says what stands between the output and a run that goes on from the source.
 func (p *plan) warnOfOutput(source *layouts.Checkpoint) {
 	respelled, ignored := p.arch.RopeCaveats()
@@ -163,6 +185,6 @@ func (p *plan) warnOfOutput(source *layouts.Checkpoint) {
 	p.warn(p.fill.Warnings...)
 	if source != nil && source.Iteration > 0 {
 		p.warn(fmt.Sprintf("the source is at iteration %d, but the output holds weights only: "+
-			"a run from it starts over, at iteration 0 and the first sample, with a new optimizer and learning-rate schedule", source.Iteration))
+			"a run from it starts over, at iteration %d and the first sample, with a new optimizer and learning-rate schedule", source.Iteration, p.firstIteration()))
 	}
 }

@@ -20,7 +20,7 @@ func (p *plan) site() blocks.Site {
 
 // files lays out an iteration's directory.
 func (p *plan) files(directory string) ([]shard.File, error) {
-	l, g, common := p.layout, p.grid, disk.Common(p.settings.Namespace(p.inherited), p.layout.iteration)
+	l, g, common := p.layout, p.grid, disk.Common(p.settings.Namespace(p.inherited), p.iteration)
 	values := maps.Clone(p.model.Values)
 	maps.Copy(values, p.fill.Values)
 	if l.dist {
