@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"path"
 	"slices"
-	"strconv"
-	"strings"
 )
 
 // Drop returns the model without the tensors whose Hugging Face names match a glob, and those names.
@@ -45,16 +43,6 @@ func (m *Model) Drop(glob string) (*Model, []string, error) {
 	}
 	edited.Carried = slices.DeleteFunc(edited.Carried, matches)
 	return edited, dropped, nil
-}
-
-// LayerOf returns the number of the layer in which a tensor of this name lies, or -1.
-func (n Names) LayerOf(name string) int {
-	rest, inLayers := strings.CutPrefix(name, strings.TrimSuffix(n.Layer(0), "0."))
-	number, _, _ := strings.Cut(rest, ".")
-	if layer, err := strconv.Atoi(number); inLayers && err == nil {
-		return layer
-	}
-	return -1
 }
 
 // dropMTP removes all prediction layers, or those from the first that matches on.

@@ -14,6 +14,9 @@ type Family struct {
 	// New configs get the first, and Architecture as their class.
 	ModelTypes   []string
 	Architecture string
+	// TextType marks a multimodal family. It is the model_type of the text_config in which the language
+	// model's keys are nested. The towers are carried, and only a config makes a model one of such a family.
+	TextType string
 	// Defaults is a JSON object of the values that transformers gives to absent keys.
 	Defaults string
 	// Describe ties config keys to fields of the Blueprint, and sets the fields that no key changes.
@@ -61,7 +64,29 @@ func (f *Family) blank() *Config {
 	for _, key := range dtypeKeys {
 		root.Set(key, torchtype.Name(tensor.BF16))
 	}
+	if f.TextType != "" {
+		text := pyjson.New()
+		text.Set("model_type", f.TextType)
+		root.Set("text_config", text)
+	}
 	return &Config{root: root}
+}
+
+// multimodal returns the family of the models that put towers around one of f. body is their Names.Body.
+func (f Family) multimodal(name, architecture, textType, body string) Family {
+	text := f.Describe
+	f.Name, f.ModelTypes, f.Architecture, f.TextType, f.Names.Body, f.Lenient = name, nil, architecture, textType, body, true
+	f.Describe = func(k *Keys, b *Blueprint) {
+		text(k, b)
+		k.multimodalRope()
+	}
+	return f
+}
+
+// multimodalRope passes over the keys that share RoPE's channels among time, height and width. In text the three are equal.
+func (k *Keys) multimodalRope() {
+	_, settings := k.ropeObject()
+	k.within(settings).Harmless("mrope_section", "mrope_interleaved")
 }
 
 func (f *Family) keys(config *Config, mode direction) *Keys {

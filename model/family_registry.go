@@ -15,7 +15,9 @@ import (
 // an export that worked without it still gives the family that it gave.
 var (
 	originalFamilies = []Family{mixtral, qwen2MoE, qwen3MoE, olmoe, deepseekV3, glm4MoE, gptOSS, llama4, longcatFlash, llamoe}
-	laterFamilies    = []Family{llama, qwen2, qwen3}
+	laterFamilies    = []Family{
+		llama, qwen2, qwen3,
+	}
 )
 
 var registry struct {
@@ -87,6 +89,9 @@ func newConfig(spec *Spec) (*Config, error) {
 	var nearest string
 	var nearestMisfits []string
 	for _, family := range byPrecedence() {
+		if family.TextType != "" {
+			continue
+		}
 		config, misfits := family.write(spec, nil)
 		if len(misfits) == 0 {
 			if blueprint, _ := family.read(config); !dense || !moeDef.in(&blueprint.Layer) {

@@ -43,6 +43,9 @@ func (n Names) tiedHead(spec *Spec) Tensor {
 }
 
 func (n Names) mtpCopies(spec *Spec, layer int) []Tensor {
+	if n = n.For(spec); n.MTP.NoCopies {
+		return nil
+	}
 	head := Param{Role: Head}
 	if spec.Tied {
 		head.Role = Embedding

@@ -41,6 +41,7 @@ type Tensor struct {
 
 // Tensors yields the tensors of an architecture, layer by layer.
 func (n Names) Tensors(spec *Spec) iter.Seq[Tensor] {
+	n = n.For(spec)
 	return func(yield func(Tensor) bool) {
 		for p := range spec.Params() {
 			for _, t := range n.tensorsFrom(spec, p) {
@@ -54,7 +55,7 @@ func (n Names) Tensors(spec *Spec) iter.Seq[Tensor] {
 
 // tensorsFrom returns the tensors that begin with a parameter, and the copies that follow them.
 func (n Names) tensorsFrom(spec *Spec, p Param) []Tensor {
-	if p.Role.OfExpert() && n.Experts != PerExpert {
+	if p.Role.OfExpert() && n.ExpertsAt(p.Layer) != PerExpert {
 		return n.stackedFrom(spec, p)
 	}
 	tensors := []Tensor{{Name: n.Of(spec, p), Param: p}}

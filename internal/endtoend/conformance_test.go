@@ -27,7 +27,8 @@ var builtinLayouts, builtinFamilies = layouts.All(), model.Families()
 // twins lists, by family, the models with outputs that a real framework recorded. The first is the plain one.
 func twins(t *testing.T) map[string][]string {
 	byFamily := map[string][]string{}
-	for _, name := range slices.Concat(fixtures.Glob(t, "hf/*"), fixtures.Glob(t, "dense/hf/*"), []string{"nanotron/llamoe-logical", "nanotron/qwen2moe-tied-hf"}) {
+	for _, name := range slices.Concat(fixtures.Glob(t, "hf/*"), fixtures.Glob(t, "dense/hf/*"), fixtures.OfFamilies(t, "hf/*"),
+		[]string{"nanotron/llamoe-logical", "nanotron/qwen2moe-tied-hf"}) {
 		dir := fixtures.Path(t, name)
 		if _, err := os.Stat(filepath.Join(dir, "expected.safetensors")); err != nil || strings.HasSuffix(name, "-fused") {
 			continue
@@ -110,7 +111,11 @@ func conform(t *testing.T, twin string, o moeckpt.ConvertOptions) {
 		return strings.HasSuffix(name, "e_score_correction_bias") || o.To == "nanotron" && strings.HasSuffix(name, "mlp.gate.weight") ||
 			strings.Contains(twin, "longcat") && unusedByLongCat.MatchString(name)
 	})
-	if diff := cmp.Diff(config(t, twin), config(t, back)); diff != "" {
+	want, got := config(t, twin), config(t, back)
+	if _, announced := want["num_nextn_predict_layers"]; !announced { // a config that does not count its MTP layers is made to
+		delete(got, "num_nextn_predict_layers")
+	}
+	if diff := cmp.Diff(want, got); diff != "" {
 		t.Errorf("the config changed: %s", diff)
 	}
 

@@ -46,7 +46,7 @@ func (s *source) findExpertForm() error {
 	if fused.ZeroExpertRows {
 		s.omitZeroExpertRows(fused)
 	}
-	if s.names.Experts != model.Fused {
+	if s.names.Experts != model.Fused || s.markedFused() {
 		s.checkpoint.Layout = Fused.Name()
 	}
 	s.names = fused

@@ -23,50 +23,50 @@ func (s *source) countMTP() error {
 	if err := s.setMTP(stored); err != nil {
 		return fmt.Errorf("%s: has %d multi-token-prediction layers: %w", s.where, stored, err)
 	}
-	s.warn("%s announces %d multi-token-prediction layers, but the weights have %d; the config follows the weights", s.configName, announced, stored)
+	if announced > 0 || !s.names.MTP.Unannounced {
+		s.warn("%s announces %d multi-token-prediction layers, but the weights have %d; the config follows the weights", s.configName, announced, stored)
+	}
 	return nil
 }
 
 func countMTP[V any](names model.Names, spec *model.Spec, tensors map[string]V) (count int) {
-	for {
-		if _, stored := tensors[names.Of(spec, model.Param{Role: model.MTPProjection, Layer: len(spec.Layers) + count})]; !stored {
+	for previous := ""; ; count++ {
+		first := names.Of(spec, model.Param{Role: model.MTPEmbeddingNorm, Layer: len(spec.Layers) + count})
+		_, hasNorm := tensors[first]
+		_, hasProjection := tensors[names.Of(spec, model.Param{Role: model.MTPProjection, Layer: len(spec.Layers) + count})]
+		if !hasNorm && !hasProjection || first == previous { // some families have names for one layer only
 			return count
 		}
-		count++
+		previous = first
 	}
+}
+
+// findMTPExpertForm notes whether the MTP layers' experts are stored one by one, whatever the others' form.
+func (s *source) findMTPExpertForm() {
+	name := s.names.Of(s.spec, model.Param{Role: model.Down, Layer: len(s.spec.Layers)})
+	s.names.MTP.PerExpert = s.tensors[codesName(s.tensors.schemeOf(s.schemes, name), name)] != nil
 }
 
 func (s *source) setMTP(count int) (err error) {
-	if s.config, err = configWithMTP(s.spec, s.config, count); err == nil {
+	if s.config, err = s.config.WithMTP(count); err == nil {
 		s.spec, err = s.config.Spec()
 	}
 	return err
-}
-
-func configWithMTP(spec *model.Spec, base *model.Config, count int) (*model.Config, error) {
-	spec = spec.Clone()
-	spec.MTP = slices.Repeat([]model.Layer{*spec.Layer(len(spec.Layers) + len(spec.MTP) - 1)}, count)
-	return model.ConfigFor(spec, base)
 }
 
 // announceCarriedMTP returns the config that also counts the MTP layers that are carried whole.
 func announceCarriedMTP(m *model.Model, config *model.Config) *model.Config {
 	names, _ := config.Names() // the family is known
 	if carried := countMTP(names, m.Spec, m.Values); carried > len(m.Spec.MTP) {
-		if announced, err := configWithMTP(m.Spec, config, carried); err == nil {
+		if announced, err := config.WithMTP(carried); err == nil {
 			return announced
 		}
 	}
 	return config
 }
 
-// readUnlikeMTP reads a model that did not bind, if the misfit lies in its MTP layers. They may have
-// kept their experts unfused. If they differ in any other way, they are carried whole.
-func (s *source) readUnlikeMTP(unfused model.Names, misfit error) error {
-	if retry := *s; unfused.Experts != s.names.Experts && retry.readTensors(unfused) == nil {
-		*s = retry
-		return nil
-	}
+// readUnlikeMTP reads a model that did not bind, if the misfit lies in its MTP layers. They are carried whole.
+func (s *source) readUnlikeMTP(misfit error) error {
 	stored := s.tensors
 	end := len(s.spec.Layers) + len(s.spec.MTP)
 	inMTP := func(name string, _ *shard.Stored) bool {
@@ -78,7 +78,7 @@ func (s *source) readUnlikeMTP(unfused model.Names, misfit error) error {
 	if s.setMTP(0) != nil {
 		return misfit
 	}
-	if err := s.readTensors(s.names); err != nil {
+	if err := s.readTensors(); err != nil {
 		return err
 	}
 	for _, name := range slices.Sorted(maps.Keys(stored)) {
@@ -91,29 +91,20 @@ func (s *source) readUnlikeMTP(unfused model.Names, misfit error) error {
 }
 
 // storedTensors yields the tensors to bind, which leaves out the copies.
-func (s *source) storedTensors(mtpNames model.Names) iter.Seq[model.Tensor] {
+func (s *source) storedTensors() iter.Seq[model.Tensor] {
 	// A tied embedding may have been saved under the head's name alone.
 	head := s.names.Of(s.spec, model.Param{Role: model.Head})
 	return func(yield func(model.Tensor) bool) {
-		each := func(names model.Names, first, end int) bool {
-			for t := range names.Tensors(s.spec) {
-				if t.Presence == model.Copy || t.Presence == model.TiedCopy || t.Param.Layer < first || t.Param.Layer >= end {
-					continue
-				}
-				if t.Param.Role == model.Embedding && s.spec.Tied && s.tensors[t.Name] == nil && s.tensors[head] != nil {
-					t.Name = head
-				}
-				if !yield(t) {
-					return false
-				}
+		for t := range s.names.Tensors(s.spec) {
+			if t.Presence == model.Copy || t.Presence == model.TiedCopy {
+				continue
 			}
-			return true
-		}
-		depth, all := len(s.spec.Layers), len(s.spec.Layers)+len(s.spec.MTP)
-		if mtpNames.Experts == s.names.Experts {
-			each(s.names, 0, all)
-		} else if each(s.names, 0, depth) {
-			each(mtpNames, depth, all)
+			if t.Param.Role == model.Embedding && s.spec.Tied && s.tensors[t.Name] == nil && s.tensors[head] != nil {
+				t.Name = head
+			}
+			if !yield(t) {
+				return
+			}
 		}
 	}
 }

@@ -96,7 +96,7 @@ func (r *ranks) moe(layer int, w verify.Share) verify.MoE {
 }
 
 func (r *ranks) expert(layer, expert int) verify.MLP {
-	form := r.names.Experts
+	form := r.names.ExpertsAt(layer)
 	if form == model.PerExpert {
 		w := r.at(model.Param{Layer: layer, Expert: expert})
 		return verify.MLP{

@@ -98,30 +98,27 @@ func (s *source) readFamily() (err error) {
 	if s.spec, err = s.config.Spec(); err != nil {
 		return fmt.Errorf("%s: %w", s.configName, err)
 	}
-	s.names, _ = s.config.Names() // the family is known
-	if s.tensors[s.names.Of(s.spec, model.Param{Role: model.FinalNorm})] == nil {
-		s.names.Prefix = s.storedPrefix()
-	}
+	s.names = s.storedNames()
 	if err := s.countMTP(); err != nil {
 		return err
 	}
-	unfused := s.names
 	if err := s.findExpertForm(); err != nil {
 		return err
 	}
+	s.findMTPExpertForm()
 	untouched := *s
-	if err = s.readTensors(s.names); err != nil && len(s.spec.MTP) > 0 {
+	if err = s.readTensors(); err != nil && len(s.spec.MTP) > 0 {
 		*s = untouched
-		err = s.readUnlikeMTP(unfused, err)
+		err = s.readUnlikeMTP(err)
 	}
 	return err
 }
 
-// readTensors binds the parameters and accounts for all else. The MTP layers go by their own names.
-func (s *source) readTensors(mtpNames model.Names) error {
+// readTensors binds the parameters and accounts for all else.
+func (s *source) readTensors() error {
 	left := maps.Clone(s.tensors)
 	var binder shard.Binder
-	for t := range s.storedTensors(mtpNames) {
+	for t := range s.storedTensors() {
 		if err := s.bind(&binder, t, left); err != nil {
 			return err
 		}
@@ -138,16 +135,21 @@ func (s *source) readTensors(mtpNames model.Names) error {
 	return s.carry(left)
 }
 
-// storedPrefix finds a language model that was saved without its wrapper, or with one that its
-// config does not mention, such as those of DistributedDataParallel and torch.compile.
-func (s *source) storedPrefix() string {
-	for _, prefix := range []string{"", "language_model.", "module.", "_orig_mod."} {
-		names := s.names
-		if names.Prefix = prefix; s.tensors[names.Of(s.spec, model.Param{Role: model.FinalNorm})] != nil {
-			return prefix
+// storedNames returns the family's names, or a variant of them that the tensors have. A language model may have been
+// saved without its wrapper, or with one that its config does not mention, such as those of DistributedDataParallel and torch.compile.
+func (s *source) storedNames() model.Names {
+	published, _ := s.config.Names() // the family is known
+	probes := []model.Param{{Role: model.FinalNorm}, {Role: s.spec.Layers[0].Blocks()[0].Norm}}
+	for ; len(probes) > 0; probes = probes[:len(probes)-1] { // a model that lacks the second is then refused by the right name
+		for _, names := range append([]model.Names{published}, published.Variants...) {
+			for _, names.Prefix = range []string{names.Prefix, "", "language_model.", "module.", "_orig_mod."} {
+				if !slices.ContainsFunc(probes, func(p model.Param) bool { return s.tensors[names.Of(s.spec, p)] == nil }) {
+					return names.For(s.spec)
+				}
+			}
 		}
 	}
-	return s.names.Prefix
+	return published
 }
 
 // bind takes one tensor of the architecture, or all its parts, out of left.

@@ -115,25 +115,30 @@ func TestArgsAloneGiveTheArchitectureOrSayWhatTheyLack(t *testing.T) {
 
 func TestTwinBecomesTheFixture(t *testing.T) {
 	eachFixture(t, func(t *testing.T, f fixture) {
-		out := convert(t, twin(t, f.family), f.options)
-		if f.To != "megatron-dist" {
-			wantWeights(t, torchWeights(out), torchWeights(f.path))
-			return
-		}
-		got, gotObjects := distWeights(out)
-		want, wantObjects := distWeights(f.path)
-		// We write the norm before an MoE block under both layer specs' names, and a fixture has one.
-		maps.DeleteFunc(got, func(name string, _ tensor.Block) bool {
-			_, wanted := want[name]
-			return !wanted && (strings.HasSuffix(name, "pre_mlp_layernorm.weight") || strings.HasSuffix(name, "mlp.linear_fc1.layer_norm_weight"))
-		})
-		wantWeights(t, got, want)
-		for _, name := range wantObjects {
-			if !slices.Contains(gotObjects, name) {
-				t.Errorf("the object %s is missing", name)
-			}
-		}
+		wantFixture(t, convert(t, twin(t, f.family), f.options), f)
 	})
+}
+
+// wantFixture requires an output to store what the framework stored, bit for bit.
+func wantFixture(t *testing.T, out string, f fixture) {
+	t.Helper()
+	if f.To != "megatron-dist" {
+		wantWeights(t, torchWeights(out), torchWeights(f.path))
+		return
+	}
+	got, gotObjects := distWeights(out)
+	want, wantObjects := distWeights(f.path)
+	// We write the norm before an MoE block under both layer specs' names, and a fixture has one.
+	maps.DeleteFunc(got, func(name string, _ tensor.Block) bool {
+		_, wanted := want[name]
+		return !wanted && (strings.HasSuffix(name, "pre_mlp_layernorm.weight") || strings.HasSuffix(name, "mlp.linear_fc1.layer_norm_weight"))
+	})
+	wantWeights(t, got, want)
+	for _, name := range wantObjects {
+		if !slices.Contains(gotObjects, name) {
+			t.Errorf("the object %s is missing", name)
+		}
+	}
 }
 
 func wantWeights(t *testing.T, got, want map[string]tensor.Block) {

@@ -1,0 +1,68 @@
+package megatron_test
+
+import (
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/must"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/verify"
+)
+
+// needsConfig gives, for each twin whose args do not say enough, a word of the refusal to export it without --config.
+var needsConfig = map[string]string{}
+
+// Each fixture is named after its twin, and ends in -mtp if it holds the twin's MTP layer.
+func TestFamilyFixtures(t *testing.T) {
+	for _, name := range fixtures.OfFamilies(t, "megatron/*") {
+		t.Run(path.Base(name), func(t *testing.T) {
+			t.Parallel()
+			f := parseFixture(t, name)
+			twinName, _, _ := strings.Cut(path.Base(name), "-torch")
+			published := fixtures.Path(t, path.Join(name, "../../hf", twinName))
+			want, got := open(t, published, ""), open(t, f.path, published)
+			if len(want.Model.Spec.MTP) > 0 && !strings.HasSuffix(name, "-mtp") {
+				o := options{To: "hf"}
+				o.Drop = []string{"mtp.*"}
+				want = open(t, convert(t, published, o), "")
+			}
+			recorded := verify.Options{Expect: filepath.Join(published, "expected.safetensors"), Checks: []verify.Check{verify.CheckTensors, verify.CheckLogits}}
+			wantSame(t, got, want, recorded)
+
+			export := options{To: "hf"}
+			export.Config = published
+			wantSame(t, want, open(t, convert(t, f.path, export), ""), tensorsOnly)
+
+			if len(want.Model.Carried) > 0 { // a tower, which only --config gives back
+				o := options{To: "hf"}
+				for _, carried := range want.Model.Carried {
+					o.Drop = append(o.Drop, carried)
+				}
+				want = open(t, convert(t, want.Path, o), "")
+			}
+			if out, err := tryConvert(t, f.path, options{To: "hf"}); needsConfig[twinName] != "" {
+				must.Fail(t, err, needsConfig[twinName], "--config")
+			} else {
+				must.OK(t, err)
+				wantSameFunction(t, open(t, out, ""), want, recorded)
+			}
+
+			if !slices.ContainsFunc(want.Model.Spec.Layers, func(l model.Layer) bool { return l.MoE.Experts > 0 }) {
+				f.Dialect.Experts = ""
+			}
+			wantFixture(t, convert(t, want.Path, f.options), f)
+		})
+	}
+}
+
+// wantSameFunction is wantSame for an export whose config had to be made from args, which lack the context length.
+func wantSameFunction(t *testing.T, got, want *moeckpt.Checkpoint, o verify.Options) {
+	t.Helper()
+	got.Model.Spec.MaxPositions = want.Model.Spec.MaxPositions
+	wantSame(t, got, want, o)
+}
