@@ -146,6 +146,8 @@ type LinearOptions struct {
 type Router struct {
 	// Sigmoid scores each logit alone; otherwise scores are the softmax of the row.
 	Sigmoid bool
+	// SqrtSoftplus scores each logit alone too, as sqrt(log(1 + exp(logit))). It needs a SparseDevice.
+	SqrtSoftplus bool
 	// ChooseFirst chooses by the logits themselves, and scores only the chosen: a softmax then spans
 	// only those.
 	ChooseFirst bool
@@ -187,12 +189,14 @@ const (
 	// ClampedSwiGLU needs up: with g = min(gate, Limit) and u = up clamped to [-Limit, Limit],
 	// the result is g * sigmoid(Alpha*g) * (u + 1).
 	ClampedSwiGLU
+	// LimitedSwiGLU is SiLU of that same g, times that same u. It needs a SparseDevice.
+	LimitedSwiGLU
 )
 
 // Activation is an activation function with its constants.
 type Activation struct {
 	Kind         ActivationKind
-	Alpha, Limit float32 // for ClampedSwiGLU
+	Alpha, Limit float32 // for ClampedSwiGLU; LimitedSwiGLU has only the Limit
 }
 
 // Attention describes causal attention over sequences of equal length, laid one after another.

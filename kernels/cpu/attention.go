@@ -30,18 +30,18 @@ func (d *Device) Attend(dst kernels.Heads, a kernels.Attention) {
 	queries := rows * a.Q.Count
 	d.parallel(queries, queries*a.Length*(a.Q.Width+a.V.Width)/2, func(task int) {
 		i, h := task%rows, task/rows
-		attend(head(dst, i, h), &a, i, h)
+		seen := visible(&a, i%a.Length)
+		attendTo(head(dst, i, h), &a, i, h, sequence(i+1-seen, seen))
 	})
 }
 
-// attend computes head h of row i.
-func attend(dst []float32, a *kernels.Attention, i, h int) {
-	seen := visible(a, i%a.Length)
-	first, kv, query := i+1-seen, h/(a.Q.Count/a.K.Count), head(a.Q, i, h)
+// attendTo computes head h of row i, which sees the keys in the given rows.
+func attendTo(dst []float32, a *kernels.Attention, i, h int, keys []int) {
+	seen, kv, query := len(keys), h/(a.Q.Count/a.K.Count), head(a.Q, i, h)
 	scratch := make([]float64, len(dst)+seen, len(dst)+seen+1)
 	mixed, weights := scratch[:len(dst)], scratch[len(dst):]
-	for j := range weights {
-		product := inner(query, head(a.K, first+j, kv)) + inner(query[a.K.Width:], row(a.SharedKey, first+j))
+	for j, key := range keys {
+		product := inner(query, head(a.K, key, kv)) + inner(query[a.K.Width:], row(a.SharedKey, key))
 		weights[j] = product * float64(a.Scale)
 	}
 	if !a.Sinks.Absent() {
@@ -49,7 +49,7 @@ func attend(dst []float32, a *kernels.Attention, i, h int) {
 	}
 	softmax(weights)
 	for j, weight := range weights[:seen] {
-		for c, v := range head(a.V, first+j, kv) {
+		for c, v := range head(a.V, keys[j], kv) {
 			mixed[c] += weight * float64(v)
 		}
 	}

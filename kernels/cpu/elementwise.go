@@ -33,6 +33,9 @@ func activate(g, u float64, f kernels.Activation) float64 {
 		limit := float64(f.Limit)
 		g, u = min(g, limit), max(-limit, min(u, limit))
 		return g * sigmoid(float64(f.Alpha)*g) * (u + 1)
+	case kernels.LimitedSwiGLU:
+		limit := float64(f.Limit)
+		return activate(min(g, limit), max(-limit, min(u, limit)), kernels.Activation{Kind: kernels.SiLU})
 	default:
 		return g * sigmoid(g) * u
 	}

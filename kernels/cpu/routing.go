@@ -13,7 +13,7 @@ func (d *Device) Route(dst kernels.Routing, logits kernels.Matrix, r kernels.Rou
 	d.parallel(logits.Rows, logits.Rows*logits.Cols*nanosPerExp, func(t int) {
 		unbiased, scores, experts := slices.Clone(row(logits, t)), row(dst.Scores, t), row(dst.Experts, t)
 		if !r.ChooseFirst {
-			score(unbiased, r.Sigmoid)
+			score(unbiased, r)
 		}
 		copy(scores, unbiased)
 		addScaled(scores, row(r.SelectionBias, 0), 1)
@@ -27,14 +27,19 @@ func (d *Device) Route(dst kernels.Routing, logits kernels.Matrix, r kernels.Rou
 }
 
 // score turns logits into scores, in place.
-func score(logits []float32, alone bool) {
+func score(logits []float32, r kernels.Router) {
 	exact := make([]float64, len(logits))
 	for i, logit := range logits {
-		if exact[i] = float64(logit); alone {
-			exact[i] = sigmoid(exact[i])
+		switch x := float64(logit); {
+		case r.Sigmoid:
+			exact[i] = sigmoid(x)
+		case r.SqrtSoftplus:
+			exact[i] = math.Sqrt(max(x, 0) + math.Log1p(math.Exp(-math.Abs(x))))
+		default:
+			exact[i] = x
 		}
 	}
-	if !alone {
+	if !r.Sigmoid && !r.SqrtSoftplus {
 		softmax(exact)
 	}
 	round(logits, exact)
@@ -87,7 +92,7 @@ func weigh(weights, experts, unbiased []float32, r kernels.Router) {
 		weights[k] = unbiased[expertNumber(e, len(unbiased))]
 	}
 	if r.ChooseFirst {
-		score(weights, r.Sigmoid)
+		score(weights, r)
 	}
 	total := 1.0
 	if r.Renormalise {

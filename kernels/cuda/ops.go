@@ -8,7 +8,7 @@ func (d *Device) Route(dst kernels.Routing, logits kernels.Matrix, r kernels.Rou
 	g := perRow(logits)
 	g.threads, g.sharedBytes = warp, max(r.Groups, 0)*keyBytes
 	d.launch(kernel{"routing", "route"}, g, dst.Scores, dst.Experts, dst.Weights, logits, r.SelectionBias,
-		logits.Cols, dst.Experts.Cols, r.Sigmoid, r.ChooseFirst, r.Groups, r.TopGroups, r.Renormalise, r.Given, r.Scale)
+		logits.Cols, dst.Experts.Cols, r.Sigmoid, r.SqrtSoftplus, r.ChooseFirst, r.Groups, r.TopGroups, r.Renormalise, r.Given, r.Scale)
 }
 
 // Sort implements kernels.Device.

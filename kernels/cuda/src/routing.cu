@@ -67,14 +67,17 @@ INLINE void choose(float* chosen, int k, const float* scores, int experts, int g
 // One warp routes one token.
 KERNEL route(float* scores, i64 scoresStride, float* chosen, i64 chosenStride, float* weights, i64 weightsStride,
              const float* logits, i64 logitsStride, const float* bias, i64, i64 experts, i64 k, i64 useSigmoid,
-             i64 chooseFirst, i64 groups, i64 topGroups, i64 renormalise, i64 given, float scale) {
+             i64 sqrtSoftplus, i64 chooseFirst, i64 groups, i64 topGroups, i64 renormalise, i64 given, float scale) {
   scores += blockIdx.x * scoresStride;
   chosen += blockIdx.x * chosenStride;
   weights += blockIdx.x * weightsStride;
   logits += blockIdx.x * logitsStride;
 
   Softmax softmax([&](int e) { return logits[e]; }, experts);
-  auto score = [&](float logit) { return useSigmoid ? sigmoid(logit) : softmax(logit); };
+  auto score = [&](float logit) {
+    if (sqrtSoftplus) return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
+    return useSigmoid ? sigmoid(logit) : softmax(logit);
+  };
   FOR_LANES(e, experts) scores[e] = (chooseFirst ? logits[e] : score(logits[e])) + (bias ? bias[e] : 0);
   __syncwarp();
   if (!given) choose(chosen, k, scores, experts, groups, topGroups);

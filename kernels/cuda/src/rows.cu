@@ -23,12 +23,12 @@ KERNEL clamp(float* x, i64 xStride, i64 cols, float limit) {
   FOR_LANES(j, cols) x[j] = limited(x[j], -limit, limit);
 }
 
-enum Activation { SILU, GELU, SIGMOID, CLAMPED_SWIGLU };  // as kernels.ActivationKind
+enum Activation { SILU, GELU, SIGMOID, CLAMPED_SWIGLU, LIMITED_SWIGLU };  // as kernels.ActivationKind
 
 INLINE float activated(float g, float u, int kind, float alpha, float limit) {
-  if (kind == CLAMPED_SWIGLU) {
+  if (kind == CLAMPED_SWIGLU || kind == LIMITED_SWIGLU) {
     g = g > limit ? limit : g;
-    u = limited(u, -limit, limit) + 1;
+    u = limited(u, -limit, limit) + (kind == CLAMPED_SWIGLU);
   }
   // (1 + tanh(z)) / 2 is sigmoid(2z), so every kind is built on one sigmoid.
   float slope = kind == GELU ? 1.5957691216f * (1 + 0.044715f * g * g) : kind == CLAMPED_SWIGLU ? alpha : 1;
