@@ -4,14 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 
 	"github.com/moeckpt/moeckpt/internal/engine/conversion"
 	"github.com/moeckpt/moeckpt/internal/engine/device"
 	"github.com/moeckpt/moeckpt/internal/engine/edit"
 	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/internal/errkind"
-	"github.com/moeckpt/moeckpt/internal/units"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -50,6 +48,10 @@ type Edits struct {
 	WeightsOnly bool
 	// AllowLossy goes on, with a warning, where the result would compute another function.
 	AllowLossy bool
+	// WithOptimizer makes Convert carry the training state, as Reshard does by itself.
+	WithOptimizer bool
+	// MasterWeights takes the weights from the optimizer's float32 copies.
+	MasterWeights bool
 }
 
 // ErrDifferent is the error of a conversion that failed its verification. The Summary that comes
@@ -75,23 +77,13 @@ func Convert(ctx context.Context, src, dst string, o ConvertOptions) (*Summary, 
 }
 
 // Reshard is Convert to the source's own layout. What the options do not name stays as it is, where
-// that is valid. A source with optimizer state is refused unless WeightsOnly is set.
+// that is valid. Training state is carried, or else refused, unless WeightsOnly is set.
 func Reshard(ctx context.Context, src, dst string, o ConvertOptions) (*Summary, error) {
 	from, err := source.OpenAsStored(ctx, src, source.Options(o.OpenOptions), false)
 	if err != nil {
 		return nil, err
 	}
 	defer from.Close()
-	var optimizerBytes int64
-	for _, omitted := range from.Omitted {
-		if omitted.Optimizer {
-			optimizerBytes += max(omitted.Bytes, 1)
-		}
-	}
-	if optimizerBytes > 0 && !o.WeightsOnly {
-		return nil, fmt.Errorf("%s holds %s of optimizer state, which cannot be resharded yet; --weights-only leaves it behind",
-			from.Path, units.Bytes(optimizerBytes))
-	}
 	return o.convert(ctx, from, dst, from.Format, true)
 }
 
@@ -112,6 +104,7 @@ func (o ConvertOptions) convert(ctx context.Context, from *source.Checkpoint, ds
 		Source: &described, Destination: Description{dst, target.Name(), described.Family, c.Output.Grid, c.Output.Dialect},
 		Carried: c.Carried(), Omitted: c.Omitted(), Rules: c.Output.Rules, Edits: c.Edits(), Warnings: distinct(c.Warnings()),
 	}
+	summary.Training = accountOf(c.Training)
 	if writing.Warn = o.Warn; o.Warn != nil {
 		for _, warning := range summary.Warnings {
 			o.Warn(warning)

@@ -17,6 +17,8 @@ type Inspection struct {
 	Architecture *Architecture `json:"architecture,omitempty"`
 	// Iteration counts the training steps behind the checkpoint, if it records any.
 	Iteration int `json:"iteration,omitempty"`
+	// Optimizer is nil if the checkpoint holds no training state that its layout knows.
+	Optimizer *Optimizer `json:"optimizer,omitempty"`
 	// Parameters counts logical weights: no replicas, padding or scales.
 	Parameters int64 `json:"parameters"`
 	// DTypes gives the bytes stored in each type, replicas included.
@@ -72,7 +74,7 @@ func Inspect(ctx context.Context, path string, o OpenOptions) (*Inspection, erro
 		m = c.Model // It is still worth describing, though its scales count as parameters.
 	}
 	in := &Inspection{
-		Description: describe(c), Iteration: c.Iteration, DTypes: map[tensor.DType]int64{},
+		Description: describe(c), Iteration: c.Iteration, Optimizer: optimizerOf(c.Optimizer), DTypes: map[tensor.DType]int64{},
 		Carried: []string{}, Omitted: orEmpty(c.Omitted), Assets: []string{}, Problems: c.Problems(),
 	}
 	for _, value := range m.Values {

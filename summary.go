@@ -18,6 +18,8 @@ type Summary struct {
 	Bytes int64      `json:"bytes"`
 	// Carried names the tensors that lie outside the architecture and were kept as they are.
 	Carried []string `json:"carried"`
+	// Training is nil if the output holds weights only.
+	Training *TrainingState `json:"training,omitempty"`
 	// Omitted lists all that the source stores and the output does not.
 	Omitted []layouts.Omission `json:"omitted"`
 	// Rules says which rule of a rule file took each tensor.

@@ -19,6 +19,8 @@ type VerifyOptions struct {
 	// OpenOptions apply to both checkpoints; From and its Set only to those that look like that layout.
 	OpenOptions
 	Checks []verify.Check
+	// WithOptimizer compares the training state too, which both checkpoints must hold.
+	WithOptimizer bool
 	// Device is "auto" (the default), "cpu", "cuda" or "cuda:N".
 	Device string
 	// These have the meanings of their namesakes in verify.Options.
@@ -49,7 +51,7 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 		Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: o.Progress.ofChecks(),
 	}
 	if onlyTensors(o.Checks) {
-		return verifyPaths(ctx, a, b, o.OpenOptions, options)
+		return verifyPaths(ctx, a, b, o, options)
 	}
 	// A GPU starts while the tensors are compared. If it cannot, that is stopped.
 	ctx, stop := context.WithCancel(ctx)
@@ -61,7 +63,7 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 			stop()
 		}
 	}()
-	report, err := verifyPaths(ctx, a, b, o.OpenOptions, options)
+	report, err := verifyPaths(ctx, a, b, o, options)
 	opened, deviceErr := options.Device()
 	if deviceErr != nil {
 		return nil, deviceErr
@@ -75,9 +77,12 @@ func onlyTensors(checks []verify.Check) bool {
 	return len(checks) > 0 && !slices.ContainsFunc(checks, func(c verify.Check) bool { return c != verify.CheckTensors })
 }
 
-func verifyPaths(ctx context.Context, a, b string, o OpenOptions, options verify.Options) (*verify.Report, error) {
-	pair, err := source.OpenPair(ctx, a, b, source.Options(o))
+func verifyPaths(ctx context.Context, a, b string, o VerifyOptions, options verify.Options) (*verify.Report, error) {
+	pair, err := source.OpenPair(ctx, a, b, source.Options(o.OpenOptions))
 	defer pair.Close()
+	if err == nil && o.WithOptimizer {
+		err = pair.ReadTraining(ctx)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -85,6 +90,7 @@ func verifyPaths(ctx context.Context, a, b string, o OpenOptions, options verify
 	var warnings []string
 	for i, c := range pair {
 		subjects[i] = c.Subject()
+		subjects[i].Training = c.Training
 		for _, warning := range c.Warnings {
 			warnings = append(warnings, c.Path+": "+warning)
 		}

@@ -148,7 +148,7 @@ func (p *Plan) groups(wanted func(file int) bool) []*group {
 			}
 		}
 	}
-	leader := joinOverlapping(flows, spans)
+	leader := joinOverlapping(flows, append(spans, roundingSpans(flows)...))
 	var groups []*group
 	for _, members := range partition(len(flows), leader) {
 		g := &group{shape: flows[members[0]].value.Shape()}
@@ -182,8 +182,11 @@ func joinOverlapping(flows []*flow, spans []span) func(flow int) int {
 	return leader
 }
 
-// uncast returns the stored value that v is or is a cast of, or nil.
+// uncast returns the stored value that v is, is a cast of or proves the rounding of, or nil.
 func uncast(v Value) *Stored {
+	if master, _ := storedRounding(v); master != nil {
+		return master
+	}
 	if c, ok := v.(*cast); ok {
 		v = c.Value
 	}

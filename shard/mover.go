@@ -37,6 +37,9 @@ func (m *Mover) Run(ctx context.Context, job Job) error {
 		if err != nil {
 			return err
 		}
+		if err := g.proveRoundings(tile, sources); err != nil {
+			return err
+		}
 		for window := range tiles(tile, g.window) {
 			if err := m.store(g, window, sources); err != nil {
 				return err

@@ -17,6 +17,9 @@ func (r *Report) verdict() string {
 	if r.Forward != nil {
 		line += ", on " + r.Forward.Device
 	}
+	if r.Passed && r.B != "" && r.result(CheckOptimizer) != nil {
+		line += "; the training state is equal"
+	}
 	if r.Passed && r.B == "" && r.Expect == "" {
 		line += "; there was nothing to compare it with"
 	}
@@ -53,7 +56,7 @@ func (r *Report) claim() string {
 	if len(r.NotShown) > 0 || r.PaddingDiffers {
 		var passed []Check
 		for _, result := range r.Checks {
-			if result.Status == Passed {
+			if result.Status == Passed && result.Check != CheckOptimizer {
 				passed = append(passed, result.Check)
 			}
 		}

@@ -40,6 +40,8 @@ type Subject struct {
 	// StateDict is the same checkpoint before its Model was given a Spec, if it has Modules. They run too,
 	// since the forward pass sees only merged weights, in which a wrong split does not show.
 	StateDict *Subject
+	// Training, if set, is compared too.
+	Training *model.Training
 }
 
 // Options adjust Run. The zero value runs every check that the subjects allow, on the CPU.
@@ -89,7 +91,7 @@ func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, step := range []func(context.Context) error{r.prepareForward, r.checkTensors, r.checkForward, r.checkModules} {
+	for _, step := range []func(context.Context) error{r.prepareForward, r.checkTensors, r.checkTraining, r.checkForward, r.checkModules} {
 		if err := step(ctx); err != nil {
 			return nil, err
 		}

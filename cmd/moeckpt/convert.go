@@ -28,6 +28,7 @@ Layouts:
   moeckpt convert tiny tiny-dist --to megatron-dist --dry-run`,
 	}
 	var o moeckpt.ConvertOptions
+	flagSet{cmd}.heading("Target")
 	cmd.Flags().StringVar(&o.To, "to", "", "the target `LAYOUT`")
 	flagSet{cmd}.complete("to", layoutNames(), cobra.ShellCompDirectiveDefault)
 	return conversionCommand(t, cmd, &o, moeckpt.Convert)
@@ -38,7 +39,8 @@ func reshardCommand(t *terminal) *cobra.Command {
 		Use:   "reshard SRC DST",
 		Short: "Write a checkpoint in its own layout on another grid",
 		Long: `Write a checkpoint in its own layout on another grid. Sizes and dialect that are not named stay as
-they are, where that is valid. Optimizer state is not converted, so a source that has it needs --weights-only.`,
+they are, where that is valid. The optimizer's state, the step and the schedule are carried too,
+unless --weights-only is given.`,
 		Example: `  moeckpt reshard tiny-megatron tiny-ep2 --tp 1 --ep 2 --verify`,
 	}, &moeckpt.ConvertOptions{}, moeckpt.Reshard)
 }
@@ -50,7 +52,9 @@ func conversionCommand(t *terminal, cmd *cobra.Command, o *moeckpt.ConvertOption
 	flags.source(&o.OpenOptions)
 	flags.grid(&o.Grid)
 	flags.dialect(&o.Dialect)
+	flags.training(o)
 	flags.edits(&o.Edits)
+	flags.heading("Verification")
 	cmd.Flags().BoolVar(&o.Verify, "verify", false, "compare the output with the source before publishing it")
 	flags.device(&o.Device)
 	flags.run(&o.RunOptions)

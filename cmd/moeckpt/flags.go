@@ -101,6 +101,7 @@ func layoutNames() []string {
 }
 
 func (f flagSet) source(o *moeckpt.OpenOptions) {
+	f.heading("Source")
 	f.cmd.Flags().StringVar(&o.From, "from", "", "the source's `LAYOUT`, if it cannot be detected")
 	f.complete("from", layoutNames(), cobra.ShellCompDirectiveDefault)
 	f.cmd.Flags().StringVar(&o.Config, "config", "", "`PATH` of a Hugging Face config or model, or an earlier output, for what the source cannot say")
@@ -126,11 +127,13 @@ func (f flagSet) noSource() {
 }
 
 func (f flagSet) grid(g *layouts.Grid) {
+	f.heading("Grid")
 	f.positive(&g.TP, "tp", "tensor-parallel size")
 	f.positive(&g.PP, "pp", "pipeline stages")
 	f.positive(&g.VPP, "vpp", "virtual stages on each pipeline rank")
 	f.positive(&g.EP, "ep", "expert-parallel size")
 	f.positive(&g.ETP, "etp", "tensor-parallel size of the experts (default: --tp)")
+	f.positive(&g.DP, "dp", "data-parallel size, where the optimizer's files depend on it")
 	f.parsed("pp-layers", "N,N,...", "layers on each pipeline stage", func(text string) error {
 		g.PPLayers = nil
 		for word := range strings.SplitSeq(text, ",") {
@@ -146,6 +149,7 @@ func (f flagSet) grid(g *layouts.Grid) {
 }
 
 func (f flagSet) dialect(d *layouts.Dialect) {
+	f.heading("Dialect")
 	f.choice("experts", "Megatron: how experts are stored", []string{"sequential", "te-grouped", "legacy-grouped"}, func(s string) { d.Experts = s })
 	f.choice("impl", "Megatron: whose tensor names to use", []string{"local", "te"}, func(s string) { d.Impl = s })
 	f.positive(&d.VocabMultiple, "vocab-multiple", "pad the vocabulary to a multiple of N x --tp (Megatron's default: 128)")
@@ -163,13 +167,13 @@ func (f flagSet) maxShardSize(to *int64) {
 var dtypeFlags = map[string]tensor.DType{"bf16": tensor.BF16, "f16": tensor.F16, "f32": tensor.F32, "fp8": tensor.F8E4M3}
 
 func (f flagSet) edits(e *moeckpt.Edits) {
+	f.heading("Edits")
 	flags := f.cmd.Flags()
 	f.choice("dtype", "cast the weights; fp8 is block-scaled, for serving", []string{"bf16", "f16", "f32", "fp8"}, func(s string) { e.DType = dtypeFlags[s] })
 	f.positive(&e.AddZeroExperts, "add-zero-experts", "add N zero experts to each MoE layer, leaving the function unchanged")
 	f.number("zero-bias", "the new zero experts' selection bias, to make them live at once (lossy)", func(x float64) { e.ZeroBias = &x })
 	flags.BoolVar(&e.RemoveZeroExperts, "remove-zero-experts", false, "take zero experts out")
 	flags.StringArrayVar(&e.Drop, "drop", nil, "leave out the tensors that match `GLOB` (repeatable)")
-	flags.BoolVar(&e.WeightsOnly, "weights-only", false, "let reshard leave optimizer state behind")
 	flags.BoolVar(&e.AllowLossy, "allow-lossy", false, "go on where the result would compute another function")
 }
 
@@ -192,6 +196,7 @@ func (f flagSet) limits(jobs *int, memory *int64) {
 }
 
 func (f flagSet) run(o *moeckpt.RunOptions) {
+	f.heading("Running")
 	flags := f.cmd.Flags()
 	flags.BoolVar(&o.DryRun, "dry-run", false, "list the files and what is carried or left out, and write nothing")
 	flags.BoolVar(&o.Overwrite, "overwrite", false, "replace an earlier output of moeckpt, once the new one is whole")
@@ -202,6 +207,7 @@ func (f flagSet) run(o *moeckpt.RunOptions) {
 }
 
 func (f flagSet) output(t *terminal) {
+	f.heading("Messages")
 	f.cmd.Flags().BoolVar(&t.json, "json", false, "write the result as one JSON document")
 	f.cmd.Flags().BoolVarP(&t.quiet, "quiet", "q", false, "show no progress, and no summary of what was written")
 }

@@ -47,6 +47,9 @@ func writeInspection(w io.Writer, in *moeckpt.Inspection) error {
 	if in.Iteration > 0 {
 		t.row("iteration", in.Iteration)
 	}
+	if o := in.Optimizer; o != nil {
+		t.row("optimizer", joinSet(o.Name, o.Form))
+	}
 	if a == nil {
 		t.row("parameters", units.Count(in.Parameters))
 	} else {

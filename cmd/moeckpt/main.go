@@ -88,7 +88,7 @@ Exit codes: 0 done or equal, 1 a difference was found, 2 anything else, 130 inte
 	root.AddCommand(inspectCommand(t), convertCommand(t), reshardCommand(t), diffCommand(t), verifyCommand(t),
 		checkCommand(t), rulesCommand(t), synthCommand(t), versionCommand(t))
 	for _, cmd := range root.Commands() {
-		cmd.Flags().SortFlags = false
+		groupFlags(cmd)
 	}
 	root.InitDefaultCompletionCmd()
 	completion := root.Commands()[len(root.Commands())-1]

@@ -51,6 +51,9 @@ func writeSummary(w io.Writer, s *moeckpt.Summary) error {
 	if len(s.Carried) > 0 {
 		t.row("carried", count(len(s.Carried), "tensor")+": "+some(s.Carried))
 	}
+	if s.Training != nil {
+		t.row("training state", describeTraining(s.Training))
+	}
 	writeOmissions(t, "left out", s.Omitted)
 	size := fmt.Sprintf("%s, %s", count(len(s.Files), "file"), units.Bytes(s.Bytes))
 	speed := fmt.Sprintf("in %.2f s (%s/s)", s.Seconds, units.Bytes(int64(float64(s.Written)/max(s.Seconds, 1e-9))))
@@ -133,6 +136,9 @@ func describeDialect(d layouts.Dialect) string {
 	}
 	if d.RopeInterleaved != nil && *d.RopeInterleaved {
 		words = append(words, "interleaved RoPE")
+	}
+	if d.OptimizerForm != "" {
+		words = append(words, "optimizer form "+d.OptimizerForm)
 	}
 	for _, name := range slices.Sorted(maps.Keys(d.Set)) {
 		words = append(words, name+"="+d.Set[name])

@@ -73,7 +73,9 @@ type reportFiles struct{ junit, html string }
 
 func comparisonCommand(t *terminal, cmd *cobra.Command, o *moeckpt.VerifyOptions, files *reportFiles) *cobra.Command {
 	flags := flagSet{cmd}
+	cmd.Flags().BoolVar(&o.WithOptimizer, "with-optimizer", false, "compare the optimizer's state and the counters too")
 	flags.source(&o.OpenOptions)
+	flags.heading("Running")
 	flags.limits(&o.Jobs, &o.MaxMemory)
 	flags.output(t)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {

@@ -20,6 +20,9 @@ func (c *Conversion) Carried() []string {
 
 // Edits describes each edit.
 func (c *Conversion) Edits() (notes []string) {
+	if c.replacedDType != 0 {
+		notes = append(notes, "took the optimizer's float32 master weights")
+	}
 	for _, note := range c.model.Notes {
 		if c.Output.Lossy { // The edit may be exact, but the layout's reading of it is not.
 			note = strings.TrimSuffix(note, edit.UnchangedSuffix)
@@ -50,6 +53,9 @@ func (c *Conversion) Omitted() (omitted []layouts.Omission) {
 		}
 	}
 	for _, o := range c.source.Omitted {
+		if o.Optimizer && c.Training != nil {
+			continue
+		}
 		if o.Rule == "vocabulary padding" && kept > 0 {
 			if o.Bytes = o.Bytes / stored * (stored - kept); o.Bytes == 0 {
 				continue

@@ -17,6 +17,7 @@ import (
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/shard/run"
+	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // Options are those of moeckpt.ConvertOptions that bear on the plan.
@@ -34,12 +35,16 @@ type Options struct {
 type Conversion struct {
 	Output *layouts.Output
 	Plan   *shard.Plan
+	// Training is the state that is carried, if any.
+	Training *model.Training
 
 	source   *source.Checkpoint
 	target   layouts.Layout
 	options  Options
 	model    *edit.Result
 	manifest manifest.Manifest
+	// replacedDType is that of the weights whose masters were taken instead, if they were.
+	replacedDType tensor.DType
 }
 
 // New plans a conversion.
@@ -54,7 +59,12 @@ func New(ctx context.Context, src *source.Checkpoint, target layouts.Layout, o O
 // Prepare tells a run what it writes from, so that it can refuse to mix two conversions or two sources.
 func (c *Conversion) Prepare(ctx context.Context, o *run.Options) {
 	o.Manifest, o.Settings = c.manifest, c.settings()
-	o.CheckSource = source.ReplicaCheck(ctx, c.source.Model.Values, c.options.Jobs)
+	read := c.source.Model.Values
+	if c.Training != nil {
+		read = c.source.TrainingValues()
+		maps.Copy(read, c.source.Model.Values)
+	}
+	o.CheckSource = source.ReplicaCheck(ctx, read, c.options.Jobs)
 	c.source.Watch(o)
 }
 
@@ -73,6 +83,9 @@ func (c *Conversion) place(ctx context.Context) (err error) {
 	if c.source.Model.Spec == nil && !traits.Plain && !traits.Published {
 		return c.source.ErrNoFamily()
 	}
+	if err := c.takeTraining(ctx); err != nil {
+		return err
+	}
 	if c.model, err = o.Edits.Apply(ctx, c.source, c.target, o.DryRun, o.Jobs); err != nil {
 		return err
 	}
@@ -82,15 +95,14 @@ func (c *Conversion) place(ctx context.Context) (err error) {
 	} else if len(o.Set) > 0 && !traits.Plain && !c.source.Format.Traits().Plain {
 		return errors.New("--set gives a rule file its parameters, and neither side is one")
 	}
-	c.Output, err = c.target.Place(c.model.Model, target)
-	return err
+	return c.placeModel(target)
 }
 
 // maxRanks bounds each axis of a grid, so that a slip of the finger is an error and not a hang.
 const maxRanks = 1 << 16
 
 func checkGrid(g layouts.Grid) error {
-	for _, size := range slices.Concat([]int{g.TP, g.PP, g.VPP, g.EP, g.ETP, g.TP2}, g.PPLayers) {
+	for _, size := range slices.Concat([]int{g.TP, g.PP, g.VPP, g.EP, g.ETP, g.TP2, g.DP}, g.PPLayers) {
 		if size < 0 || size > maxRanks {
 			return fmt.Errorf("the grid %v has a size outside 1 to %d", g, maxRanks)
 		}
@@ -118,9 +130,12 @@ func (c *Conversion) makePlan() (err error) {
 		return fmt.Errorf("the name %s is reserved", manifest.Name)
 	}
 	values := c.model.Values
-	if len(c.Output.Extra) > 0 {
+	if len(c.Output.Extra) > 0 || c.Training != nil {
 		values = maps.Clone(values)
 		maps.Copy(values, c.Output.Extra)
+	}
+	if c.Training != nil {
+		addTraining(values, c.Training)
 	}
 	c.Plan, err = shard.NewPlan(values, files)
 	return err
@@ -159,5 +174,8 @@ func (c *Conversion) settings() string {
 		config = c.model.Base.Bytes()
 	}
 	text, _ := json.Marshal([]any{c.manifest, c.source.Layout, config, o.Set, e.DType, e.AddZeroExperts, e.ZeroBias, e.RemoveZeroExperts, e.Drop})
+	if e.MasterWeights {
+		return string(text) + " master weights"
+	}
 	return string(text)
 }

@@ -18,9 +18,15 @@ func (c *Conversion) Verify(ctx context.Context, dir, dst string, o verify.Optio
 	defer output.Close()
 	a, b := c.source.Subject(), output.Subject()
 	a.Edited, b.Name = c.model.Model, dst
+	if c.Training != nil {
+		if err := output.ReadTraining(ctx); err != nil {
+			return nil, fmt.Errorf("the output cannot be read back: %w", err)
+		}
+		a.Training, b.Training = c.wantedTraining(), output.Training
+	}
 	if c.target.Traits().Plain {
 		a.Model, a.Ranks = c.model.Model, nil
 	}
-	o.Cast, o.AllowRerouting = c.model.RoundedTo, len(c.model.Lossy) > 0 || c.Output.Lossy
+	o.Cast, o.AllowRerouting = c.rounding(), len(c.model.Lossy) > 0 || c.Output.Lossy
 	return verify.Run(ctx, a, b, o)
 }

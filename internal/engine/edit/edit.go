@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/engine/source"
@@ -23,6 +24,8 @@ type Options struct {
 	Drop              []string
 	WeightsOnly       bool
 	AllowLossy        bool
+	WithOptimizer     bool
+	MasterWeights     bool
 }
 
 // Result is a model after its edits, with an account of them.
@@ -53,6 +56,17 @@ func (e Options) Check(target layouts.Layout) error {
 		return fmt.Errorf("--dtype %v: valid: bf16 f16 f32 fp8", e.DType)
 	}
 	return nil
+}
+
+// ChangeWeights reports whether any option asks for other weights than the source's.
+func (e Options) ChangeWeights() bool {
+	e.WeightsOnly, e.WithOptimizer, e.AllowLossy = false, false, false
+	for _, value := range reflect.ValueOf(e).Fields() {
+		if !value.IsZero() && (value.Kind() != reflect.Slice || value.Len() > 0) {
+			return true
+		}
+	}
+	return false
 }
 
 // Apply edits a source for a target, which is handed the model in the form that its traits ask for.

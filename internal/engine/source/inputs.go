@@ -22,6 +22,9 @@ func (c *Checkpoint) files() []tensor.File {
 	for _, view := range c.Tensors {
 		seen[view.File] = true
 	}
+	for _, file := range c.trainingFiles {
+		seen[file] = true
+	}
 	for _, asset := range c.Assets {
 		seen[asset.File] = true
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
@@ -36,6 +37,10 @@ type Checkpoint struct {
 	ConfigPath string
 	// Mismatch says why a state dict with a known family's config could not be read as that family.
 	Mismatch error
+
+	// Training is nil until ReadTraining has read it from trainingFiles.
+	Training      *model.Training
+	trainingFiles []tensor.File
 
 	dir layouts.Dir
 	// givenConfig is where --config led, if it was given.

@@ -118,12 +118,17 @@ func (m *Models) commonShape(name string, want, got tensor.Shape) (tensor.Shape,
 func replicasOf(m *model.Model) []*comparison {
 	var replicas []*comparison
 	for _, place := range places(m) {
-		for _, replica := range shard.Replicas(m.Values[place.Param]) {
-			replicas = append(replicas, &comparison{
-				finding: place, want: shard.StoredView(replica.Original), got: shard.StoredView(replica.Copy),
-				box: tensor.Whole(replica.Copy.Shape), original: &replica.Original,
-			})
-		}
+		replicas = append(replicas, replicasAt(place, m.Values[place.Param])...)
+	}
+	return replicas
+}
+
+func replicasAt(place outcome.Finding, value shard.Value) (replicas []*comparison) {
+	for _, replica := range shard.Replicas(value) {
+		replicas = append(replicas, &comparison{
+			finding: place, want: shard.StoredView(replica.Original), got: shard.StoredView(replica.Copy),
+			box: tensor.Whole(replica.Copy.Shape), original: &replica.Original,
+		})
 	}
 	return replicas
 }

@@ -12,11 +12,12 @@ import (
 
 // The names of the checks.
 const (
-	Tensors = "tensors"
-	MoE     = "moe"
-	Logits  = "logits"
-	Modules = "modules"
-	Config  = "config"
+	Tensors   = "tensors"
+	MoE       = "moe"
+	Logits    = "logits"
+	Modules   = "modules"
+	Config    = "config"
+	Optimizer = "optimizer"
 )
 
 // The causes that more than one check can give.

@@ -1,0 +1,33 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/units"
+)
+
+func (f flagSet) training(o *moeckpt.ConvertOptions) {
+	flags := f.cmd.Flags()
+	f.heading("Training state")
+	flags.BoolVar(&o.WithOptimizer, "with-optimizer", false, "carry the optimizer, the step and the schedule, as reshard does by itself")
+	flags.BoolVar(&o.WeightsOnly, "weights-only", false, "let reshard leave them behind")
+	flags.BoolVar(&o.MasterWeights, "master-weights", false, "take the weights from the optimizer's float32 copies")
+	f.choice("optimizer-form", "megatron-dist: fully_reshardable (the default) or dp_reshardable", []string{"named", "buckets"},
+		func(s string) { o.Dialect.OptimizerForm = s })
+	f.positive(&o.Dialect.Iteration, "iteration", "Megatron: write iter_N, and not release")
+}
+
+func describeTraining(s *moeckpt.TrainingState) string {
+	what := "moments"
+	if s.Masters > 0 {
+		what = "master weights and moments"
+	}
+	var counters []string
+	for _, c := range [][2]string{{"iteration", "iteration %s"}, {"step", "optimizer step %s"}, {"consumed_train_samples", "%s samples"}} {
+		if value := s.Counters[c[0]]; value != "" {
+			counters = append(counters, fmt.Sprintf(c[1], value))
+		}
+	}
+	return fmt.Sprintf("%s of %s, %s; %s", what, count(s.Parameters, "tensor"), units.Bytes(s.Bytes), joinSet(counters...))
+}

@@ -1,0 +1,144 @@
+package conversion
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"strconv"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// takeTraining reads the source's training state if it is to be carried, or to supply the weights.
+func (c *Conversion) takeTraining(ctx context.Context) error {
+	e, src := c.options.Edits, c.source
+	carry := e.WithOptimizer || c.options.Reshard && !e.WeightsOnly && src.HasTraining()
+	switch {
+	case e.WithOptimizer && e.WeightsOnly:
+		return errors.New("--with-optimizer and --weights-only exclude each other")
+	case carry:
+		err := c.checkCarriable()
+		if err == nil {
+			err = src.ReadTraining(ctx)
+		}
+		c.Training = src.Training
+		return c.offerWeightsOnly(err)
+	case c.options.Dialect.OptimizerForm != "":
+		return errors.New("--optimizer-form needs optimizer state to write: reshard a checkpoint that has it, or convert one --with-optimizer")
+	case e.MasterWeights:
+		return c.takeMasters(ctx)
+	}
+	return nil
+}
+
+func (c *Conversion) checkCarriable() error {
+	src := c.source
+	switch trainer := src.Format.Traits().Trainer; {
+	case !src.HasTraining() || src.Optimizer == nil:
+		return nil // Reading says why.
+	case trainer == "":
+		return fmt.Errorf("%s holds optimizer state, which moeckpt cannot carry out of the layout %s", src.Path, src.Layout)
+	case c.target.Traits().Trainer != trainer:
+		var able []string
+		for _, layout := range layouts.All() {
+			if layout.Traits().Trainer == trainer {
+				able = append(able, layout.Name())
+			}
+		}
+		return fmt.Errorf("%s cannot hold the optimizer state of %s, which goes only to %s", c.target.Name(), src.Layout, strings.Join(able, " or "))
+	case c.options.Edits.ChangeWeights():
+		return errors.New("optimizer state cannot be carried through an edit, a cast or a quantisation, since it would no longer match the weights")
+	}
+	return nil
+}
+
+// offerWeightsOnly adds to a refusal of the training state how to go on without it.
+func (c *Conversion) offerWeightsOnly(err error) error {
+	switch {
+	case err == nil || errors.Is(err, context.Canceled):
+		return err
+	case c.options.Edits.WithOptimizer:
+		return fmt.Errorf("%w; --weights-only in place of --with-optimizer takes the weights alone", err)
+	}
+	return fmt.Errorf("%w; --weights-only leaves the state behind", err)
+}
+
+// placeModel has the target lay the model out, and tells a refusal of the state from one of the weights.
+func (c *Conversion) placeModel(target layouts.Target) (err error) {
+	if target.Training = c.Training; c.Training == nil {
+		c.Output, err = c.target.Place(c.model.Model, target)
+		return err
+	}
+	if c.Output, err = c.target.Place(c.model.Model, target); err == nil || strings.Contains(err.Error(), "--weights-only") {
+		return err
+	}
+	target.Training = nil
+	if _, without := c.target.Place(c.model.Model, target); without == nil {
+		return c.offerWeightsOnly(err)
+	}
+	return err
+}
+
+// takeMasters puts the optimizer's float32 copies in the place of the source's weights.
+func (c *Conversion) takeMasters(ctx context.Context) error {
+	src := c.source
+	if err := src.ReadTraining(ctx); err != nil {
+		return fmt.Errorf("--master-weights: %w", err)
+	}
+	m := *src.Model
+	m.Values, m.Padding = maps.Clone(m.Values), maps.Clone(m.Padding)
+	for name, weight := range m.Values {
+		if master := src.Training.Values[model.Master.Of(name)]; master != nil {
+			m.Values[name] = shard.RoundsTo(master, weight)
+			if c.replacedDType == 0 || weight.DType().Size() < c.replacedDType.Size() {
+				c.replacedDType = weight.DType()
+			}
+		}
+	}
+	if c.replacedDType == 0 {
+		return fmt.Errorf("--master-weights: the optimizer of %s updates the weights themselves, and keeps no float32 copies", src.Path)
+	}
+	for role, rows := range m.Padding {
+		if master := src.Training.Padding[model.Master.Of(model.PaddingName(role))]; master != nil && master.Shape().Equal(rows.Shape()) {
+			m.Padding[role] = shard.RoundsTo(master, rows)
+		}
+	}
+	var err error
+	src.Model, err = m.Cast(tensor.F32)
+	return err
+}
+
+// addTraining adds the carried state to the values of a plan. Each master then proves, as it is
+// written, that it belongs to its weight.
+func addTraining(values shard.Values, t *model.Training) {
+	maps.Copy(values, t.Values)
+	for name, master := range values {
+		if of, ok := strings.CutSuffix(name, model.Master.Of("")); ok && values[of] != nil {
+			values[name] = shard.RoundsTo(master, values[of])
+		}
+	}
+}
+
+// wantedTraining returns the state that the output should have.
+func (c *Conversion) wantedTraining() *model.Training {
+	wanted := *c.Training
+	if iteration := c.options.Dialect.Iteration; iteration > 0 {
+		wanted.Counters = maps.Clone(wanted.Counters)
+		wanted.Counters["iteration"] = strconv.Itoa(iteration)
+	}
+	return &wanted
+}
+
+// rounding returns the type whose precision sets the output's weights apart from those that the source runs with.
+func (c *Conversion) rounding() tensor.DType {
+	if rounded := c.model.RoundedTo; rounded != 0 && (rounded != tensor.F16 || c.replacedDType == 0) || c.replacedDType == tensor.F32 {
+		return rounded
+	}
+	return cmp.Or(c.replacedDType, c.model.RoundedTo)
+}
