@@ -48,6 +48,21 @@ func (k *Keys) Harmless(keys ...string) {
 // Warnings names the settings that are switched on but mean nothing to the config's family. Code that
 // came with the model may obey them, and no other layout would. A config of an unknown family has none.
 func (c *Config) Warnings() []string {
+	unknown := c.unknownSettings()
+	if len(unknown) == 0 {
+		return nil
+	}
+	return []string{fmt.Sprintf("the config has settings that are not known for %s, so they are neither converted nor verified: %s",
+		c.Family(), strings.Join(unknown, ", "))}
+}
+
+// UnknownKeys returns the keys that Warnings names.
+func (c *Config) UnknownKeys() []string {
+	return mapped(c.unknownSettings(), func(setting string) string { return strings.Fields(setting)[0] })
+}
+
+// unknownSettings returns each as its key and its value.
+func (c *Config) unknownSettings() []string {
 	family, err := c.family()
 	if err != nil {
 		return nil
@@ -60,15 +75,10 @@ func (c *Config) Warnings() []string {
 	if _, err := family.read(watched); err != nil {
 		return nil
 	}
-	unknown := append(unknownSettings("", watched.text()), unknownSettings(ropeKey+".", rope)...)
-	if len(unknown) == 0 {
-		return nil
-	}
-	return []string{fmt.Sprintf("the config has settings that are not known for %s, so they are neither converted nor verified: %s",
-		family.Name, strings.Join(unknown, ", "))}
+	return append(unasked("", watched.text()), unasked(ropeKey+".", rope)...)
 }
 
-func unknownSettings(prefix string, settings *pyjson.Object) (unknown []string) {
+func unasked(prefix string, settings *pyjson.Object) (unknown []string) {
 	for _, key := range settings.Keys() {
 		asked, value := settings.Asked(key), settings.Value(key)
 		off := slices.Contains([]string{"null", "false", "0", "0.0", `""`, "[]", "{}"}, pyjson.Show(value))

@@ -123,6 +123,9 @@ func (r *run) conclude() {
 			report.NotShown = append(report.NotShown, check)
 		}
 	}
+	if b := r.models.B; b != nil && !slices.Equal(unknownSettings(r.models.A.Model), unknownSettings(b.Model)) {
+		report.NotShown = append(report.NotShown, checkConfig)
+	}
 	report.Verdict = report.verdict()
 }
 
@@ -132,3 +135,10 @@ func (r *run) runs(check Check) bool {
 }
 
 func (r *run) runsForward() bool { return r.runs(CheckMoE) || r.runs(CheckLogits) }
+
+func unknownSettings(m *model.Model) []string {
+	if m.Config == nil {
+		return nil
+	}
+	return m.Config.Warnings()
+}

@@ -14,6 +14,7 @@ type Report struct {
 	// Verdict sums the report up in one line.
 	Verdict string `json:"verdict"`
 	// NotShown lists the checks that were left out, skipped or stopped. A report can pass without them.
+	// It lists "config" if the configs differ in settings that are not known.
 	NotShown []Check `json:"not_shown,omitempty"`
 	// PaddingDiffers says that the rows which both subjects store after the vocabulary are not the same.
 	PaddingDiffers bool `json:"padding_differs,omitempty"`

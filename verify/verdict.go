@@ -86,8 +86,11 @@ func (r *Report) failures() string {
 // subjectsOf names what some checks look at, as in "the tensors and the logits".
 func subjectsOf(checks []Check) string {
 	names := lists.Map(checks, func(_ int, check Check) string {
-		if check == CheckMoE {
+		switch check {
+		case CheckMoE:
 			return "the MoE blocks"
+		case checkConfig:
+			return "the settings that moeckpt does not know"
 		}
 		return "the " + string(check)
 	})

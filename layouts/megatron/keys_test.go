@@ -68,6 +68,8 @@ func TestSettingsWithNoTensorAreRefusedOrNamed(t *testing.T) {
 		{"moe_expert_capacity_factor", 1.25, warned},
 		{"logits_scaling", 8.0, warned},
 		{"attention_variant", "sparse", warned},
+		{"use_parallel_residual", true, warned},
+		{"attn_log_scaling", true, warned},
 		{"something_new", true, warned},
 		{"something_new", false, silent},
 		{"moe_shortcut_connection", false, silent},

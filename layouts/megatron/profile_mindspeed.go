@@ -2,9 +2,7 @@ package megatron
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
-	"math"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
@@ -65,18 +63,7 @@ func converterSpec(a *args.Args) (*model.Spec, error) {
 	if a.Origin != args.OfConfig || a.Knows("moe_router_topk") {
 		return nil, nil
 	}
-	// The converter drops nulls, of which only this one differs from the key's default.
-	values := map[string]any{"q_lora_rank": nil}
-	for key, value := range a.Plain() {
-		if plain, ok := toJSON(value, true); ok && !slices.Contains(overwrittenByConverter, key) {
-			values[key] = plain
-		}
-	}
-	text, err := json.Marshal(values)
-	if err != nil {
-		return nil, err
-	}
-	config, err := model.ParseConfig(text)
+	config, err := a.Config()
 	if err != nil {
 		return nil, fmt.Errorf("%s: args: %w", a.File, err)
 	}
@@ -93,24 +80,6 @@ func converterSpec(a *args.Args) (*model.Spec, error) {
 	}
 	blocks.SetMTP(spec, a.Size("mtp_num_layers", 0, args.MaxLayers))
 	return spec, a.Err
-}
-
-// overwrittenByConverter are config keys to which MindSpeed gives another meaning.
-var overwrittenByConverter = []string{"qk_head_dim", "router_bias"}
-
-// toJSON converts a scalar, or a list of scalars if lists are allowed.
-func toJSON(value any, lists bool) (any, bool) {
-	switch v := value.(type) {
-	case bool, int, string:
-		return v, true
-	case float64:
-		return v, !math.IsNaN(v) && !math.IsInf(v, 0)
-	}
-	items, ok := pickle.AsSlice(value)
-	return append([]any{}, items...), ok && lists && !slices.ContainsFunc(items, func(item any) bool {
-		_, scalar := toJSON(item, false)
-		return !scalar
-	})
 }
 
 // configArgs returns what the converter would keep of the model's config.

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"path"
 	"slices"
+	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/layouts"
@@ -30,6 +31,7 @@ func (m *Result) drop(glob string, src *source.Checkpoint) error {
 	}
 	for _, name := range names {
 		m.Dropped = append(m.Dropped, layouts.Omission{Rule: "--drop " + glob, Name: name, Bytes: sizes[name]})
+		src.Warnings = slices.DeleteFunc(src.Warnings, func(warning string) bool { return strings.HasPrefix(warning, name+" ") })
 	}
 	return m.become(next, nil)
 }

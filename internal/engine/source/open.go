@@ -175,6 +175,12 @@ func (c *Checkpoint) Subject() *verify.Subject {
 
 // ErrNoFamily says why a checkpoint without a Spec cannot go to a training layout.
 func (c *Checkpoint) ErrNoFamily() error {
+	if c.BaseConfig != nil {
+		if _, err := c.BaseConfig.Names(); err == nil {
+			return errkind.Errorf(model.ErrUnknownFamily, "%s is no %s language model that moeckpt can describe, so it can go only to hf, hf-fused or a rule file: %s",
+				c.Path, c.BaseConfig.Family(), strings.Join(c.Warnings, "; "))
+		}
+	}
 	var names []string
 	for _, family := range model.Families() {
 		names = append(names, family.Name)

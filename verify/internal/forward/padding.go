@@ -75,6 +75,10 @@ func (p *pass) judgePadding(m *paddingMeter, input matrix) {
 	if !result.WithMeanRows.Finite() {
 		return // The tokens' own logits are not finite, which has been reported.
 	}
+	if before := p.result.Padding; len(before) > 0 && result.Rows > before[0].Rows && result.Probability > before[0].Probability+paddingLimit {
+		p.Log.Warnf("padding takes %v of the probability in %s (%s), and %v in %s (%s), so the training loss rises by the difference; --vocab-multiple sets the number of rows",
+			before[0].Probability, before[0].Name, display.Count(before[0].Rows, "row"), result.Probability, m.Name, display.Count(result.Rows, "row"))
+	}
 	p.result.Padding = append(p.result.Padding, result)
 	limit := paddingLimit
 	if slices.ContainsFunc(logits.Values, func(logit float32) bool { return logit != 0 }) {

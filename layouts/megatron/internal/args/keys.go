@@ -84,10 +84,12 @@ const harmlessKeys = "" +
 	layerzero* enable_zero3 *expert_placement* balanced_moe_* trans_hot_* *_num_weight_shards kv_head_repeat_before_uly_alltoall
 	ulysses_* use_ulysses_* moe_*alltoall* moe_bmm_mc2 moe_enable_deepep moe_hybridep_* moe_deepep_* moe_ncclep_* moe_paged_stash* use_ascend_* coc_*
 	use_layer_wise_param_layout use_tp_pp_dp_mapping suggested_communication_unit_size dualpipev_dw_detach ` +
+	// What MindSpeed's converter notes of the tensors.
+	`mlp_experts_flag qkv_type transformerlayer_type moe_intermediate_size ` +
 	// The rest.
 	`load load_* *_load no_load_* *_func *_hooks _* hf_model_* model_type* *_token_id should_pad_vocab pad_* padded_samples merge_file vocab_*
 	special_tokens *_template prompt_type num_speculative_tokens max_tokens_to_oom do_* test_mode enable_experimental yaml_cfg builder transformer
-	most_recent_k verify_integrity num_floating_point_operations_so_far iter_per_epoch refit_method high_priority_* fake_process_group
+	log_max_attention_logit most_recent_k verify_integrity num_floating_point_operations_so_far iter_per_epoch refit_method high_priority_* fake_process_group
 	create_all_gather_group *symmetric* use_sharp sharp_* enable_msc lazy_mpu_init restore_modelopt_state *_window_size timers
 	task top_? temperature max_length max_new_tokens add_eos_token history_turns ai_framework master_* *nnodes nproc_per_node auto_settings*
 	aiqos* ttp_* qad_* qat_* enable_high_availability enable_hbmfault_repair enable_worker_reboot no_shared_storage no_shuffle no_cut_token
@@ -97,15 +99,18 @@ const harmlessKeys = "" +
 
 // harmlessWords mark a key as one about the run and not the model, wherever they stand in it.
 const harmlessWords = `
-	log logs logging logger tensorboard wandb otel timing profile profiling profiler nvtx record recorder straggler inspector app
+	logs logging logger tensorboard wandb otel timing profile profiling profiler nvtx record recorder straggler inspector app
 	save checkpoint checkpoints ckpt async replication exit autoresume inprocess ft fault rerun injection check deprecated dump
 	data dataset dataloader mmap fim tokenizer tiktoken gigatoken remote samples workers path dir file batch microbatch microbatches
-	train training eval evaluation validation iteration iterations iters seed rng init initialization deterministic
+	train training eval evaluation validation iteration iterations iters seed rng initialization deterministic
 	optimizer optim lr adam sgd muon lion warmup scheduler grad grads gradient wgrad loss entropy rl grpo dpo langrl inference prefill
-	parallel pipeline rank ranks world distributed dist ddp fsdp fsdp2 hsdp gtp cp sharding nccl hccl gloo comm p2p overlap gather amax
+	pipeline rank ranks world distributed dist ddp fsdp fsdp2 hsdp gtp cp sharding nccl hccl gloo comm p2p overlap gather amax
 	dispatcher dispatch packed packing varlen thd fp16 bf16 fp32 fp8 fp4 autocast precision quant kitchen fusion fused flash triton
 	cuda cpu gpu npu memory mem gc cache buffer offload offloading offloaded recompute swap activations pad
 	datasets keys prompt thinking pack convert`
+
+// doubtfulWords are harmless too, except beside one of blockWords, as in "use_parallel_residual".
+var doubtfulWords, blockWords = strings.Fields("log init parallel"), strings.Fields("attention attn residual gate rope scale scaling")
 
 // modelWords mark an unknown key of args as one about the model. Forks add hundreds of other kinds.
 const modelWords = `attention attn qk qkv kv head heads mla rope rotary yarn window position positions norm layernorm rmsnorm
@@ -119,7 +124,7 @@ var harmlessPatterns, runWordList, modelWordList = strings.Fields(harmlessKeys),
 
 // IsKnown reports whether a key has a class.
 func IsKnown(key string) bool {
-	if mapped[key] || hasWord(key, runWordList) {
+	if mapped[key] || hasWord(key, runWordList) || hasWord(key, doubtfulWords) && !hasWord(key, blockWords) {
 		return true
 	}
 	return slices.ContainsFunc(slices.Concat(refusedKeys, warnedKeys), func(group keyGroup) bool {
@@ -165,12 +170,16 @@ func (a *Args) WarnOfKeys() {
 	a.switchedOn(warnedKeys, func(key, _, meaning string) {
 		a.Warnf("%s is %s: %s, and no config says so", key, Show(a.Values[key]), meaning)
 	})
+	keys := slices.Sorted(maps.Keys(a.Values))
 	if a.Origin == OfConfig {
-		return
+		keys = nil
+		if config, err := a.Config(); err == nil {
+			keys = config.UnknownKeys()
+		}
 	}
 	const most = 20
 	var unknown []string
-	for _, key := range slices.Sorted(maps.Keys(a.Values)) {
+	for _, key := range keys {
 		if a.On(key) && (a.Origin == OfModel || a.Values[key] == true || hasWord(key, modelWordList)) && !IsKnown(key) {
 			unknown = append(unknown, fmt.Sprintf("%.60q is %s", key, Show(a.Values[key])))
 		}
