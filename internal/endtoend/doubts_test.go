@@ -42,3 +42,13 @@ func TestAModelThatALenientFamilyCannotDescribeIsToldWhy(t *testing.T) {
 	_, _, err := tryConvert(t, editedConfig(t, "dense/hf/llama", map[string]any{"mlp_bias": true}), to("megatron", layouts.Grid{}))
 	must.Fail(t, err, "no llama language model", "mlp_bias")
 }
+
+func TestAnExportMayReplaceTheOutputThatGivesItsConfig(t *testing.T) {
+	twin := fixtures.Copy(t, "hf/qwen3_moe")
+	must.Do(os.Remove(filepath.Join(twin, "generation_config.json")))
+	o := to("hf", layouts.Grid{})
+	earlier := convert(t, twin, o)
+	o.Config, o.Overwrite = earlier, true
+	must.Get(moeckpt.Convert(t.Context(), fixtures.Path(t, "megatron/qwen3_moe-torch-tp1"), o.Config, o))
+	wantSameWeights(t, twin, o.Config, nil)
+}

@@ -90,7 +90,7 @@ func (r *runner) earlierOutput() (*manifest.Manifest, error) {
 func (r *runner) checkHoldsNoInput() error {
 	names := map[store.Version]string{}
 	for _, input := range r.Inputs {
-		if file, ok := input.File.(*store.File); ok {
+		if file, ok := input.File.(*store.File); ok && !input.Replaceable {
 			names[file.Version()] = file.Name()
 		}
 	}

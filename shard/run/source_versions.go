@@ -18,6 +18,8 @@ type Input struct {
 	File tensor.File
 	// Recorded is the file's entry in a moeckpt.json, if it has one. A mismatch is warned of.
 	Recorded *manifest.File
+	// Replaceable says that only the plan needed the file, so it may be part of the output that is overwritten.
+	Replaceable bool
 }
 
 // errTouched is a change that may have spared the contents, so that the run can be resumed.

@@ -56,10 +56,16 @@ func (c *Checkpoint) Watch(o *run.Options) {
 	if c.givenConfig != "" {
 		maps.Copy(recorded, c.recordedFiles(c.givenConfig))
 	}
+	copied := map[tensor.File]bool{}
+	for _, file := range c.files() {
+		copied[file] = true
+	}
 	for _, file := range c.dir.Opened() {
 		// A trainer that saves beside the iteration being read rewrites its pointer to the latest one.
-		if !strings.HasPrefix(filepath.Base(file.Name()), "latest") || slices.Contains(c.files(), file) {
-			o.Inputs = append(o.Inputs, run.Input{File: file, Recorded: recorded[file.(*store.File).Version()]})
+		if !strings.HasPrefix(filepath.Base(file.Name()), "latest") || copied[file] {
+			entry := recorded[file.(*store.File).Version()]
+			ofConfig := c.givenConfig != "" && strings.HasPrefix(file.Name(), c.givenConfig)
+			o.Inputs = append(o.Inputs, run.Input{File: file, Recorded: entry, Replaceable: ofConfig && !copied[file] && (entry != nil || filepath.Base(file.Name()) == manifest.Name)})
 		}
 	}
 }
