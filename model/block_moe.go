@@ -56,7 +56,9 @@ type Router struct {
 	// The choice is confined to the best TopGroups of Groups, each scored by its best two experts.
 	// Both are 0 when there is no such limit.
 	Groups, TopGroups int
-	Renormalise       bool
+	// GroupsByBest scores a group by its best expert alone.
+	GroupsByBest bool
+	Renormalise  bool
 	// Scale multiplies the weights; it is 1 when the model has no such factor.
 	Scale float64
 	// ScaleInput applies the weight to the expert's input instead of its output.
@@ -145,7 +147,7 @@ func (m *MoE) normalise(hidden int) error {
 func (r *Router) normalise(routed int) error {
 	r.Scale = cmp.Or(r.Scale, 1)
 	r.Groups, r.TopGroups = groupLimit(r.Groups, r.TopGroups)
-	if r.Groups > 0 {
+	if r.GroupsByBest = r.GroupsByBest && r.Groups > 0; r.Groups > 0 {
 		if routed%r.Groups != 0 || routed/r.Groups < 2 {
 			return fmt.Errorf("%d experts do not form %d equal groups of two or more", routed, r.Groups)
 		}

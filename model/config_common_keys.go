@@ -90,37 +90,63 @@ func (k *Keys) SwitchedWindow(b *Blueprint) bool {
 // GroupedRouter ties the keys of DeepSeek-V3's MoE block: sigmoid scores, a selection bias, groups,
 // shared experts, dense first layers and multi-token prediction.
 func (k *Keys) GroupedRouter(b *Blueprint) {
-	moe, router := &b.MoE, &b.MoE.Router
+	k.groupedExperts(b, "n_routed_experts|num_local_experts", "n_shared_experts")
+	k.firstDenseLayers(b)
+	k.predictionLayers(&b.MTP)
+}
+
+// groupedExperts is GroupedRouter less the keys that say which layers have the block.
+func (k *Keys) groupedExperts(b *Blueprint, expertsKey, sharedKey string) {
+	router := &b.MoE.Router
 	router.Sigmoid, router.SelectionBias = true, true
 	k.Require("scoring_func", "sigmoid")
 	k.Require("topk_method", "noaux_tc")
 	k.Require("moe_layer_freq", 1)
-	k.Size("intermediate_size", &b.Dense)
-	k.Size("moe_intermediate_size", &moe.Width)
-	k.Size("n_routed_experts|num_local_experts", &moe.Experts)
-	k.Size("num_experts_per_tok", &router.TopK)
+	k.expertSizes(b, expertsKey, sharedKey)
 	k.Bool("norm_topk_prob", &router.Renormalise)
 	k.Float("routed_scaling_factor", &router.Scale)
 	k.groups(router)
+}
 
+// expertSizes ties the widths, and the numbers of routed, chosen and shared experts.
+func (k *Keys) expertSizes(b *Blueprint, expertsKey, sharedKey string) {
+	moe := &b.MoE
+	k.Size("intermediate_size", &b.Dense)
+	k.Size("moe_intermediate_size", &moe.Width)
+	k.Size(expertsKey, &moe.Experts)
+	k.Size("num_experts_per_tok", &moe.Router.TopK)
 	shared := moe.Shared / max(moe.Width, 1)
-	k.Count("n_shared_experts", &shared)
+	k.Count(sharedKey, &shared)
 	moe.Shared = shared * moe.Width
+}
 
-	const denseKey = "first_k_dense_replace"
-	dense := get(k, denseKey, integers(0, maxSize, true))
+const firstDenseKey, mtpCountKey = "first_k_dense_replace", "num_nextn_predict_layers"
+
+func (k *Keys) firstDenseLayers(b *Blueprint) {
+	dense := get(k, firstDenseKey, integers(0, maxSize, true))
 	if k.mode != reading && min(dense, b.Depth) != len(b.DenseLayers) {
 		dense = len(b.DenseLayers)
 	}
-	k.Count(denseKey, &dense)
+	k.Count(firstDenseKey, &dense)
 	b.DenseLayers = b.layersWhere(func(i int) bool { return i < dense })
+}
 
-	k.predictionLayers(&b.MTP)
+// mlpLayerTypes ties the list of dense and sparse layers. A config without one counts its first dense layers.
+func (k *Keys) mlpLayerTypes(b *Blueprint) {
+	first := get(k, firstDenseKey, integers(0, maxSize, true))
+	layerFlags(k, b, "mlp_layer_types", &b.DenseLayers, [2]string{"sparse", "dense"}, texts, func(i int) bool { return i < first })
+	leading := 0
+	for slices.Contains(b.DenseLayers, leading) {
+		leading++
+	}
+	if k.mode == creating || k.mode == updating && leading != min(first, b.Depth) {
+		k.put(firstDenseKey, leading)
+	}
 }
 
 // predictionLayers lets the two spellings disagree, since the stored tensors have the last word.
 func (k *Keys) predictionLayers(count *int) {
-	const key, alias = "num_nextn_predict_layers", "num_mtp_layers"
+	const key, alias = mtpCountKey, "num_mtp_layers"
 	k.Harmless(alias)
 	spelling := key
 	if !k.object.Has(key) && k.object.Has(alias) {

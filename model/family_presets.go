@@ -25,9 +25,10 @@ var presets = map[string]string{
 
 	"deepseek-v3": `"model_type": "deepseek_v3", "max_position_embeddings": 163840, "num_nextn_predict_layers": 1,
 		"rope_scaling": {"rope_type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1, "original_max_position_embeddings": 4096}`,
-	"kimi-k2": `"model_type": "deepseek_v3", "vocab_size": 163840, "num_attention_heads": 64, "max_position_embeddings": 131072,
-		"n_routed_experts": 384, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827, "first_k_dense_replace": 1, "rope_theta": 5e4,
+	"kimi-k2": `"model_type": "deepseek_v3", ` + kimiFigures + `"max_position_embeddings": 131072,
 		"rope_scaling": {"rope_type": "yarn", "factor": 32, "beta_fast": 1, "mscale": 1, "mscale_all_dim": 1, "original_max_position_embeddings": 4096}`,
+	"kimi-k2.5": `"model_type": "kimi_k25", "text_config": {` + kimiFigures + `"max_position_embeddings": 262144, "rms_norm_eps": 1e-5,
+		"rope_scaling": {"rope_type": "yarn", "factor": 64, "mscale": 1, "mscale_all_dim": 1, "original_max_position_embeddings": 4096}}`,
 
 	"glm-4.5": glmFigures + `"hidden_size": 5120, "num_hidden_layers": 92, "intermediate_size": 12288, "moe_intermediate_size": 1536,
 		"n_routed_experts": 160, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3, "use_qk_norm": true`,
@@ -45,6 +46,8 @@ var presets = map[string]string{
 }
 
 const (
+	kimiFigures = `"vocab_size": 163840, "num_attention_heads": 64, "n_routed_experts": 384, "n_group": 1, "topk_group": 1,
+		"routed_scaling_factor": 2.827, "first_k_dense_replace": 1, "rope_theta": 5e4, `
 	qwen3Figures = `"model_type": "qwen3_moe", "head_dim": 128, "max_position_embeddings": 40960, "rope_theta": 1e6, "norm_topk_prob": true, `
 	glmFigures   = `"model_type": "glm4_moe", "head_dim": 128, "rope_theta": 1e6, "attention_bias": true, "num_nextn_predict_layers": 1, `
 )

@@ -17,6 +17,7 @@ var (
 	originalFamilies = []Family{mixtral, qwen2MoE, qwen3MoE, olmoe, deepseekV3, glm4MoE, gptOSS, llama4, longcatFlash, llamoe}
 	laterFamilies    = []Family{
 		llama, qwen2, qwen3,
+		glm4MoELite, deepseekV2, minimaxM2, hyV3, dots1, exaoneMoE, solarOpen, qwen3VLMoE, glm4VMoE, kimiK25,
 	}
 )
 

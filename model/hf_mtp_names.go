@@ -21,6 +21,8 @@ type MTPNames struct {
 	PerExpert bool
 	// Unannounced says that the family's configs need not count them.
 	Unannounced bool
+	// Carried says that no Spec describes them, since no framework shows how they compute. Their tensors are carried.
+	Carried bool
 }
 
 // qwenMTP is how Qwen and EXAONE name their one MTP layer.

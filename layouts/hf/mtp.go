@@ -17,7 +17,7 @@ import (
 // countMTP takes the number of MTP layers from the tensors.
 func (s *source) countMTP() error {
 	stored, announced := countMTP(s.names, s.spec, s.tensors), len(s.spec.MTP)
-	if stored == announced || stored > model.MaxLayers {
+	if stored == announced || s.names.MTP.Carried || stored > model.MaxLayers {
 		return nil
 	}
 	if err := s.setMTP(stored); err != nil {
@@ -57,7 +57,11 @@ func (s *source) setMTP(count int) (err error) {
 // announceCarriedMTP returns the config that also counts the MTP layers that are carried whole.
 func announceCarriedMTP(m *model.Model, config *model.Config) *model.Config {
 	names, _ := config.Names() // the family is known
-	if carried := countMTP(names, m.Spec, m.Values); carried > len(m.Spec.MTP) {
+	carried := countMTP(names, m.Spec, m.Values)
+	if announced, has := config.Get("num_nextn_predict_layers"); names.MTP.Carried && has && announced != carried {
+		return config.With("num_nextn_predict_layers", float64(carried))
+	}
+	if carried > len(m.Spec.MTP) {
 		if announced, err := config.WithMTP(carried); err == nil {
 			return announced
 		}

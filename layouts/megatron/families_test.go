@@ -26,7 +26,7 @@ func TestFamilyFixtures(t *testing.T) {
 			twinName, _, _ := strings.Cut(path.Base(name), "-torch")
 			published := fixtures.Path(t, path.Join(name, "../../hf", twinName))
 			want, got := open(t, published, ""), open(t, f.path, published)
-			if len(want.Model.Spec.MTP) > 0 && !strings.HasSuffix(name, "-mtp") {
+			if hasMTP := len(want.Model.Spec.MTP) > 0 || slices.Contains(want.Model.Carried, "mtp.fc.weight"); hasMTP && !strings.HasSuffix(name, "-mtp") {
 				o := options{To: "hf"}
 				o.Drop = []string{"mtp.*"}
 				want = open(t, convert(t, published, o), "")

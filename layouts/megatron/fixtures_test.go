@@ -16,6 +16,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/internal/must"
+	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify"
 )
@@ -147,6 +148,10 @@ func wantWeights(t *testing.T, got, want map[string]tensor.Block) {
 		t.Errorf("%d tensors; want %d", len(got), len(want))
 	}
 	for name, w := range want {
+		// A router that is published in F32 is kept so, though Megatron saves it in BF16.
+		if g := got[name]; strings.HasSuffix(name, "router.weight") && g.DType == tensor.F32 && w.DType == tensor.BF16 {
+			w = kernels.FloatBlock(kernels.Floats(w), w.Shape)
+		}
 		if g := got[name]; g.DType != w.DType || !g.Shape.Equal(w.Shape) || !bytes.Equal(g.Data, w.Data) {
 			t.Fatalf("%s: %v %v; want %v %v with the same bytes", name, g.DType, g.Shape, w.DType, w.Shape)
 		}

@@ -19,6 +19,7 @@ type Settings struct {
 	Sigmoid                  bool
 	LogitBias, SelectionBias bool
 	Groups, TopGroups        int
+	GroupsByBest             bool
 	Renormalise              bool
 	Scale                    float64
 	ScaleInput               bool

@@ -106,6 +106,9 @@ func (m *moeBlock) route(x matrix, unrouted int) *moeRun {
 	m.Upload(r.routing.Weights.RowRange(0, unrouted), slices.Repeat([]float32{1}, unrouted*spec.TopK))
 	r.score()
 	r.scores, r.choice = m.download(r.routing.Scores), recording.Integers(m.download(r.routing.Experts).Values)
+	if spec.GroupsByBest {
+		r.chooseByBest()
+	}
 	if r.rule.ChooseFirst {
 		for i, logit := range r.scores.Values {
 			r.scores.Values[i] = float32(1 / (1 + math.Exp(-float64(logit))))

@@ -1,9 +1,11 @@
 package forward
 
 import (
+	"cmp"
 	"math"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/verify/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
 
@@ -61,11 +63,7 @@ func (r *moeRun) openGroups(scores []float32, choice []int, margin float32) (ope
 		return []bool{true}, true
 	}
 	size := len(scores) / groups
-	var groupScores []float32
-	for members := range slices.Chunk(scores, size) {
-		ranked := slices.Sorted(slices.Values(members))
-		groupScores = append(groupScores, ranked[size-1]+ranked[size-2])
-	}
+	groupScores := r.groupScores(scores)
 	ranked := slices.Sorted(slices.Values(groupScores))
 	lastIn, firstOut := ranked[groups-top], ranked[groups-top-1]
 	open = make([]bool, groups)
@@ -79,6 +77,34 @@ func (r *moeRun) openGroups(scores []float32, choice []int, margin float32) (ope
 		open[e/size] = true
 	}
 	return open, true
+}
+
+func (r *moeRun) groupScores(scores []float32) (groupScores []float32) {
+	for members := range slices.Chunk(scores, len(scores)/r.Router.Groups) {
+		ranked := slices.Sorted(slices.Values(members))
+		score := ranked[len(ranked)-1]
+		if !r.Router.GroupsByBest {
+			score += ranked[len(ranked)-2]
+		}
+		groupScores = append(groupScores, score)
+	}
+	return groupScores
+}
+
+// chooseByBest chooses again on the host, since devices score a group by its best two experts.
+func (r *moeRun) chooseByBest() {
+	for t := range r.scores.Rows() {
+		scores := r.scores.Row(t)
+		open, size := bestFirst(r.groupScores(scores))[:r.Router.TopGroups], len(scores)/r.Router.Groups
+		copy(r.chosen(r.unrouted+t), slices.DeleteFunc(bestFirst(scores), func(e int) bool { return !slices.Contains(open, e/size) }))
+	}
+}
+
+// bestFirst returns the indices of the scores from the highest down, and of equals the lower first.
+func bestFirst(scores []float32) []int {
+	order := lists.Map(scores, func(i int, _ float32) int { return i })
+	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(scores[b], scores[a]) })
+	return order
 }
 
 // routerSum is finite if the router's logits and scores all are, for the first tokens.

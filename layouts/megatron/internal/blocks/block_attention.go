@@ -34,8 +34,23 @@ func placeAttention(p *placer, b model.Block) {
 	if a.QKVBias {
 		p.add(module+"linear_qkv.bias", p.qkv(a, model.QueryBias, model.KeyBias, model.ValueBias))
 	}
-	p.replicate(module+"q_layernorm.weight", model.QueryNorm)
-	p.replicate(module+"k_layernorm.weight", model.KeyNorm)
+	p.headNorm(module+"q_layernorm.weight", model.QueryNorm, a.Heads)
+	p.headNorm(module+"k_layernorm.weight", model.KeyNorm, a.KVHeads)
+}
+
+// headNorm places a norm of queries or keys. Where it spans all heads, Megatron-Bridge's class for OLMoE keeps
+// it whole, and its class for MiniMax-M2, which a sigmoid router tells apart, gives each rank its own heads'.
+func (p *placer) headNorm(name string, role model.Role, heads int) {
+	layer := p.settings()
+	split := layer.Attention.QKNorm == model.QKNormAllHeads && layer.MoE.Router.Sigmoid
+	if layer.Attention.QKNorm == model.QKNormAllHeads && p.found(name) {
+		split = p.Stored[p.prefix+name].Shape().Elements() < p.param(role).Shape().Elements()
+	}
+	if parts := min(heads, p.Dense.Of); split {
+		p.add(name, Share{p.Dense.Index * parts / p.Dense.Of, parts}.rows(p.param(role)))
+	} else {
+		p.replicate(name, role)
+	}
 }
 
 func (p *placer) attentionOutput(module string) {
@@ -87,7 +102,7 @@ func readAttention(a *Reader, spec *model.Spec) {
 	at.QKVBias = at.OutBias || a.On("add_qkv_bias")
 	if a.On("qk_layernorm") {
 		at.QKNorm = model.QKNormPerHead
-		if shape := a.Shape(".q_layernorm.weight"); heads > 1 && len(shape) > 0 && shape[len(shape)-1] == heads*at.HeadDim {
+		if shape := a.Shape(".q_layernorm.weight"); len(shape) > 0 && shape[len(shape)-1] > at.HeadDim {
 			at.QKNorm = model.QKNormAllHeads
 		}
 	}
@@ -154,7 +169,8 @@ func completeAttention(r *Reader, layer *model.Layer, i int, config *Architectur
 			r.Warnf("the checkpoint was run with no attention window on %d tokens; keeping the config's sliding_window of %d", length, a.Window)
 		}
 	}
-	if a.Heads == 1 && a.QKNorm == model.QKNormPerHead && hint.QKNorm == model.QKNormAllHeads {
+	// A rank with one head has a norm of one head's width either way.
+	if (a.Heads == 1 || a.Heads == r.Size("tensor_model_parallel_size", 1, args.MaxSize)) && a.QKNorm == model.QKNormPerHead && hint.QKNorm == model.QKNormAllHeads {
 		a.QKNorm = hint.QKNorm
 	}
 	r.completeRope(a, hint.Rope)

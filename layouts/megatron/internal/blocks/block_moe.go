@@ -166,7 +166,7 @@ func (a *Reader) router(experts int) model.Router {
 	}
 	groups := a.Size("moe_router_num_groups", 0, experts)
 	if top := a.Size("moe_router_group_topk", groups, args.MaxExperts); top < groups {
-		r.Groups, r.TopGroups = groups, top
+		r.Groups, r.TopGroups, r.GroupsByBest = groups, top, !r.Sigmoid // as in DeepSeek-V2 and V3
 		if experts%groups != 0 {
 			a.Reject("moe_router_num_groups", "a divisor of the number of experts")
 		}
@@ -179,6 +179,9 @@ func (a *Reader) router(experts int) model.Router {
 
 func completeMoE(_ *Reader, layer *model.Layer, _ int, config *Architecture) {
 	m, want := &layer.MoE, &config.MoE
+	if want.Router.Groups > 0 {
+		m.Router.GroupsByBest = want.Router.GroupsByBest
+	}
 	if m.Router.Sigmoid && want.Router.Sigmoid {
 		m.Router.Renormalise = want.Router.Renormalise
 	}
@@ -240,13 +243,15 @@ func (arch *Architecture) SkippedShared() string {
 
 func moeGaps(arch *Architecture) []gap {
 	m, r, who := &arch.MoE, &arch.MoE.Router, arch.Framework.Name
-	perGroup := r.TopK / max(r.TopGroups, 1)
+	perGroup, best := r.TopK/max(r.TopGroups, 1), cond.Pick(r.GroupsByBest, 1, 2)
 	return []gap{
 		{"", arch.SkippedShared() != "", arch.SkippedShared()},
 		{"Router.Renormalise", r.Sigmoid && r.Renormalise != (r.TopK > 1),
 			who + " renormalises sigmoid scores when top-k is above 1 and only then, and the model does otherwise"},
-		{"", r.Groups > 0 && perGroup != 2,
-			fmt.Sprintf("%s scores a group of experts by its best %d (topk / group_topk) and the model by its best 2, so they route some tokens differently", who, perGroup)},
+		{"", r.Groups > 0 && perGroup != best,
+			fmt.Sprintf("%s scores a group of experts by its best %d (topk / group_topk) and the model by its best %d, so they route some tokens differently", who, perGroup, best)},
+		{"Router.GroupsByBest", r.Groups > 0 && r.GroupsByBest == r.Sigmoid,
+			fmt.Sprintf("no arg says that the model scores a group of experts by its best %d, so an export needs --config", best)},
 		{"", m.Activation.Kind == model.GELU, who + " computes the exact GELU and the model its tanh approximation; they differ by up to 5e-4"},
 		{"Activation.Alpha", m.Activation.Kind == model.ClampedSwiGLU && m.Activation.Alpha != quickGELUAlpha,
 			fmt.Sprintf("%s's activation has alpha %v, and the model's %v", who, quickGELUAlpha, m.Activation.Alpha)},

@@ -33,7 +33,9 @@ func groupedAttention(spec *model.Attention, group []module, r int) verify.Atten
 	a.QueryBias, a.KeyBias, a.ValueBias = splitQKV(spec, group, r, "linear_qkv.bias")
 	if spec.QKNorm == model.QKNormAllHeads {
 		keyParts := min(len(group), spec.KVHeads)
-		a.QueryNorm, a.KeyNorm = a.QueryNorm.Chunk(0, r, len(group)), a.KeyNorm.Chunk(0, r*keyParts/len(group), keyParts)
+		if shape := a.QueryNorm.Shape(); len(shape) == 1 && shape[0] == spec.Heads*spec.HeadDim { // else each rank stores its own heads'
+			a.QueryNorm, a.KeyNorm = a.QueryNorm.Chunk(0, r, len(group)), a.KeyNorm.Chunk(0, r*keyParts/len(group), keyParts)
+		}
 	}
 	return a
 }
