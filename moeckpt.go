@@ -7,12 +7,13 @@ package moeckpt
 
 import (
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/fsdp"
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/layouts/megatron"
 	"github.com/moeckpt/moeckpt/layouts/nanotron"
 )
 
-var builtinLayouts = []layouts.Layout{hf.Published, hf.Fused, megatron.Torch, megatron.Dist, megatron.MindSpeed, nanotron.Layout}
+var builtinLayouts = []layouts.Layout{hf.Published, hf.Fused, megatron.Torch, megatron.Dist, megatron.MindSpeed, nanotron.Layout, fsdp.New(hf.Recognise)}
 
 func init() {
 	for _, layout := range builtinLayouts {

@@ -39,6 +39,16 @@ type Traits struct {
 	// Trainer names the framework whose training state the layout can write, if any. State goes only
 	// between layouts that name the same one.
 	Trainer string
+	// ReadOnly layouts are never a target.
+	ReadOnly bool
+	// AnyFamily layouts store tensors under Hugging Face's names, so they also read families that are not known.
+	AnyFamily bool
+}
+
+// ConfigFinder is a Layout whose checkpoints may come with a Hugging Face config, or name one.
+type ConfigFinder interface {
+	// FindConfig returns what --config would be given, or "". Nothing need exist there.
+	FindConfig(dir Dir) string
 }
 
 // Hints supply what a checkpoint cannot say. What its own files record always wins.
@@ -79,6 +89,9 @@ type Checkpoint struct {
 	// Assets are the files that travel with the model: tokenizer, chat template, generation config, code.
 	Assets   []Asset
 	Warnings []string
+	// Lossy, if set, says why Model computes another function than what is stored. It is among the
+	// Warnings, and a conversion needs --allow-lossy.
+	Lossy string
 	// Ranks is the framework's own reading of the stored tensors, written apart from Place.
 	Ranks verify.Ranks
 	// Modules are the parts of a state dict that can be run rank by rank, with no Spec.

@@ -43,7 +43,7 @@ const (
 // Read returns the saved value in the types of package pickle, with each tensor as a tensor.View.
 // A view in a dict is named by its key. No tensor data is read.
 func Read(f tensor.File) (any, error) {
-	root, err := read(f, 0, f.Size())
+	root, err := read(f, 0, f.Size(), recognise)
 	if err != nil {
 		return nil, input.Explain(f, input.TorchZip, err)
 	}
@@ -52,7 +52,7 @@ func Read(f tensor.File) (any, error) {
 
 // ReadRange is Read for a zip that takes only part of a file.
 func ReadRange(f tensor.File, offset, size int64) (any, error) {
-	root, err := read(f, offset, size)
+	root, err := read(f, offset, size, recognise)
 	return root, rangeError(f, offset, err)
 }
 
@@ -63,7 +63,7 @@ func rangeError(f tensor.File, offset int64, err error) error {
 	return input.Explain(f, input.TorchZip, fmt.Errorf("item at byte %d: %w", offset, err))
 }
 
-func read(f tensor.File, offset, size int64) (any, error) {
+func read(f tensor.File, offset, size int64, recognise func(any) (any, error)) (any, error) {
 	var a archive
 	if err := a.open(f, offset, size, maxDirectorySize); err != nil {
 		return nil, err

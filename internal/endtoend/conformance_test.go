@@ -22,7 +22,10 @@ import (
 var update = flag.Bool("update", false, "rewrite the table of families in docs/layouts.md")
 
 // The registries as they are before any test adds to them.
-var builtinLayouts, builtinFamilies = layouts.All(), model.Families()
+var (
+	builtinLayouts  = slices.DeleteFunc(layouts.All(), func(l layouts.Layout) bool { return l.Traits().ReadOnly })
+	builtinFamilies = model.Families()
+)
 
 // twins lists, by family, the models with outputs that a real framework recorded. The first is the plain one.
 func twins(t *testing.T) map[string][]string {

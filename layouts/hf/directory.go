@@ -106,9 +106,6 @@ func checkShardCount(dir layouts.Dir, files []string) error {
 }
 
 func noWeights(dir layouts.Dir, found listing) error {
-	if files := rankFilesBelow(dir); len(files) > 0 {
-		return errRankFile(dir, files[0])
-	}
 	for _, name := range found.files {
 		switch {
 		case strings.HasPrefix(name, "adapter_"):
@@ -178,6 +175,8 @@ func omit(dir layouts.Dir, name string) (layouts.Omission, bool) {
 	switch {
 	case isWeights(name) && strings.HasPrefix(name, "optimizer"):
 		omission.Rule, omission.Optimizer = "optimizer state", true
+	case name == "latest_checkpointed_iteration.txt": // A copy of it would make the output look like Megatron's.
+		omission.Rule = "other training state"
 	case isWeights(name):
 		omission.Rule = "other weight file"
 	case isWeights(strings.TrimSuffix(name, path.Ext(name))):

@@ -115,10 +115,8 @@ func TestStaleIndex(t *testing.T) {
 
 func TestTorchShardedSafetensorsAreNamed(t *testing.T) {
 	root := fixtures.Path(t, "fsdp/qwen3_moe-dcp-safetensors")
-	for _, path := range []string{".", "model", "model/shard-00002-model-00001-of-00001.safetensors"} {
-		_, err := open(t, filepath.Join(root, path))
-		wantWords(t, err, "PyTorch's sharded safetensors", "consolidate_safetensors_files")
-	}
+	_, err := open(t, filepath.Join(root, "model/shard-00002-model-00001-of-00001.safetensors"))
+	wantWords(t, err, "PyTorch's sharded safetensors", "name the directory")
 }
 
 func TestCacheVariablesAreExpanded(t *testing.T) {

@@ -50,8 +50,7 @@ func (layout) Detect(dir layouts.Dir) bool {
 	}
 	found, err := list(dir)
 	// A config beside subdirectories may have been left in another framework's checkpoint.
-	return err == nil && (slices.ContainsFunc(found.files, looksPublished) || slices.Contains(found.files, configFile) && len(found.folders) == 0 ||
-		len(rankFilesBelow(dir)) > 0)
+	return err == nil && (slices.ContainsFunc(found.files, looksPublished) || slices.Contains(found.files, configFile) && len(found.folders) == 0)
 }
 
 func (l layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints) (*layouts.Checkpoint, error) {

@@ -3,8 +3,6 @@ package hf
 import (
 	"encoding/json"
 	"fmt"
-	"path"
-	"regexp"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/layouts"
@@ -12,8 +10,6 @@ import (
 
 // torch.distributed.checkpoint can save safetensors in which each rank's file holds its part of every
 // tensor, under the whole tensor's name. They look like shards, and must not be read as such.
-
-var rankFile = regexp.MustCompile(`^shard-\d+-model-\d+-of-\d+\.safetensors$`)
 
 // holdsLaterParts reports whether a file's metadata places a tensor anywhere but at the origin.
 func holdsLaterParts(metadata map[string]string) bool {
@@ -29,17 +25,7 @@ func holdsLaterParts(metadata map[string]string) bool {
 	return false
 }
 
-// rankFilesBelow finds such files where trainers put them, in model/.
-func rankFilesBelow(dir layouts.Dir) []string {
-	found, _ := list(dir.Sub("model"))
-	files := found.matching(rankFile.MatchString)
-	for i, name := range files {
-		files[i] = path.Join("model", name)
-	}
-	return files
-}
-
 func errRankFile(dir layouts.Dir, name string) error {
-	return fmt.Errorf("%s: is one rank's file of PyTorch's sharded safetensors (torch.distributed.checkpoint, as FSDP saves them), which cannot be read; "+
-		"each file holds a part of the weights, so merge them all with torch's consolidate_safetensors_files", dir.Path(name))
+	return fmt.Errorf("%s: is one rank's file of PyTorch's sharded safetensors, and holds only a part of the weights; "+
+		"name the directory with all ranks' files, and give --from fsdp", dir.Path(name))
 }

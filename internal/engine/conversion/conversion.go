@@ -71,6 +71,13 @@ func (c *Conversion) Prepare(ctx context.Context, o *run.Options) {
 // place edits the model and has the target lay it out.
 func (c *Conversion) place(ctx context.Context) (err error) {
 	o, traits := c.options, c.target.Traits()
+	if traits.ReadOnly {
+		_, err := c.target.Place(c.source.Model, layouts.Target{}) // It says what to write instead.
+		return err
+	}
+	if lossy := c.source.Lossy; lossy != "" && !o.Edits.AllowLossy {
+		return fmt.Errorf("%s: %s; --allow-lossy goes on without it", c.source.Path, lossy)
+	}
 	if err := checkGrid(o.Grid); err != nil {
 		return err
 	}

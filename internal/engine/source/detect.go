@@ -36,19 +36,36 @@ func chooseLayout(dir layouts.Dir, from string, m *manifest.Manifest) (layouts.L
 		}
 		return layout, nil
 	}
+	if layout := detect(dir, m); layout != nil {
+		return layout, nil
+	}
+	if below := checkpointsBelow(dir); len(below) > 0 {
+		return nil, fmt.Errorf("%s is no checkpoint that moeckpt knows, but there are some below it; name one: %s", dir.Path("."), strings.Join(below, ", "))
+	}
+	return nil, fmt.Errorf("%s is no checkpoint that moeckpt knows: it has no weights of Hugging Face, Megatron, nanotron or FSDP; "+
+		"for your own layout, give its rule file with --from", dir.Path("."))
+}
+
+func detect(dir layouts.Dir, m *manifest.Manifest) layouts.Layout {
+	if swiftExported(dir) {
+		return hf.Published
+	}
 	for _, layout := range detectionOrder(m) {
 		if layout.Detect(dir) {
-			return layout, nil
+			return layout
 		}
 	}
-	return nil, fmt.Errorf("%s is no checkpoint that moeckpt knows: it has no weights of Hugging Face, Megatron or nanotron; "+
-		"for your own layout, give its rule file with --from", dir.Path("."))
+	return nil
 }
 
 // detectionOrder puts Hugging Face last, because other layouts may keep safetensors files too, and a
 // trainer may have saved into a model's directory. Within its kind, the layout that wrote m comes first.
 func detectionOrder(m *manifest.Manifest) []layouts.Layout {
 	training := slices.DeleteFunc(layouts.All(), func(l layouts.Layout) bool { return l.Traits().Published })
+	// FSDP's container is also Megatron's, which takes any such directory for a damaged one of its own.
+	if i := slices.IndexFunc(training, func(l layouts.Layout) bool { return l.Traits().ReadOnly }); i > 0 {
+		training = slices.Concat(training[i:i+1], training[:i], training[i+1:])
+	}
 	published := []layouts.Layout{hf.Published}
 	if m != nil {
 		if written, err := layouts.Lookup(m.Layout); err == nil && written.Traits().Published {

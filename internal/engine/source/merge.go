@@ -38,7 +38,7 @@ func (c *Checkpoint) merge(own, given sideFiles) error {
 		c.Warnf("%d tensors that %s does not hold are taken from --config", added, c.Path)
 	}
 	c.Warnings = append(c.Warnings, given.warnings...)
-	if !c.Format.Traits().Published {
+	if traits := c.Format.Traits(); !traits.Published && !traits.AnyFamily {
 		c.mergeCopies(own, given)
 	}
 	return nil

@@ -78,7 +78,8 @@ func OpenAsStored(ctx context.Context, path string, o Options, plain bool) (*Che
 	if err != nil {
 		return nil, err
 	}
-	c := &Checkpoint{Path: path, dir: layouts.OpenDir(path)}
+	dir := enterVerl(layouts.OpenDir(path))
+	c := &Checkpoint{Path: dir.Path("."), dir: dir}
 	if err := c.load(ctx, o, plain); err != nil {
 		c.Close()
 		return nil, err
@@ -94,6 +95,13 @@ func (c *Checkpoint) load(ctx context.Context, o Options, plain bool) error {
 	if c.Format, err = chooseLayout(c.dir, o.From, own.manifest); err != nil {
 		return err
 	}
+	if o.Config == "" && own.config == nil {
+		return c.readWithFoundConfig(ctx, o, own, plain)
+	}
+	return c.read(ctx, o, own, plain)
+}
+
+func (c *Checkpoint) read(ctx context.Context, o Options, own sideFiles, plain bool) error {
 	given, err := givenSideFiles(ctx, c.dir, o.Config, !c.Format.Traits().Published)
 	if err != nil {
 		return fmt.Errorf("--config: %w", err)
@@ -107,7 +115,7 @@ func (c *Checkpoint) load(ctx context.Context, o Options, plain bool) error {
 	if hints.Config != nil {
 		// Only a layout that must rebuild the architecture depends on a config that it can understand.
 		traits := c.Format.Traits()
-		if hints.Spec, err = hints.Config.Spec(); err != nil && !traits.Plain && !traits.Published {
+		if hints.Spec, err = hints.Config.Spec(); err != nil && !traits.Plain && !traits.Published && !traits.AnyFamily {
 			return fmt.Errorf("%s: %w", c.ConfigPath, err)
 		}
 	}

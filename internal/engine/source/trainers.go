@@ -1,0 +1,135 @@
+package source
+
+import (
+	"context"
+	"fmt"
+	"path"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/internal/manifest"
+	"github.com/moeckpt/moeckpt/internal/store"
+	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/hf"
+)
+
+// This file knows the directories that trainers put around a checkpoint, so that a user can name any of them.
+
+const trackerFile = "latest_checkpointed_iteration.txt"
+
+// enterVerl goes down from a run of verl to its weights: global_step_N/actor, and for its Megatron
+// backend dist_ckpt. Any other directory is returned as it is.
+func enterVerl(dir layouts.Dir) layouts.Dir {
+	if dir.Has(manifest.Name) || dir.Has("config.json") {
+		return dir
+	}
+	if store.Exists(dir.Path(trackerFile)) {
+		text, _ := store.ReadFile(dir.Path(trackerFile), 1<<10) // Megatron's reader explains a bad one.
+		if step, err := strconv.Atoi(strings.TrimSpace(string(text))); err == nil && dir.Has(fmt.Sprint("global_step_", step)) {
+			dir = dir.Sub(fmt.Sprint("global_step_", step))
+		}
+	}
+	if dir.Has("actor") && !dir.Has(trackerFile) {
+		dir = dir.Sub("actor")
+	}
+	if dir.Has("dist_ckpt") && !dir.Has(trackerFile) {
+		dir = dir.Sub("dist_ckpt")
+	}
+	return dir
+}
+
+var swiftFolder = regexp.MustCompile(`^checkpoint-\d+$`)
+
+// swiftExported reports whether dir is a save of ms-swift whose weights are only in Hugging Face's
+// files. It has a tracker all the same, and an iteration with nothing but common.pt.
+func swiftExported(dir layouts.Dir) bool {
+	if !isSwift(dir) || !dir.Has(trackerFile) || !hf.Published.Detect(dir) {
+		return false
+	}
+	return !slices.ContainsFunc(store.Names(dir.Path(".")), func(name string) bool {
+		return iteration.MatchString(name) && !slices.Equal(store.Names(dir.Path(name)), []string{"common.pt"})
+	})
+}
+
+func isSwift(dir layouts.Dir) bool {
+	return dir.Has("config.json") && (dir.Has("args.json") || swiftFolder.MatchString(filepath.Base(store.Real(dir.Path(".")))))
+}
+
+// findConfig returns the Hugging Face directory that the trainer saved with the weights or names in
+// its settings, or "".
+func (c *Checkpoint) findConfig() string {
+	if c.Format.Traits().Published {
+		return ""
+	}
+	if finder, ok := c.Format.(layouts.ConfigFinder); ok {
+		if found, err := hf.Resolve(finder.FindConfig(c.dir)); err == nil && found != "" && c.dir.At(found).Has("config.json") {
+			return found
+		}
+	}
+	home, base := c.dir, filepath.Base(store.Real(c.Path))
+	if base == "dist_ckpt" || iteration.MatchString(base) {
+		home = c.dir.Sub("..")
+	}
+	switch {
+	case base == "dist_ckpt" && home.Has("huggingface/config.json"):
+		return home.Path("huggingface")
+	case isSwift(home):
+		return home.Path(".")
+	}
+	return ""
+}
+
+// readWithFoundConfig opens a checkpoint for which no config was given or kept. One that was found is
+// only an offer: a checkpoint that can do without it is not refused because of it.
+func (c *Checkpoint) readWithFoundConfig(ctx context.Context, o Options, own sideFiles, plain bool) error {
+	untouched := *c
+	if o.Config = c.findConfig(); o.Config == "" {
+		return c.read(ctx, o, own, plain)
+	}
+	err := c.read(ctx, o, own, plain)
+	if err == nil {
+		return nil
+	}
+	found := o.Config
+	if *c, o.Config = untouched, ""; c.Format.Traits().AnyFamily || c.read(ctx, o, own, plain) != nil {
+		return fmt.Errorf("%w (read with the config in %s; --config names another)", err, found)
+	}
+	c.Warnf("the config in %s is not used: %v", found, err)
+	return nil
+}
+
+// The search for checkpoints below a directory stays small, since that may be anything.
+const (
+	searchDepth = 2
+	maxSearched = 200
+	maxListed   = 12
+)
+
+// checkpointsBelow lists the checkpoints a level or two below dir.
+func checkpointsBelow(dir layouts.Dir) (found []string) {
+	searched := 0
+	for level, folders := 0, []string{"."}; level < searchDepth; level++ {
+		var next []string
+		for _, folder := range folders {
+			for _, name := range store.Names(dir.Path(folder)) {
+				child := path.Join(folder, name)
+				if searched == maxSearched || strings.HasPrefix(name, ".") || !store.IsDir(dir.Path(child)) || store.IsStaging(dir.Path(child)) {
+					continue
+				}
+				if searched++; detect(enterVerl(dir.Sub(child)), nil) != nil {
+					found = append(found, dir.Path(child))
+				} else {
+					next = append(next, child)
+				}
+			}
+		}
+		folders = next
+	}
+	if len(found) > maxListed {
+		found = append(found[:maxListed], fmt.Sprintf("and %d more", len(found)-maxListed))
+	}
+	return found
+}

@@ -1,0 +1,94 @@
+package fsdp
+
+import (
+	"context"
+	"io/fs"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+
+	"github.com/moeckpt/moeckpt/formats/dcp"
+	"github.com/moeckpt/moeckpt/internal/store"
+	"github.com/moeckpt/moeckpt/layouts"
+)
+
+// A save is the directory that holds the weights, and what the trainer put around it.
+type save struct {
+	dir     layouts.Dir
+	read    func(context.Context, layouts.Dir, *stateDict) error
+	step    int
+	omitted []layouts.Omission
+}
+
+var (
+	// modelFolder is where accelerate and Automodel put the weights, and optimizerFolder their state.
+	modelFolder     = regexp.MustCompile(`^(pytorch_model_fsdp_0|model)$`)
+	optimizerFolder = regexp.MustCompile(`^(optimizer(_\d+)?|optim)$`)
+	titanStep       = regexp.MustCompile(`^step-(\d+)$`)
+	dataFile        = regexp.MustCompile(`^__\d+_\d+\.distcp$`)
+	megatronFolder  = regexp.MustCompile(`^(iter_\d+|release|dist_ckpt)$`)
+	megatronFile    = regexp.MustCompile(`^(metadata\.json|common\.pt|run_config\.yaml|latest_checkpointed_iteration\.txt|mp_rank_.*)$`)
+	wholeModel      = regexp.MustCompile(`^(model\.safetensors|pytorch_model\.bin)(\.index\.json)?$`)
+)
+
+// find returns the save in dir or in one of its trainer's subdirectories, or nil.
+func find(dir layouts.Dir) *save {
+	if len(matching(dir, wholeModel)) > 0 {
+		return nil // The trainer has exported it, or has saved into a model's directory.
+	}
+	if found := saveAt(dir); found != nil {
+		return found
+	}
+	for _, folder := range matching(dir, modelFolder) {
+		if found := saveAt(dir.Sub(folder)); found != nil {
+			for _, state := range matching(dir, optimizerFolder) {
+				found.omitted = append(found.omitted, omission(ruleOptimizer, state+"/", folderBytes(dir.Path(state))))
+			}
+			return found
+		}
+	}
+	// torchtitan itself goes on from the highest step that was finished.
+	var latest *save
+	for _, folder := range matching(dir, titanStep) {
+		if found := saveAt(dir.Sub(folder)); found != nil && found.dir.Has(dcp.MetadataName) && (latest == nil || found.step > latest.step) {
+			latest = found
+		}
+	}
+	return latest
+}
+
+func saveAt(dir layouts.Dir) *save {
+	found, base := &save{dir: dir}, filepath.Base(dir.Path("."))
+	switch {
+	case len(matching(dir, verlFile)) > 0:
+		found.read = readRankFiles
+	case len(matching(dir, safetensorsFile)) > 0:
+		found.read = readSafetensors
+	case megatronFolder.MatchString(base) || len(matching(dir, megatronFile)) > 0:
+		return nil // Megatron has the same container.
+	case dir.Has(dcp.MetadataName) || len(matching(dir, dataFile)) > 0:
+		found.read = readDCP
+	default:
+		return nil
+	}
+	if step := titanStep.FindStringSubmatch(base); step != nil {
+		found.step, _ = strconv.Atoi(step[1])
+	}
+	return found
+}
+
+// matching lists the entries that match, sorted. What cannot be listed has none.
+func matching(dir layouts.Dir, pattern *regexp.Regexp) []string {
+	return slices.DeleteFunc(store.Names(dir.Path(".")), func(name string) bool { return !pattern.MatchString(name) })
+}
+
+func folderBytes(path string) (total int64) {
+	_ = store.Walk(path, func(name string, _ fs.DirEntry) error { // what cannot be listed is not counted
+		if info, err := store.Stat(store.Join(path, name)); err == nil && info.Mode().IsRegular() {
+			total += info.Size()
+		}
+		return nil
+	})
+	return total
+}
