@@ -19,6 +19,8 @@ type Attention struct {
 	HeadDim          int
 	QKVBias, OutBias bool
 	QKNorm           QKNorm
+	// Gated multiplies each head's output by the sigmoid of a gate. In Query, its rows follow those of the head's query.
+	Gated bool
 	// ClipQKV clamps queries, keys and values, after any norm. 0 is no clamp.
 	ClipQKV float64
 	Sinks   bool
@@ -79,7 +81,7 @@ var attentionDef = blockDef{
 	splits: func(l *Layer) Splits { return Splits{TP: l.Attention.Heads} },
 	params: slices.Concat([]paramDef{
 		{AttentionNorm, ClassNorm, inAttentionNorm, "weight", hiddenVector},
-		{Query, ClassProjection, inAttention, "q_proj.weight", func(s sizes) tensor.Shape { return shape(s.Attention.queries(), s.hidden) }},
+		{Query, ClassProjection, inAttention, "q_proj.weight", func(s sizes) tensor.Shape { return shape(s.Attention.QueryRows(), s.hidden) }},
 		{Key, ClassProjection, inAttention, "k_proj.weight", func(s sizes) tensor.Shape { return shape(s.Attention.keys(), s.hidden) }},
 		{Value, ClassProjection, inAttention, "v_proj.weight", func(s sizes) tensor.Shape { return shape(s.Attention.keys(), s.hidden) }},
 	}, headParams),
@@ -88,7 +90,7 @@ var attentionDef = blockDef{
 // headParams are those that latent attention has too.
 var headParams = []paramDef{
 	{Output, ClassProjection, inAttention, "o_proj.weight", func(s sizes) tensor.Shape { return shape(s.hidden, s.Attention.Heads*s.Attention.ValueDim()) }},
-	{QueryBias, ClassVector, inAttention, "q_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.Attention.QKVBias, s.Attention.queries()) }},
+	{QueryBias, ClassVector, inAttention, "q_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.Attention.QKVBias, s.Attention.QueryRows()) }},
 	{KeyBias, ClassVector, inAttention, "k_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.Attention.QKVBias, s.Attention.keys()) }},
 	{ValueBias, ClassVector, inAttention, "v_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.Attention.QKVBias, s.Attention.keys()) }},
 	{OutputBias, ClassVector, inAttention, "o_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.Attention.OutBias, s.hidden) }},
@@ -99,6 +101,14 @@ var headParams = []paramDef{
 
 func (a *Attention) queries() int { return a.Heads * a.HeadDim }
 func (a *Attention) keys() int    { return a.KVHeads * a.HeadDim }
+
+// QueryRows counts the rows of the Query, any gates included.
+func (a *Attention) QueryRows() int {
+	if a.Gated {
+		return 2 * a.queries()
+	}
+	return a.queries()
+}
 
 func (a *Attention) normShape(allHeads int) tensor.Shape {
 	if a.QKNorm == QKNormAllHeads {

@@ -73,6 +73,9 @@ func normaliseLatent(l *Layer, _ int) error {
 	if latent.Rescale && latent.QRank == 0 {
 		return errors.New("rescaled latent attention needs a query rank")
 	}
+	if a.Gated {
+		return errors.New("latent attention cannot be gated")
+	}
 	a.KVHeads = a.Heads
 	return cmp.Or(
 		a.normalise(),

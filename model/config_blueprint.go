@@ -11,6 +11,7 @@ type Blueprint struct {
 	Hidden, Vocab, MaxPositions int
 	Tied                        bool
 	NormEps                     float64
+	ZeroCentredNorms            bool
 	// Depth counts the layers, and MTP the multi-token-prediction layers after them, which have
 	// everything.
 	Depth, MTP int
@@ -28,7 +29,8 @@ func (b *Blueprint) spec() (*Spec, error) {
 	}
 	spec := &Spec{
 		Hidden: b.Hidden, Vocab: b.Vocab, Tied: b.Tied, NormEps: b.NormEps, MaxPositions: b.MaxPositions,
-		Layers: make([]Layer, b.Depth), MTP: make([]Layer, b.MTP),
+		ZeroCentredNorms: b.ZeroCentredNorms,
+		Layers:           make([]Layer, b.Depth), MTP: make([]Layer, b.MTP),
 	}
 	for i := range b.Depth + b.MTP {
 		*spec.Layer(i) = b.layer(i)
@@ -67,6 +69,7 @@ func (b *Blueprint) layer(i int) Layer {
 // absorb is the inverse of spec. A part that no layer has stays as it was.
 func (b *Blueprint) absorb(spec *Spec) {
 	b.Hidden, b.Vocab, b.Tied, b.NormEps, b.MaxPositions = spec.Hidden, spec.Vocab, spec.Tied, spec.NormEps, spec.MaxPositions
+	b.ZeroCentredNorms = spec.ZeroCentredNorms
 	b.Depth, b.MTP = len(spec.Layers), len(spec.MTP)
 	for i := b.Depth + b.MTP - 1; i >= 0; i-- {
 		layer, before := spec.Layer(i), b.Attention

@@ -18,6 +18,12 @@ var presets = map[string]string{
 		"intermediate_size": 12288, "moe_intermediate_size": 1536`,
 	"qwen1.5-moe-a2.7b": `"model_type": "qwen2_moe", "max_position_embeddings": 8192, "rope_theta": 1e6`,
 
+	"qwen3-next-80b-a3b": `"model_type": "qwen3_next", "intermediate_size": 5120, "max_position_embeddings": 262144, "rope_theta": 1e7,
+		"num_nextn_predict_layers": 1`,
+	"qwen3.5-35b-a3b": qwen35Figures + `"num_hidden_layers": 40`,
+	"qwen3.5-397b-a17b": qwen35Figures + `"num_hidden_layers": 60, "hidden_size": 4096, "num_attention_heads": 32, "linear_num_value_heads": 64,
+		"num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024`,
+
 	"mixtral-8x7b": `"model_type": "mixtral", "max_position_embeddings": 32768`,
 	"mixtral-8x22b": `"model_type": "mixtral", "max_position_embeddings": 65536, "hidden_size": 6144, "num_hidden_layers": 56,
 		"num_attention_heads": 48, "intermediate_size": 16384`,
@@ -48,8 +54,9 @@ var presets = map[string]string{
 const (
 	kimiFigures = `"vocab_size": 163840, "num_attention_heads": 64, "n_routed_experts": 384, "n_group": 1, "topk_group": 1,
 		"routed_scaling_factor": 2.827, "first_k_dense_replace": 1, "rope_theta": 5e4, `
-	qwen3Figures = `"model_type": "qwen3_moe", "head_dim": 128, "max_position_embeddings": 40960, "rope_theta": 1e6, "norm_topk_prob": true, `
-	glmFigures   = `"model_type": "glm4_moe", "head_dim": 128, "rope_theta": 1e6, "attention_bias": true, "num_nextn_predict_layers": 1, `
+	qwen3Figures  = `"model_type": "qwen3_moe", "head_dim": 128, "max_position_embeddings": 40960, "rope_theta": 1e6, "norm_topk_prob": true, `
+	glmFigures    = `"model_type": "glm4_moe", "head_dim": 128, "rope_theta": 1e6, "attention_bias": true, "num_nextn_predict_layers": 1, `
+	qwen35Figures = `"model_type": "qwen3_5_moe_text", "max_position_embeddings": 262144, "rope_theta": 1e7, "mtp_num_hidden_layers": 1, `
 )
 
 // PresetNames returns the names that Preset takes, sorted.

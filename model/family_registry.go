@@ -18,6 +18,7 @@ var (
 	laterFamilies    = []Family{
 		llama, qwen2, qwen3,
 		glm4MoELite, deepseekV2, minimaxM2, hyV3, dots1, exaoneMoE, solarOpen, qwen3VLMoE, glm4VMoE, kimiK25,
+		qwen35MoEText, qwen35MoE, qwen35Text, qwen35, qwen3Next,
 	}
 )
 

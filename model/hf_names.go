@@ -44,6 +44,9 @@ type Names struct {
 	// Roles renames tensors inside their module, as Gate from "gate_proj.weight" to "w1.weight".
 	Roles   map[Role]string
 	Experts ExpertForm
+	// ByKeyHead says that a delta net has two input projections, whose rows are grouped by key head: one
+	// for DeltaQKV and DeltaGate, and one for DeltaBeta and DeltaAlpha.
+	ByKeyHead bool
 	// ZeroExpertRows says that zero experts have a gate and an up matrix, which nothing reads.
 	ZeroExpertRows bool
 	// EmptyShared says that an MoE block without a shared expert has one of width 0, and

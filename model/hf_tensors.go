@@ -37,6 +37,8 @@ type Tensor struct {
 	// A stacked tensor holds these roles of every expert, then the padding of so many more.
 	roles   []Role
 	padding int
+	// A grouped tensor holds these runs of rows.
+	runs []rowRun
 }
 
 // Tensors yields the tensors of an architecture, layer by layer.
@@ -57,6 +59,11 @@ func (n Names) Tensors(spec *Spec) iter.Seq[Tensor] {
 func (n Names) tensorsFrom(spec *Spec, p Param) []Tensor {
 	if p.Role.OfExpert() && n.ExpertsAt(p.Layer) != PerExpert {
 		return n.stackedFrom(spec, p)
+	}
+	if n.ByKeyHead {
+		if tensors, grouped := n.groupedFrom(spec, p); grouped {
+			return tensors
+		}
 	}
 	tensors := []Tensor{{Name: n.Of(spec, p), Param: p}}
 	switch moe := &spec.Layer(p.Layer).MoE; {
@@ -136,6 +143,8 @@ func (t Tensor) expr(part schemes.Part, shape tensor.Shape, packed bool) shard.E
 	switch {
 	case t.Presence == Unused:
 		return shard.Zeros(part.Fold(shape))
+	case t.runs != nil:
+		return t.groupedExpr(part, shape)
 	case t.form == PerExpert:
 		return shard.Reshape(leaf(t.Param), part.Fold(shape))
 	}

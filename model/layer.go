@@ -10,6 +10,7 @@ import (
 type Layer struct {
 	// Attention serves grouped-query and latent attention.
 	Attention Attention
+	DeltaNet  DeltaNet
 	// Dense is the width of the dense SwiGLU MLP.
 	Dense int
 	MoE   MoE
@@ -18,7 +19,7 @@ type Layer struct {
 }
 
 // blockDefs lists the kinds of block in the order in which they run.
-var blockDefs = []*blockDef{&attentionDef, &latentAttentionDef, &mlpDef, &moeDef}
+var blockDefs = []*blockDef{&attentionDef, &latentAttentionDef, &deltaNetDef, &mlpDef, &moeDef}
 
 // Join says how a layer's blocks read and write the residual stream.
 type Join string

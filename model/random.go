@@ -53,14 +53,15 @@ func withDepth(config *Config, spec *Spec, depth int) (resized *Config, err erro
 func randomValue(spec *Spec, p Param, seed uint64) shard.Value {
 	shape, name := spec.Shape(p), fmt.Sprint(seed, " ", p)
 	switch class := p.Role.Class(); {
+	case spec.ZeroCentred(p.Role):
 	case class == ClassNorm:
 		return noise.NearOne(name, shape)
 	case class == ClassSelection: // small beside the scores, or it would decide alone
 		return noise.Signed(name, tensor.F32, shape, 0.1/float64(shape[0]))
 	case p.Role == Embedding && !spec.Tied:
 		return noise.Signed(name, tensor.BF16, shape, 1)
-	case len(shape) == 2: // keeps the size of its input
-		return noise.Signed(name, tensor.BF16, shape, 1/math.Sqrt(float64(shape[1])))
+	case len(shape) >= 2: // keeps the size of its input
+		return noise.Signed(name, tensor.BF16, shape, 1/math.Sqrt(float64(shape[len(shape)-1])))
 	}
 	return noise.Signed(name, tensor.BF16, shape, 0.1)
 }

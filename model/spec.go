@@ -22,10 +22,12 @@ type Spec struct {
 	// VocabPadded says that the true vocabulary is unknown, so Vocab counts padding rows too.
 	VocabPadded bool
 	// Tied says that the embedding is also the head.
-	Tied         bool
-	NormEps      float64
-	MaxPositions int
-	Layers       []Layer
+	Tied    bool
+	NormEps float64
+	// ZeroCentredNorms says that the norms multiply by 1 + weight. See ZeroCentred.
+	ZeroCentredNorms bool
+	MaxPositions     int
+	Layers           []Layer
 	// MTP lists the multi-token-prediction layers, which are numbered after Layers.
 	MTP []Layer
 }

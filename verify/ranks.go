@@ -74,6 +74,7 @@ type Attention struct {
 	Norm Weight
 	// Query has the rows of the rank's heads, head by head; Key and Value those of the heads that
 	// they attend to. With more ranks than key heads, several ranks name the same key rows.
+	// In gated attention, each head's gate follows its query.
 	Query, Key, Value             Weight
 	QueryBias, KeyBias, ValueBias Weight
 	// QueryNorm and KeyNorm are one head wide, or, where the norm spans all heads, have one element

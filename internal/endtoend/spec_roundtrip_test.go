@@ -183,11 +183,15 @@ func TestEverySettingSurvivesOrIsNamed(t *testing.T) {
 	var bases []*model.Spec
 	for _, name := range []string{
 		"hf/qwen3_moe", "hf/qwen3_moe-tied-yarn", "hf/deepseek_v3", "hf/gpt_oss", "hf/llama4_text", "hf/longcat_flash",
-		"nanotron/qwen2moe-tied-hf", "nanotron/llamoe-logical", "dense/hf/llama",
+		"nanotron/qwen2moe-tied-hf", "nanotron/llamoe-logical", "dense/hf/llama", "linear/hf/qwen3_5_moe_text",
 	} {
 		config := must.Get(model.ParseConfig(must.Get(os.ReadFile(filepath.Join(fixtures.Path(t, name), "config.json")))))
 		spec := must.Get(config.Spec())
 		spec.Layers = spec.Layers[max(len(spec.Layers)-2, 0):]
+		if spec.Layers[0].DeltaNet != (model.DeltaNet{}) { // the variations start from the last layer
+			slices.Reverse(spec.Layers)
+			spec.MTP = nil
+		}
 		bases = append(bases, spec)
 	}
 	llama3 := bases[0].Clone()

@@ -42,6 +42,9 @@ func (r *ranks) Layer(i int) (verify.Layer, error) {
 				w[p.Role] = r.at(p)(p.Role)
 			}
 		}
+		if block.Kind == model.DeltaNetBlock && r.names.ByKeyHead {
+			ungroup(spec.DeltaNet, w)
+		}
 		sublayer := &layer.Sublayers[block.Sublayer]
 		if block.Norm == model.MLPNorm {
 			sublayer.MLPNorm = w[model.MLPNorm]

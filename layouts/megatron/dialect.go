@@ -79,6 +79,8 @@ func (l *layout) chooseDialect(d blocks.Dialect, asked layouts.Dialect) (blocks.
 // checkDialect refuses choices that do not go together, or that cannot hold these experts.
 func checkDialect(d blocks.Dialect, arch *blocks.Architecture) error {
 	switch {
+	case !d.TE && arch.NeedsTE() != "":
+		return fmt.Errorf("the local layer spec has no %s; it needs --impl te, and --experts %s or %s", arch.NeedsTE(), blocks.TEGrouped, blocks.Sequential)
 	case d.Form == blocks.TEGrouped && !d.TE:
 		return fmt.Errorf("--experts %s needs --impl te; with --impl local use %s", blocks.TEGrouped, blocks.Sequential)
 	case d.ExtendEP && d.Form != blocks.LegacyGrouped:

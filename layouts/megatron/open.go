@@ -83,6 +83,9 @@ func (r *reading) checkpoint(saved *disk.Saved, hints layouts.Hints) (*layouts.C
 	if err != nil {
 		return nil, err
 	}
+	if err := r.restoreVectors(values, readNote(hints.Note).Vectors); err != nil {
+		return nil, err
+	}
 	m := &model.Model{Spec: r.spec, Values: values, Padding: padding.Take(values), Unknown: r.unknown}
 	if r.On("fp8") {
 		saved.Omitted.NameFP8State()
@@ -194,7 +197,7 @@ func (r *reading) grids(d blocks.Dialect, chunks disk.States) (run, held grid.Gr
 // bind matches each rank's tensors to the placement, and proves that every parameter is there.
 func (r *reading) bind(saved *disk.Saved, site blocks.Site, held grid.Grid) (shard.Values, error) {
 	chunks := saved.Chunks()
-	site.LayerAxis = site.Dist && grid.AllEqual(r.arch().Sparse()) && !chunks[0].HasPrefix("decoder.layers.0.")
+	site.LayerAxis = site.Dist && r.arch().StacksLayers() && !chunks[0].HasPrefix("decoder.layers.0.")
 	normEndsLayers := r.layout.mtpVaries() && len(r.spec.MTP) > 0 && chunks[len(chunks)-1][disk.FinalNormName] == nil
 	var binder shard.Binder
 	for _, rank := range slices.Concat(saved.Stages...) {

@@ -26,7 +26,7 @@ func (r *reading) listUnknown() {
 		}
 	}
 	rope := arch.Attention.Rope
-	unknown(rope.Theta == 0, keyTheta)
+	unknown(rope.Dim > 0 && rope.Theta == 0, keyTheta)
 	// Models with sinks are published with YaRN, which scripts set in code, not in args.
 	unknown(rope.Scaling.Kind == "" && (arch.Attention.Sinks || r.Framework.OnlyYarn && !r.Knows(blocks.ScalingTypeKey)), keyScaling)
 	unknown(spec.MaxPositions == 0, keyPositions)
@@ -53,7 +53,7 @@ func (r *reading) complete(config *model.Spec) {
 		{"kv_lora_rank", have.Attention.Latent.KVRank, want.Attention.Latent.KVRank},
 		{"head_dim", have.Attention.HeadDim, want.Attention.HeadDim},
 	} {
-		if size.have != size.want {
+		if size.have != size.want && have.Attention.Heads > 0 {
 			r.Failf("%s is %d, but %d in the config; give this model's own config with --config", size.key, size.have, size.want)
 		}
 	}

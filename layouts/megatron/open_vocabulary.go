@@ -2,7 +2,6 @@ package megatron
 
 import (
 	"cmp"
-	"encoding/json"
 
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
@@ -13,20 +12,6 @@ import (
 )
 
 func init() { args.Map("vocab_size padded_vocab_size") }
-
-// note is what moeckpt.json keeps for us.
-type note struct {
-	// VocabAtMost is set if the true vocabulary was unknown. Rows past it are padding that we added.
-	VocabAtMost int `json:"vocab_at_most"`
-}
-
-func noteFor(spec *model.Spec) json.RawMessage {
-	if !spec.VocabPadded {
-		return nil
-	}
-	text, _ := json.Marshal(note{spec.Vocab}) // an int cannot fail
-	return text
-}
 
 // settleVocabulary decides how many of the stored rows are tokens: the larger of what the args and
 // the config claim, if the rows exist. Megatron saves vocab_size unchecked, and most tokenizers ignore it.
@@ -40,8 +25,8 @@ func (r *reading) settleVocabulary(rows int, hints layouts.Hints) {
 		r.Warnf("the checkpoint's vocab_size of %s is ignored, since its embedding has %d rows", args.Show(a.Values["vocab_size"]), rows)
 		recorded = 0
 	}
-	var noted note
-	if json.Unmarshal(hints.Note, &noted) != nil || noted.VocabAtMost < 1 || noted.VocabAtMost > rows {
+	noted := readNote(hints.Note)
+	if noted.VocabAtMost < 1 || noted.VocabAtMost > rows {
 		noted.VocabAtMost = 0
 	}
 	claimed := 0

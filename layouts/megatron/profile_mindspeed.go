@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strconv"
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/internal/torchtype"
@@ -44,6 +45,8 @@ func mindSpeedRefusal(arch *blocks.Architecture, d blocks.Dialect) string {
 	a := &arch.Attention
 	return cmp.Or(
 		cond.Text(arch.MoE.Experts == 0, "it has no experts"+advice),
+		cond.Text(arch.NeedsTE() != "", "it has a block of kind "+strconv.Quote(string(arch.NeedsTE()))+advice),
+		cond.Text(a.Gated || arch.ZeroCentredNorms, "it has gated attention or zero-centred norms"+advice),
 		cond.Text(arch.MoE.Bias || a.Sinks, "it has attention sinks or expert biases"+advice),
 		cond.Text(a.IsLatent() && a.Latent.QRank == 0, "its latent attention has no query rank"+advice),
 		cond.Text(d.TE && (d.Form == blocks.LegacyGrouped || len(arch.MTP) > 0),

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/layouts"
@@ -33,10 +34,10 @@ func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 		Grid:     p.grid.Public(),
 		Dialect:  dialect,
 		Files:    append(files, shard.TextFile(flagsFile, p.flagsText()), shard.TextFile(disk.TrackerFile, []byte(tracker))),
-		Extra:    p.fill.Values,
+		Extra:    p.own,
 		Marker:   disk.TrackerFile,
 		Aside:    m.Carried,
-		Note:     noteFor(m.Spec),
+		Note:     p.note(),
 		Lossy:    p.lossy,
 		Warnings: p.warnings,
 	}, nil
@@ -52,7 +53,10 @@ type plan struct {
 	vocabRows int
 	iteration int // 0 is a release
 	fill      padding.Fill
-	settings  args.Settings
+	// own holds the values that the files have besides the model's, or in their place.
+	own      shard.Values
+	noted    map[string]notedVector
+	settings args.Settings
 	// recorded are the source's args. inherited are the same if the framework is, and lie under the settings.
 	recorded, inherited map[string]any
 	// comments go into the flags file, and warnings to the user as well.
@@ -90,6 +94,11 @@ func (l *layout) newPlan(m *model.Model, target layouts.Target) (*plan, error) {
 		return nil, err
 	}
 	p.warnings, _ = p.arch.Gaps()
+	p.own, p.noted = shard.Values{}, map[string]notedVector{}
+	maps.Copy(p.own, p.fill.Values)
+	if err := p.restateVectors(nativeOf(target.Source) != nil); err != nil {
+		return nil, err
+	}
 	p.describe(target.Dialect.Impl != "" || target.Dialect.Experts != "")
 	p.describeStart()
 	p.warnOfOutput(target.Source)

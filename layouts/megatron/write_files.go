@@ -22,13 +22,13 @@ func (p *plan) site() blocks.Site {
 func (p *plan) files(directory string) ([]shard.File, error) {
 	l, g, common := p.layout, p.grid, disk.Common(p.settings.Namespace(p.inherited), p.iteration)
 	values := maps.Clone(p.model.Values)
-	maps.Copy(values, p.fill.Values)
+	maps.Copy(values, p.own)
 	if l.dist {
 		one := grid.Single(len(p.arch.Layers))
 		s := p.site().On(one, grid.Rank{}, one.Chunk(0, 0, false))
 		s.TE = true // TE's names and the fused norms serve both layer specs
 		// The flags decide whether Megatron looks for a layer axis: it does if all layers are alike.
-		s.LayerAxis = grid.AllEqual(p.arch.Sparse())
+		s.LayerAxis = p.arch.StacksLayers()
 		return disk.DistFiles(directory, common, values, l.place(s), s.LayerAxis)
 	}
 

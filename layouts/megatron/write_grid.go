@@ -49,7 +49,7 @@ func (p *plan) checkTP(tp int) error {
 	if fault == "" {
 		return nil
 	}
-	valid := slices.DeleteFunc(layouts.Divisors(p.arch.Attention.Heads), func(n int) bool { return p.arch.TPFault(p.dialect, n) != "" })
+	valid := slices.DeleteFunc(layouts.Divisors(cmp.Or(p.arch.Attention.Heads, p.arch.Layers[0].Splits().TP)), func(n int) bool { return p.arch.TPFault(p.dialect, n) != "" })
 	return fmt.Errorf("--tp %d does not divide %s; valid: %s", tp, fault, grid.Spaced(valid))
 }
 

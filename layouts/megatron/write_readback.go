@@ -35,7 +35,7 @@ func (p *plan) readBack() error {
 		return err
 	}
 	r.listUnknown()
-	r.settleVocabulary(p.vocabRows, layouts.Hints{Note: noteFor(p.arch.Spec)})
+	r.settleVocabulary(p.vocabRows, layouts.Hints{Note: p.note()})
 	if err := r.spec.Normalise(); err != nil {
 		return err
 	}

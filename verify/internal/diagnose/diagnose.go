@@ -23,6 +23,7 @@ const (
 	causePermuted   = "experts permuted"
 	causeTransposed = "transposed"
 	causeQKV        = "QKV order"
+	causeSections   = "sections mixed"
 	causeRounded    = "rounded router bias"
 )
 
@@ -81,7 +82,11 @@ func blame(a, b Inputs, want, got fingerprints) (stage string, views []tensor.Vi
 	if !found {
 		return b.OtherStage, nil, ""
 	}
-	return culprit.Stage, locate(culprit.Weight, want[culprit.Role], got[culprit.Role]), explain(culprit.Role, want, got)
+	cause = explain(culprit.Role, want, got)
+	if slices.ContainsFunc(b.Fused, func(roles []model.Role) bool { return movedAmong(roles, culprit.Role, want, got) }) {
+		cause = fmt.Sprintf("%s: the right rows, but the %s has some of another section, as when a fused tensor is cut evenly over ranks", causeSections, culprit.Role)
+	}
+	return culprit.Stage, locate(culprit.Weight, want[culprit.Role], got[culprit.Role]), cause
 }
 
 // firstDifferent returns the first part that differs about as much as any, since after a cast all differ a little.
@@ -143,15 +148,18 @@ func nameOf(role model.Role) string {
 	return string(role)
 }
 
+// movedAmong reports whether some roles have the right rows between them, although one of them has not.
+func movedAmong(roles []model.Role, role model.Role, want, got fingerprints) bool {
+	var w, g []float64
+	for _, r := range roles {
+		w, g = append(w, want[r].rows...), append(g, got[r].rows...)
+	}
+	return slices.Contains(roles, role) && reordered(w, g) && !reordered(want[role].rows, got[role].rows)
+}
+
 // explainFused recognises rows that have moved between matrices that frameworks store as one.
 func explainFused(role model.Role, want, got fingerprints) string {
-	moved := func(roles ...model.Role) bool {
-		var w, g []float64
-		for _, r := range roles {
-			w, g = append(w, want[r].rows...), append(g, got[r].rows...)
-		}
-		return slices.Contains(roles, role) && reordered(w, g) && !reordered(want[role].rows, got[role].rows)
-	}
+	moved := func(roles ...model.Role) bool { return movedAmong(roles, role, want, got) }
 	switch {
 	case moved(model.Gate, model.Up) && slices.Equal(want[model.Gate].rows, got[model.Up].rows):
 		return causeSwapped

@@ -25,6 +25,8 @@ type Inputs struct {
 	Parts []Part
 	// Replicas are other ranks' copies of Parts.
 	Replicas []Part
+	// Fused lists sets of Parts that frameworks store as one tensor.
+	Fused [][]model.Role
 	// Settings is comparable. SettingsStage is blamed if they differ, and OtherStage if nothing does.
 	Settings                  any
 	SettingsStage, OtherStage string

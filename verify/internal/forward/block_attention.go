@@ -2,6 +2,7 @@ package forward
 
 import (
 	"errors"
+	"maps"
 	"math"
 
 	"github.com/moeckpt/moeckpt/kernels"
@@ -56,17 +57,22 @@ func (a *attention) rotate(x kernels.Heads, first int) {
 
 // attend adds one rank's output to dst.
 func (a *attention) attend(dst matrix, in kernels.Attention, scale float64, output *stack) {
+	output.addProduct(dst, a.mixed(in, scale), matrix{})
+}
+
+// mixed returns the outputs of one rank's heads.
+func (a *attention) mixed(in kernels.Attention, scale float64) matrix {
 	in.Length, in.Window, in.Chunk = a.length, a.Window, a.Chunk
 	in.Scale = float32(scale / math.Sqrt(float64(a.HeadDim)))
-	mixed := a.matrix(dst.Rows, in.Q.Count*in.V.Width)
+	mixed := a.matrix(in.Q.Rows, in.Q.Count*in.V.Width)
 	a.Attend(mixed.Heads(in.Q.Count, in.V.Width), in)
-	output.addProduct(dst, mixed, matrix{})
+	return mixed
 }
 
 // groupedRank is one tensor rank of grouped-query attention.
 type groupedRank struct {
 	norm, queryNorm, keyNorm, sinks []float32
-	query, key, value, output       *stack
+	query, gate, key, value, output *stack
 	heads, keyHeads                 int
 	// firstHead and firstKeyHead count the heads of the ranks before this one.
 	firstHead, firstKeyHead int
@@ -87,8 +93,12 @@ func (a *attention) grouped(views []rankview.Share) computation {
 	return func(dst, x matrix) {
 		q, k, v := a.matrix(x.Rows, heads*a.HeadDim), a.matrix(x.Rows, keyHeads*a.HeadDim), a.matrix(x.Rows, keyHeads*a.HeadDim)
 		var queryNorm, keyNorm []float32
-		for _, rank := range ranks {
-			a.project(rank, a.headsOf(rank, q, k, v), x)
+		gates := make([]matrix, len(ranks))
+		for i, rank := range ranks {
+			if a.Gated {
+				gates[i] = a.matrix(x.Rows, rank.heads*a.HeadDim)
+			}
+			a.project(rank, a.headsOf(rank, q, k, v), gates[i], x)
 			queryNorm, keyNorm = append(queryNorm, rank.queryNorm...), append(keyNorm, rank.keyNorm...)
 		}
 		if a.QKNorm == model.QKNormAllHeads {
@@ -96,15 +106,22 @@ func (a *attention) grouped(views []rankview.Share) computation {
 			q, k = a.normalised(q, queryNorm, a.spec.NormEps), a.normalised(k, keyNorm, a.spec.NormEps)
 		}
 		a.position(q.Heads(heads, a.HeadDim), k.Heads(keyHeads, a.HeadDim), v)
-		for _, rank := range ranks {
+		for i, rank := range ranks {
 			in := a.headsOf(rank, q, k, v)
 			in.Sinks = a.uploadRow(rank.sinks)
-			a.attend(dst, in, 1, rank.output)
+			mixed := a.mixed(in, 1)
+			if a.Gated {
+				a.Activate(mixed, gates[i], mixed, kernels.Activation{Kind: kernels.Sigmoid})
+			}
+			rank.output.addProduct(dst, mixed, matrix{})
 		}
 	}
 }
 
 func (a *attention) groupedRank(view rankview.Share) groupedRank {
+	if a.Gated {
+		view = a.gatesApart(view)
+	}
 	heads, keyHeads, hidden := view[model.Query].Len(0)/a.HeadDim, view[model.Key].Len(0)/a.HeadDim, a.spec.Hidden
 	queries, keys := heads*a.HeadDim, keyHeads*a.HeadDim
 	rank := groupedRank{
@@ -114,6 +131,9 @@ func (a *attention) groupedRank(view rankview.Share) groupedRank {
 		query: a.projection(view, model.Query, model.QueryBias, queries, hidden),
 		key:   a.projection(view, model.Key, model.KeyBias, keys, hidden),
 		value: a.projection(view, model.Value, model.ValueBias, keys, hidden),
+	}
+	if a.Gated {
+		rank.gate = a.projection(view, attentionGate, attentionGateBias, queries, hidden)
 	}
 	if keyHeads == 0 || heads%keyHeads != 0 {
 		a.failf("%v: a rank has %d query heads for %d key heads", view[model.Query], heads, keyHeads)
@@ -127,6 +147,21 @@ func (a *attention) groupedRank(view rankview.Share) groupedRank {
 	return rank
 }
 
+// The rows of a gated Query and QueryBias that gatesApart takes out.
+const attentionGate, attentionGateBias model.Role = "attention gate", "attention gate bias"
+
+func (a *attention) gatesApart(view rankview.Share) rankview.Share {
+	view = maps.Clone(view)
+	for query, gate := range map[model.Role]model.Role{model.Query: attentionGate, model.QueryBias: attentionGateBias} {
+		var halves [2][]rankview.Weight
+		for i := range max(view[query].Len(0)/a.HeadDim, 2) {
+			halves[i%2] = append(halves[i%2], view[query].Narrow(0, i*a.HeadDim, a.HeadDim))
+		}
+		view[query], view[gate] = rankview.Join(0, halves[0]...), rankview.Join(0, halves[1]...)
+	}
+	return view
+}
+
 // headsOf returns a rank's columns of the queries, keys and values of all ranks.
 func (a *attention) headsOf(rank groupedRank, q, k, v matrix) kernels.Attention {
 	cut := func(m matrix, first, n int) kernels.Heads {
@@ -137,12 +172,15 @@ func (a *attention) headsOf(rank groupedRank, q, k, v matrix) kernels.Attention 
 	}
 }
 
-func (a *attention) project(rank groupedRank, dst kernels.Attention, x matrix) {
+func (a *attention) project(rank groupedRank, dst kernels.Attention, gate, x matrix) {
 	defer a.scope()()
 	x = a.normalised(x, rank.norm, a.spec.NormEps)
 	rank.query.addProduct(dst.Q.Matrix, x, matrix{})
 	rank.key.addProduct(dst.K.Matrix, x, matrix{})
 	rank.value.addProduct(dst.V.Matrix, x, matrix{})
+	if a.Gated {
+		rank.gate.addProduct(gate, x, matrix{})
+	}
 	if a.QKNorm == model.QKNormPerHead {
 		a.RMSNorm(dst.Q, dst.Q, a.uploadRow(rank.queryNorm), float32(a.spec.NormEps))
 		a.RMSNorm(dst.K, dst.K, a.uploadRow(rank.keyNorm), float32(a.spec.NormEps))

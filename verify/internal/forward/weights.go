@@ -45,8 +45,19 @@ func (s *side) fits(w rankview.Weight, role model.Role, shape ...int) bool {
 	return false
 }
 
+// vector returns a norm's weights as the factors that they stand for.
 func (s *side) vector(w rankview.Weight, role model.Role, n int) []float32 {
-	if !s.fits(w, role, n) {
+	values := s.floats(w, role, n)
+	if s.spec.ZeroCentred(role) {
+		for i := range values {
+			values[i]++
+		}
+	}
+	return values
+}
+
+func (s *side) floats(w rankview.Weight, role model.Role, shape ...int) []float32 {
+	if !s.fits(w, role, shape...) {
 		return nil
 	}
 	values, err := shard.Load(w, tensor.F32)

@@ -13,7 +13,7 @@ import (
 
 func init() {
 	args.Map(`num_layers hidden_size max_position_embeddings norm_epsilon layernorm_epsilon untie_embeddings_and_output_weights
-		mtp_num_layers ffn_hidden_size add_bias_linear`)
+		mtp_num_layers ffn_hidden_size add_bias_linear layernorm_zero_centered_gamma apply_layernorm_1p ` + variantKey)
 }
 
 // Architecture is a Spec as Megatron sees one: a single attention, dense width and MoE block, and
@@ -79,6 +79,8 @@ func (a *Reader) Spec() *model.Spec {
 		MaxPositions: a.Size("max_position_embeddings", 0, args.MaxLength),
 		Layers:       slices.Repeat([]model.Layer{{Double: double}}, a.Need("num_layers", args.MaxLayers)),
 	}
+	spec.ZeroCentredNorms = a.On("layernorm_zero_centered_gamma") || a.On("apply_layernorm_1p")
+	a.refuseUnknownVariant()
 	for _, usual := range []bool{false, true} {
 		for _, name := range slices.Sorted(maps.Keys(kinds)) {
 			if kinds[name].usual == usual {
@@ -115,6 +117,8 @@ func (arch *Architecture) Describe(s *args.Settings) {
 	s.Add("normalization", "RMSNorm")
 	s.Add("norm_epsilon", args.If(arch.NormEps > 0, arch.NormEps))
 	s.Record("layernorm_epsilon", s.Values["norm_epsilon"]) // its name in newer releases
+	s.Add("apply_layernorm_1p", arch.ZeroCentredNorms)
+	s.Record("layernorm_zero_centered_gamma", arch.ZeroCentredNorms) // likewise
 	s.Add("untie_embeddings_and_output_weights", !arch.Tied)
 	s.Record("add_bias_linear", arch.MoE.Bias)
 	s.Flag("--disable-bias-linear", !arch.MoE.Bias)

@@ -19,7 +19,7 @@ import (
 func init() {
 	register(model.AttentionBlock, &kind{
 		keys: `num_attention_heads group_query_attention num_query_groups kv_channels add_qkv_bias qk_layernorm qk_l2_norm
-			softmax_type window_size window_attn_skip_freq sliding_window no_rope_freq rotary_percent`,
+			softmax_type window_size window_attn_skip_freq sliding_window no_rope_freq rotary_percent attention_output_gate`,
 		read: readAttention, usual: true, complete: completeAttention,
 		describe: describeAttention, alike: attentionAlike, check: checkAttention, gaps: attentionGaps, splits: attentionSplits,
 		place: placeAttention,
@@ -61,14 +61,21 @@ func (p *placer) attentionOutput(module string) {
 	p.replicate(module+"linear_proj.bias", model.OutputBias)
 }
 
-// qkv lists for each key head its query heads, its key and its value. The ranks cut that list
-// evenly, even inside a group.
-func (p *placer) qkv(a *model.Attention, roles ...model.Role) shard.Expr {
-	parts := make([]shard.Expr, a.KVHeads*len(roles))
-	for i, role := range roles {
-		matrix := p.param(role)
-		for group := range a.KVHeads {
-			parts[group*len(roles)+i] = Share{group, a.KVHeads}.rows(matrix)
+// qkv lists for each key head its query heads, their gates if they have any, its key and its value. The ranks
+// cut that list evenly, even inside a group.
+func (p *placer) qkv(a *model.Attention, query, key, value model.Role) shard.Expr {
+	matrices := []shard.Expr{p.param(query), p.param(key), p.param(value)}
+	if a.Gated {
+		var halves [2][]shard.Expr
+		for i := range 2 * a.Heads {
+			halves[i%2] = append(halves[i%2], Share{i, 2 * a.Heads}.rows(matrices[0]))
+		}
+		matrices = slices.Replace(matrices, 0, 1, shard.Concat(0, halves[0]...), shard.Concat(0, halves[1]...))
+	}
+	var parts []shard.Expr
+	for group := range a.KVHeads {
+		for _, matrix := range matrices {
+			parts = append(parts, Share{group, a.KVHeads}.rows(matrix))
 		}
 	}
 	return p.Dense.rows(shard.Concat(0, parts...))
@@ -80,7 +87,7 @@ func attentionSplits(arch *Architecture, _ Dialect, tp int) []split {
 	return []split{
 		{a.Heads, "attention heads"},
 		{cond.Pick(sharesHead, 0, a.KVHeads), "key-value heads"},
-		{(a.Heads + 2*a.KVHeads) * a.HeadDim, "rows of linear_qkv"},
+		{a.QueryRows() + 2*a.KVHeads*a.HeadDim, "rows of linear_qkv"},
 	}
 }
 
@@ -97,7 +104,9 @@ func readAttention(a *Reader, spec *model.Spec) {
 		a.Reject("num_query_groups", "a divisor of num_attention_heads")
 	}
 	at.HeadDim = a.Size("kv_channels", spec.Hidden/heads, args.MaxSize)
-	at.Rope = a.rope(int(float64(at.HeadDim) * min(a.Number("rotary_percent", 1), 1)))
+	if a.Text("position_embedding_type", "") != "none" {
+		at.Rope = a.rope(int(float64(at.HeadDim) * min(a.Number("rotary_percent", 1), 1)))
+	}
 	at.OutBias = a.On("add_bias_linear")
 	at.QKVBias = at.OutBias || a.On("add_qkv_bias")
 	if a.On("qk_layernorm") {
@@ -111,7 +120,7 @@ func readAttention(a *Reader, spec *model.Spec) {
 
 func (a *Reader) heads() model.Attention {
 	heads := a.Need("num_attention_heads", args.MaxHeads)
-	at := model.Attention{Heads: heads, KVHeads: heads, Window: a.window()}
+	at := model.Attention{Heads: heads, KVHeads: heads, Window: a.window(), Gated: a.On("attention_output_gate")}
 	switch a.Text("softmax_type", "vanilla") {
 	case "vanilla":
 	case "learnable":
@@ -180,7 +189,7 @@ func completeAttention(r *Reader, layer *model.Layer, i int, config *Architectur
 func similarAttention(config *model.Spec, i int, a *model.Attention) *model.Attention {
 	layers := AllLayers(config)
 	for _, layer := range slices.Concat(layers[i%len(layers):], layers) {
-		if (layer.Attention.Rope.Dim > 0) == (a.Rope.Dim > 0) {
+		if layer.Attention.Heads > 0 && (layer.Attention.Rope.Dim > 0) == (a.Rope.Dim > 0) {
 			return &layer.Attention
 		}
 	}
@@ -201,6 +210,7 @@ func (arch *Architecture) describeHeads(s *args.Settings, sizes func(a *model.At
 	s.Add("multi_latent_attention", a.IsLatent())
 	s.Add("group_query_attention", !a.IsLatent())
 	sizes(a)
+	s.Add("attention_output_gate", a.Gated)
 	s.Add("add_qkv_bias", a.QKVBias)
 	s.Add("qk_layernorm", a.IsLatent() || a.QKNorm == model.QKNormPerHead || a.QKNorm == model.QKNormAllHeads)
 	s.Add("qk_l2_norm", a.QKNorm == model.QKNormWeightless)
@@ -216,7 +226,7 @@ func (arch *Architecture) describeHeads(s *args.Settings, sizes func(a *model.At
 }
 
 func (arch *Architecture) noRope() []int {
-	return arch.marks(func(l *model.Layer) bool { return l.Attention.Rope.Dim == 0 })
+	return arch.marks(func(l *model.Layer) bool { return l.Attention.Heads > 0 && l.Attention.Rope.Dim == 0 })
 }
 
 func attentionAlike(arch *Architecture, layer *model.Layer) bool {

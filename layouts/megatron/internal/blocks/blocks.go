@@ -16,6 +16,8 @@ import (
 type kind struct {
 	// keys lists the args that read takes in.
 	keys string
+	// variants lists the values of experimental_attention_variant that read takes in.
+	variants []string
 	// read gives the block to the layers that have it, according to the args.
 	read func(a *Reader, spec *model.Spec)
 	// usual kinds are read last, and go to the layers that no other kind has taken.
@@ -36,6 +38,11 @@ type kind struct {
 
 	// place says where the block's parameters sit, for reading and writing alike.
 	place func(p *placer, b model.Block)
+	// numbered says that torch_dist numbers the layers of a model that has the block, even if all are alike.
+	// needsTE says that the local layer spec lacks it.
+	numbered, needsTE bool
+	// rounded lists the roles for Architecture.Rounded, and lessOne those of them for Architecture.LessOne.
+	lessOne, rounded []model.Role
 }
 
 // A gap is a way in which the framework computes another function from the same weights.

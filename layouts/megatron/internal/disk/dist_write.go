@@ -128,6 +128,10 @@ func appendChunks(chunks []distChunk, global shard.Tensor, outer tensor.Shape) [
 // appendExtraStates adds the empty objects without which a module will not load: those that either
 // layer spec asks for, since surplus ones are ignored.
 func appendExtraStates(objects []dcp.Value, weight string, outer tensor.Shape) []dcp.Value {
+	// Of a fused tensor's sections, one stands for the module.
+	if strings.HasSuffix(weight, ".in_proj.weight.z") {
+		weight = strings.TrimSuffix(weight, ".z")
+	}
 	module, ok := strings.CutSuffix(weight, ".weight")
 	if !ok || weight == EmbeddingName || weight == HeadName || strings.HasSuffix(module, ".router") {
 		return objects

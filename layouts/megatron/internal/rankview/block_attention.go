@@ -52,9 +52,26 @@ func splitQKV(spec *model.Attention, group []module, r int, name string) (query,
 	width := spec.Heads / spec.KVHeads * spec.HeadDim
 	for g := range groups {
 		rows := mixed.Chunk(0, g, groups)
-		queries = append(queries, rows.Narrow(0, 0, width).Chunk(0, r%sharing, sharing))
+		own := rows.Narrow(0, 0, width).Chunk(0, r%sharing, sharing)
+		if spec.Gated { // the gates follow the group's queries
+			rows = rows.Narrow(0, width, rows.Len(0)-width)
+			own = besideGates(own, rows.Narrow(0, 0, width).Chunk(0, r%sharing, sharing), spec.HeadDim)
+		}
+		queries = append(queries, own)
 		keys = append(keys, rows.Narrow(0, width, spec.HeadDim))
 		values = append(values, rows.Narrow(0, width+spec.HeadDim, spec.HeadDim))
 	}
 	return verify.Join(0, queries...), verify.Join(0, keys...), verify.Join(0, values...)
+}
+
+// besideGates puts each head's gate after its query, as verify takes them.
+func besideGates(queries, gates verify.Weight, headDim int) verify.Weight {
+	if queries.Err() != nil {
+		return queries
+	}
+	var heads []verify.Weight
+	for row := 0; row < queries.Len(0); row += headDim {
+		heads = append(heads, queries.Narrow(0, row, headDim), gates.Narrow(0, row, headDim))
+	}
+	return verify.Join(0, heads...)
 }
