@@ -113,6 +113,8 @@ func (p Pipeline) Describe(s *args.Settings, mtpLayers int, layerList bool) {
 	switch {
 	case layerList && p.VPP > 1:
 		perChunk = p.ChunkLayers[0]
+	case !layerList && mtpLayers > 0 && p.AfterMTP > 0:
+		layoutText = p.layoutText(mtpLayers)
 	case AllEqual(p.ChunkLayers):
 		virtual = args.If(p.VPP > 1, p.VPP)
 	case layerList:
@@ -141,27 +143,4 @@ func (p Pipeline) layoutText(mtpLayers int) string {
 	}
 	chunks[len(chunks)-1-p.AfterMTP] += strings.Repeat("m", mtpLayers)
 	return "E" + strings.Join(chunks, "|") + "L"
-}
-
-// RecordedChunks returns the ChunkLayers that the commonest flags describe, or nil if they describe none.
-func (p Pipeline) RecordedChunks(a *args.Args, layers int) []int {
-	if text, ok := a.Values["pipeline_model_parallel_layout"].(string); ok {
-		var counts []int
-		for chunk := range strings.SplitSeq(text, "|") {
-			counts = append(counts, strings.Count(chunk, "t"))
-		}
-		return cond.Pick(len(counts) == p.PP*p.VPP && Sum(counts) == layers, counts, nil)
-	}
-	stages := make([]int, p.PP)
-	stages[0] = a.Size("decoder_first_pipeline_num_layers", 0, args.MaxLayers)
-	stages[p.PP-1] = a.Size("decoder_last_pipeline_num_layers", 0, args.MaxLayers)
-	left, open := layers-Sum(stages), p.PP-min(stages[0], 1)-min(stages[p.PP-1], 1)
-	for i := range stages {
-		stages[i] = cmp.Or(stages[i], left/max(open, 1))
-	}
-	if p.PP > layers {
-		return nil
-	}
-	p, _ = p.withStages(stages, layers) // no chunks if the stages do not add up
-	return p.ChunkLayers
 }
