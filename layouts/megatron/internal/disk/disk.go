@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/formats/dcp"
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
@@ -24,6 +25,11 @@ type Saved struct {
 	// Tensors lists the stored weights, and Omitted accounts for all else.
 	Tensors []tensor.View
 	Omitted Omissions
+	// Common is the top-level dictionary, and in torch that of the first rank.
+	Common any
+	// OptimizerTensors and OptimizerObjects are what the index of torch_dist says of the optimizer's state.
+	OptimizerTensors []*dcp.Tensor
+	OptimizerObjects []dcp.Object
 }
 
 // A Rank is the weights of one rank.
@@ -33,6 +39,8 @@ type Rank struct {
 	File  string
 	// Chunks has a state dict for each virtual stage.
 	Chunks States
+	// Optimizer is the entry of that name in a torch file.
+	Optimizer any
 }
 
 // Chunks returns one rank's share of each pipeline chunk, in the order of the model.

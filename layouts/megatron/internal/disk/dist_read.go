@@ -41,6 +41,9 @@ func ReadDist(dir layouts.Dir) (*Saved, error) {
 	used := map[string]bool{dcp.MetadataName: true, backendFile: true, commonFile: true}
 	for _, object := range metadata.Objects {
 		used[object.Path] = true
+		if omissionRule(object.Name) == ruleOptimizer {
+			saved.OptimizerObjects = append(saved.OptimizerObjects, object)
+		}
 	}
 	for _, t := range metadata.Tensors {
 		var bytes int64 // The optimizer's flat buffers have gaps, which are not stored.
@@ -48,7 +51,9 @@ func ReadDist(dir layouts.Dir) (*Saved, error) {
 			used[chunk.Path], bytes = true, bytes+int64(chunk.Box.Size.Elements()*t.DType.Size())
 		}
 		if rule := omissionRule(t.Name); rule != "" {
-			saved.Omitted.add(rule, t.Name, bytes)
+			if saved.Omitted.add(rule, t.Name, bytes); rule == ruleOptimizer {
+				saved.OptimizerTensors = append(saved.OptimizerTensors, t)
+			}
 		} else if err := checkWeight(all.File, t.Info); err != nil {
 			return nil, err
 		} else {
@@ -59,7 +64,8 @@ func ReadDist(dir layouts.Dir) (*Saved, error) {
 	return saved, saved.readWeights(dir, all, weights)
 }
 
-func dataFiles(dir layouts.Dir) func(name string) (tensor.File, error) {
+// DataFiles opens those of a torch_dist checkpoint.
+func DataFiles(dir layouts.Dir) func(name string) (tensor.File, error) {
 	return func(name string) (tensor.File, error) { return openSaved(dir, name) }
 }
 
@@ -88,10 +94,10 @@ func checkBackend(dir layouts.Dir) error {
 func (s *Saved) readCommon(dir layouts.Dir, objects []dcp.Object) (err error) {
 	file, common := dir.Path(dcp.MetadataName), any(nil)
 	if dir.Has(commonFile) {
-		file, common, err = readTorchFile(dir, commonFile)
+		file, common, err = ReadTorchFile(dir, commonFile)
 	} else if i := slices.IndexFunc(objects, func(o dcp.Object) bool { return o.Name == commonObject }); i >= 0 {
 		file = dir.Path(objects[i].Path)
-		common, err = dcp.ReadObject(objects[i], dataFiles(dir))
+		common, err = dcp.ReadObject(objects[i], DataFiles(dir))
 		if items, _ := pickle.AsSlice(common); len(items) == 1 {
 			common = items[0]
 		}
@@ -102,7 +108,7 @@ func (s *Saved) readCommon(dir layouts.Dir, objects []dcp.Object) (err error) {
 	if singleton, _ := pickle.Get[bool](common, "content_metadata", "singleton_local_shards"); singleton {
 		return fmt.Errorf("%s: singleton_local_shards is set, and moeckpt does not read that naming; save without it", file)
 	}
-	s.Args = argsOf(file, common)
+	s.Args, s.Common = argsOf(file, common), common
 	if rest, _ := pickle.AsDict(common); rest != nil {
 		s.Omitted.addState(cond.Pick(dir.Has(commonFile), commonFile, commonObject), rest)
 		s.Omitted = slices.DeleteFunc(s.Omitted, func(o layouts.Omission) bool { return o.Bytes == 0 })
@@ -129,7 +135,7 @@ func (s *Saved) omitObjects(objects []dcp.Object) {
 
 // readWeights proves that the chunks tile each tensor, which Megatron does not.
 func (s *Saved) readWeights(dir layouts.Dir, all *Rank, weights []*dcp.Tensor) error {
-	views, err := dcp.Views(weights, dataFiles(dir))
+	views, err := dcp.Views(weights, DataFiles(dir))
 	if err != nil {
 		return err
 	}

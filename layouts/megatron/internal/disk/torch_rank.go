@@ -24,12 +24,13 @@ type rankReader struct {
 }
 
 func (r *rankReader) read(dir layouts.Dir) error {
-	file, root, err := readTorchFile(dir, path.Join(r.directory, rankFile))
+	file, root, err := ReadTorchFile(dir, path.Join(r.directory, rankFile))
 	if err != nil {
 		return err
 	}
 	r.File = file
 	r.iteration, _ = pickle.Get[int](root, "iteration")
+	r.Optimizer, _ = pickle.Get[any](root, "optimizer")
 	top, _ := pickle.AsDict(root)
 	rest := top.Clone()
 	var states []*pickle.Dict

@@ -13,13 +13,13 @@ import (
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
 )
 
-// parallelOpens is above the core count, since on network file systems opening is mostly waiting.
-const parallelOpens = 16
+// ParallelOpens is above the core count, since on network file systems opening is mostly waiting.
+const ParallelOpens = 16
 
 // ReadTorch reads the headers of a torch checkpoint.
 func ReadTorch(ctx context.Context, dir layouts.Dir) (*Saved, error) {
 	directories := namesIn(dir, rankDirName)
-	file, root, err := readTorchFile(dir, path.Join(directories[0], rankFile))
+	file, root, err := ReadTorchFile(dir, path.Join(directories[0], rankFile))
 	if err != nil {
 		return nil, err
 	}
@@ -41,7 +41,7 @@ func ReadTorch(ctx context.Context, dir layouts.Dir) (*Saved, error) {
 	if err := readRanks(ctx, dir, ranks); err != nil {
 		return nil, err
 	}
-	saved := &Saved{Args: a, Iteration: ranks[0].iteration, TP: g.TP, Stages: make([][]*Rank, g.PP)}
+	saved := &Saved{Args: a, Common: root, Iteration: ranks[0].iteration, TP: g.TP, Stages: make([][]*Rank, g.PP)}
 	for _, r := range ranks {
 		saved.Stages[r.Stage] = append(saved.Stages[r.Stage], r.Rank)
 		saved.Tensors, saved.Omitted = append(saved.Tensors, r.tensors...), append(saved.Omitted, r.omitted...)
@@ -50,7 +50,8 @@ func ReadTorch(ctx context.Context, dir layouts.Dir) (*Saved, error) {
 	return saved, nil
 }
 
-func readTorchFile(dir layouts.Dir, name string) (file string, root any, err error) {
+// ReadTorchFile returns the full name and the contents of a file that a rank saved.
+func ReadTorchFile(dir layouts.Dir, name string) (file string, root any, err error) {
 	f, err := openSaved(dir, name)
 	if err != nil {
 		return "", nil, err
@@ -103,7 +104,7 @@ func expectedRanks(dir layouts.Dir, g grid.Grid, directories []string) ([]*rankR
 
 // readRanks reads the headers of all ranks, which must come from one save.
 func readRanks(ctx context.Context, dir layouts.Dir, saved []*rankReader) error {
-	if err := workers.Each(ctx, parallelOpens, len(saved), func(i int) error { return saved[i].read(dir) }); err != nil {
+	if err := workers.Each(ctx, ParallelOpens, len(saved), func(i int) error { return saved[i].read(dir) }); err != nil {
 		return err
 	}
 	for _, r := range saved {
