@@ -77,20 +77,16 @@ func words(numbers []int) string { return strings.Trim(fmt.Sprint(numbers), "[]"
 
 // stages returns the pipeline stage of each block as nanotron assigns it, rounding included. A stage
 // ends with the block that takes the running cost past the stage's share of the total. Every layer
-// costs what a dense one does.
+// costs what a dense one does. The final norm costs nothing, but may end a stage too.
 func stages(c *modelConfig, pp int) []int {
 	layerCost := 4*c.Hidden*c.Hidden + 3*c.Intermediate*c.Hidden
 	total := float64(c.Layers*layerCost + c.Vocab*c.Hidden)
-	stage := make([]int, c.Layers+2)
-	for block := range c.Layers + 1 {
+	stage := make([]int, c.Layers+3)
+	for block := range c.Layers + 2 {
 		stage[block+1] = stage[block]
-		if float64(block*layerCost) > total*(float64(stage[block]+1)/float64(pp)) {
+		if float64(min(block, c.Layers)*layerCost) > total*(float64(stage[block]+1)/float64(pp)) {
 			stage[block+1]++
 		}
-	}
-	// The final norm, which costs nothing, is a block of its own before the head, and may end a stage too.
-	if head := &stage[c.Layers+1]; float64(c.Layers*layerCost) > total*(float64(*head+1)/float64(pp)) {
-		*head++
 	}
 	return stage
 }

@@ -38,7 +38,7 @@ type inventory struct {
 }
 
 var trainingState = []struct{ dir, rule string }{
-	{"optimizer", "optimizer state"}, {"lr_scheduler", "learning-rate scheduler state"}, {"random", "random state"},
+	{optimizerDir, "optimizer state"}, {schedulerDir, schedulerRule}, {"random", "random state"},
 }
 
 func takeInventory(ctx context.Context, dir layouts.Dir) (*inventory, error) {
@@ -61,7 +61,7 @@ func takeInventory(ctx context.Context, dir layouts.Dir) (*inventory, error) {
 	for _, state := range trainingState {
 		if err == nil && dir.Has(state.dir) {
 			err = tree.walk(state.dir, func(file string, size int64) error {
-				inv.omitted = append(inv.omitted, layouts.Omission{Rule: state.rule, Name: file, Bytes: size, Optimizer: state.dir == "optimizer"})
+				inv.omitted = append(inv.omitted, layouts.Omission{Rule: state.rule, Name: file, Bytes: size, Optimizer: state.dir == optimizerDir})
 				return nil
 			})
 		}

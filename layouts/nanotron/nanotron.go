@@ -31,7 +31,7 @@ const (
 
 func (layout) Name() string { return "nanotron" }
 
-func (layout) Traits() layouts.Traits { return layouts.Traits{} }
+func (layout) Traits() layouts.Traits { return layouts.Traits{Trainer: "nanotron"} }
 
 func (layout) Detect(dir layouts.Dir) bool {
 	return dir.Has(latestFile) || dir.Has(weightsDir+"/model/decoder") || dir.Has(modelConfigFile) && dir.Has(metadataFile)

@@ -114,7 +114,8 @@ func TestStages(t *testing.T) {
 		{2, 16, 8, []int{0, 0, 1, 3}},
 	} {
 		c := &modelConfig{Hidden: 32, Intermediate: 40, Layers: test.layers, Vocab: test.vocab}
-		if got := stages(c, test.pp); !slices.Equal(got, test.want) {
+		// They leave out the final norm.
+		if got := slices.Delete(stages(c, test.pp), test.layers+1, test.layers+2); !slices.Equal(got, test.want) {
 			t.Errorf("%+v: got %v", test, got)
 		}
 	}

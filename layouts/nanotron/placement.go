@@ -14,7 +14,7 @@ import (
 // parameter says what one of nanotron's parameters holds, and how ranks share it.
 type parameter struct {
 	name string
-	// ppBlock counts what nanotron assigns to stages: the embedding, each layer, then the final norm with the head.
+	// ppBlock counts what nanotron assigns to stages: the embedding, each layer, the final norm, then the head.
 	ppBlock int
 	// chunks are joined along axis. Each rank holds its share of every chunk, in order.
 	chunks  []shard.Expr
@@ -94,7 +94,7 @@ const (
 // beyond its first missing tensor.
 func (pl placement) parameters() iter.Seq[parameter] {
 	return func(yield func(parameter) bool) {
-		for block := range len(pl.spec.Layers) + 2 {
+		for block := range len(pl.spec.Layers) + 3 {
 			prefix, parameters := pl.ppBlock(block)
 			for _, p := range parameters {
 				p.name, p.ppBlock = prefix+p.name, block
@@ -121,10 +121,10 @@ func (pl placement) ppBlock(block int) (prefix string, parameters []parameter) {
 			parameters = append(parameters, blockPlacements[b.Kind](layerPlacement{pl, layer})...)
 		}
 		return fmt.Sprintf("model.decoder.%d.pp_block.", layer), parameters
-	}
-	parameters = []parameter{whole("final_layer_norm.pp_block.weight", pl.spec.Expr(model.Param{Role: model.FinalNorm}))}
-	if !pl.spec.Tied {
-		parameters = append(parameters, vocabulary(headName, model.Head))
+	case layer == len(pl.spec.Layers):
+		parameters = []parameter{whole("final_layer_norm.pp_block.weight", pl.spec.Expr(model.Param{Role: model.FinalNorm}))}
+	case !pl.spec.Tied:
+		parameters = []parameter{vocabulary(headName, model.Head)}
 	}
 	return "model.", parameters
 }

@@ -38,16 +38,19 @@ func (l layout) Open(ctx context.Context, root layouts.Dir, hints layouts.Hints)
 	}
 	spec := c.spec()
 	warnings = slices.Concat(warnings, ofConfig, ignoreStoredHead(c, inv), findVocabulary(spec, s, inv, hints))
-	values, err := bind(dir, placement{config: c, spec: spec}, inv)
+	pl := placement{config: c, spec: spec}
+	values, err := bind(dir, pl, inv)
 	if err != nil {
 		return nil, err
 	}
 	m := &model.Model{Spec: spec, Values: values, Padding: padding.Take(values), Config: publishedConfig(spec, c, hints)}
+	optimizer := offerOptimizer(dir, s, pl, inv)
 	return &layouts.Checkpoint{
 		Layout:    l.Name(),
 		Grid:      inv.grid,
 		Dialect:   dialect(c, s.version, s.vocabMultiple()),
 		Iteration: s.step(),
+		Optimizer: optimizer,
 		Model:     m,
 		Tensors:   inv.tensors(),
 		Omitted:   append(inv.omitted, vocabularyPadding(m)...),

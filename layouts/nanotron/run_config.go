@@ -41,6 +41,12 @@ func (s *settings) step() int {
 	return max(step, 0)
 }
 
+// dataRanks returns the run's data-parallel size.
+func (s *settings) dataRanks() int {
+	dp, _ := wholeNumber(section(s.run, "parallelism")["dp"])
+	return max(dp, 1)
+}
+
 // vocabMultiple returns make_vocab_size_divisible_by, or 0 if it is unknown.
 func (s *settings) vocabMultiple() int {
 	args := section(s.run, "model")
@@ -72,6 +78,9 @@ func (s settings) withRun(source *settings, grid layouts.Grid, modelArgs documen
 		s.run, s.metadata = merged(s.run, source.run), merged(s.metadata, source.metadata)
 	}
 	s.run["parallelism"] = merged(section(s.run, "parallelism"), document{"tp": grid.TP, "pp": grid.PP, "expert_parallel_size": grid.EP})
+	if grid.DP > 0 {
+		s.run["parallelism"], s.metadata = merged(section(s.run, "parallelism"), document{"dp": grid.DP}), merged(s.metadata, document{"dp": grid.DP})
+	}
 	s.run["model"] = merged(merged(section(s.run, "model"), modelArgs), document{"model_config": modelDoc})
 	s.metadata = merged(s.metadata, document{"tp": grid.TP, versionKey: s.version.number})
 	return &s, nil

@@ -19,7 +19,7 @@ import (
 )
 
 func (l layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, error) {
-	if err := target.Allow(l.Name(), "tp", "pp", "ep", "nanotron-version", "rope-interleaved", "vocab-multiple", "vocab-padding"); err != nil {
+	if err := target.Allow(l.Name(), "tp", "pp", "ep", "dp", "nanotron-version", "rope-interleaved", "vocab-multiple", "vocab-padding"); err != nil {
 		return nil, err
 	}
 	c, warnings, err := configFor(m.Spec, target.AllowLossy)
@@ -35,12 +35,19 @@ func (l layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, e
 	if err != nil {
 		return nil, err
 	}
-	out.Extra, out.Dialect.VocabPadding = fill.Values, strings.ToLower(target.Dialect.VocabPadding)
 	values := maps.Clone(m.Values)
+	if target.Training != nil {
+		if err := fill.AddStates(m, target.Training); err != nil {
+			return nil, err
+		}
+		maps.Copy(values, target.Training.Values)
+	}
+	out.Extra, out.Dialect.VocabPadding = fill.Values, strings.ToLower(target.Dialect.VocabPadding)
 	maps.Copy(values, fill.Values)
 	stage := stages(c, out.Grid.PP)
-	out.Warnings = slices.Concat(out.Warnings, fill.Warnings, gridWarnings(c, out.Grid, stage), trainingWarnings(m.Config, target.Source))
-	for p := range (placement{c, m.Spec, &fill}).parameters() {
+	out.Warnings = slices.Concat(out.Warnings, fill.Warnings, gridWarnings(c, out.Grid, stage), trainingWarnings(m.Config, target))
+	pl := placement{c, m.Spec, &fill}
+	for p := range pl.parameters() {
 		name := p.fileName(out.Grid)
 		if name.sharded() {
 			name.pp.index, name.doubled = stage[p.ppBlock], s.version.doubled
@@ -51,6 +58,11 @@ func (l layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, e
 				return nil, fmt.Errorf("%s: %w", p.name, err)
 			}
 			out.Files = append(out.Files, file)
+		}
+	}
+	if target.Training != nil {
+		if err := placeTraining(target, s, pl, values, out); err != nil {
+			return nil, err
 		}
 	}
 	configs, err := configFiles(s)
@@ -91,6 +103,10 @@ func chooseSettings(c *modelConfig, m *model.Model, target layouts.Target, out *
 	if out.Grid, err = chooseGrid(c, target.Grid, kept.Grid); err != nil {
 		return nil, err
 	}
+	if out.Grid.DP = target.Grid.DP; source != nil && source.run != nil && out.Grid.DP > 0 && out.Grid.DP != source.dataRanks() {
+		out.Warnings = append(out.Warnings, fmt.Sprintf("dp goes from %d to %d, and the global batch with it, "+
+			"unless tokens.micro_batch_size or tokens.batch_accumulation_per_replica makes up for that", source.dataRanks(), out.Grid.DP))
+	}
 	multiple := cmp.Or(target.Dialect.VocabMultiple, kept.Dialect.VocabMultiple, 1)
 	if multiple < 1 || multiple > maxVocab {
 		return nil, fmt.Errorf("--vocab-multiple is %d; want 1 to %d", multiple, maxVocab)
@@ -109,8 +125,8 @@ func chooseSettings(c *modelConfig, m *model.Model, target layouts.Target, out *
 }
 
 // trainingWarnings says how a run from the output would train differently from the source.
-func trainingWarnings(published *model.Config, source *layouts.Checkpoint) (warnings []string) {
-	if source != nil && source.Iteration > 0 {
+func trainingWarnings(published *model.Config, target layouts.Target) (warnings []string) {
+	if source := target.Source; source != nil && source.Iteration > 0 && target.Training == nil {
 		warnings = append(warnings, fmt.Sprintf("the run starts over: nanotron goes on from step %d only with the state of its optimizer and scheduler, which is not written", source.Iteration))
 	}
 	if published == nil {

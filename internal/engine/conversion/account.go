@@ -53,7 +53,7 @@ func (c *Conversion) Omitted() (omitted []layouts.Omission) {
 		}
 	}
 	for _, o := range c.source.Omitted {
-		if o.Optimizer && c.Training != nil {
+		if c.Training != nil && (o.Optimizer || slices.Contains(c.source.Optimizer.Covers, o.Rule)) {
 			continue
 		}
 		if o.Rule == "vocabulary padding" && kept > 0 {
