@@ -1,6 +1,7 @@
 package moeckpt
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,8 +12,8 @@ import (
 	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
+	"github.com/moeckpt/moeckpt/layouts/megatron"
 	"github.com/moeckpt/moeckpt/model"
-	"github.com/moeckpt/moeckpt/shard"
 )
 
 // SynthOptions say what random checkpoint to write.
@@ -25,10 +26,16 @@ type SynthOptions struct {
 	// Sparse writes headers over holes, for planning at full size on a small disk.
 	Sparse       bool
 	MaxShardSize int64
+	// WithOptimizer adds random training state, as after Dialect.Iteration steps or else one.
+	WithOptimizer bool
+	// To names the layout: hf by default, or megatron-dist with WithOptimizer.
+	To      string
+	Grid    layouts.Grid
+	Dialect layouts.Dialect
 	RunOptions
 }
 
-// Synth writes a Hugging Face checkpoint with a real model's shapes and random weights.
+// Synth writes a checkpoint with a real model's shapes and random weights.
 func Synth(ctx context.Context, dst string, o SynthOptions) (*Summary, error) {
 	writing, err := o.resolve()
 	if err != nil {
@@ -42,20 +49,25 @@ func Synth(ctx context.Context, dst string, o SynthOptions) (*Summary, error) {
 	if err != nil {
 		return nil, err
 	}
-	output, err := hf.Published.Place(m, layouts.Target{Dialect: layouts.Dialect{MaxShardSize: o.MaxShardSize}})
+	to, target := hf.Published.Name(), layouts.Target{Grid: o.Grid, Dialect: o.Dialect}
+	target.Dialect.MaxShardSize = cmp.Or(o.MaxShardSize, o.Dialect.MaxShardSize)
+	if o.WithOptimizer {
+		to, target.Training = megatron.Dist.Name(), model.RandomTraining(m, cmp.Or(o.Dialect.Iteration, 1), o.Seed)
+	}
+	layout, err := source.LookupLayout(cmp.Or(o.To, to))
 	if err != nil {
 		return nil, err
 	}
-	plan, err := shard.NewPlan(m.Values, output.Files)
+	c, err := conversion.Synthetic(m, layout, target)
 	if err != nil {
 		return nil, err
 	}
-	if writing.Manifest, err = conversion.NewManifest(hf.Published, output); err != nil {
-		return nil, err
+	writing.Manifest, writing.Sparse, writing.Settings = c.Manifest(), o.Sparse, fmt.Sprint(o.Seed, o.Sparse, string(m.Config.Bytes()))
+	summary := &Summary{
+		Destination: Description{dst, layout.Name(), m.Config.Family(), c.Output.Grid, c.Output.Dialect},
+		Training:    accountOf(c.Training), Warnings: c.Output.Warnings,
 	}
-	writing.Sparse, writing.Settings = o.Sparse, fmt.Sprint(o.Seed, o.Sparse, string(m.Config.Bytes()))
-	summary := &Summary{Destination: Description{dst, hf.Published.Name(), m.Config.Family(), output.Grid, output.Dialect}}
-	if err := summary.write(ctx, plan, writing, o.DryRun); err != nil {
+	if err := summary.write(ctx, c.Plan, writing, o.DryRun); err != nil {
 		return nil, err
 	}
 	return summary, nil

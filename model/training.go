@@ -39,3 +39,12 @@ type Training struct {
 
 // PaddingName returns the name of the rows that follow the vocabulary in the Embedding or the Head.
 func PaddingName(role Role) string { return Param{Role: role}.String() + " padding" }
+
+// AsTrained returns a weight as its optimizer sees it. That is the weight itself, unless its framework
+// stores it less an offset or in another type, and the value says so by a method AsTrained.
+func AsTrained(weight shard.Value) (stored shard.Value, offset float32) {
+	if restated, ok := weight.(interface{ AsTrained() (shard.Value, float32) }); ok {
+		return restated.AsTrained()
+	}
+	return weight, 0
+}

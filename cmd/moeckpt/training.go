@@ -5,6 +5,7 @@ import (
 
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/units"
+	"github.com/moeckpt/moeckpt/layouts"
 )
 
 func (f flagSet) training(o *moeckpt.ConvertOptions) {
@@ -13,9 +14,13 @@ func (f flagSet) training(o *moeckpt.ConvertOptions) {
 	flags.BoolVar(&o.WithOptimizer, "with-optimizer", false, "carry the optimizer, the step and the schedule, as reshard does by itself")
 	flags.BoolVar(&o.WeightsOnly, "weights-only", false, "let reshard leave them behind")
 	flags.BoolVar(&o.MasterWeights, "master-weights", false, "take the weights from the optimizer's float32 copies")
+	f.optimizerDialect(&o.Dialect)
+}
+
+func (f flagSet) optimizerDialect(d *layouts.Dialect) {
 	f.choice("optimizer-form", "megatron-dist: fully_reshardable (the default) or dp_reshardable", []string{"named", "buckets"},
-		func(s string) { o.Dialect.OptimizerForm = s })
-	f.positive(&o.Dialect.Iteration, "iteration", "Megatron: write iter_N, and not release")
+		func(s string) { d.OptimizerForm = s })
+	f.positive(&d.Iteration, "iteration", "Megatron: write iter_N, and not release")
 }
 
 func describeTraining(s *moeckpt.TrainingState) string {

@@ -3,12 +3,15 @@ package conversion
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"strconv"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -86,7 +89,7 @@ func (c *Conversion) placeModel(target layouts.Target) (err error) {
 }
 
 // takeMasters puts the optimizer's float32 copies in the place of the source's weights.
-func (c *Conversion) takeMasters(ctx context.Context) error {
+func (c *Conversion) takeMasters(ctx context.Context) (err error) {
 	src := c.source
 	if err := src.ReadTraining(ctx); err != nil {
 		return fmt.Errorf("--master-weights: %w", err)
@@ -95,7 +98,10 @@ func (c *Conversion) takeMasters(ctx context.Context) error {
 	m.Values, m.Padding = maps.Clone(m.Values), maps.Clone(m.Padding)
 	for name, weight := range m.Values {
 		if master := src.Training.Values[model.Master.Of(name)]; master != nil {
-			m.Values[name] = shard.RoundsTo(master, weight)
+			weight, offset := model.AsTrained(weight)
+			if m.Values[name], err = plus(shard.RoundsTo(master, weight), offset); err != nil {
+				return fmt.Errorf("%s: %w", name, err)
+			}
 			if c.replacedDType == 0 || weight.DType().Size() < c.replacedDType.Size() {
 				c.replacedDType = weight.DType()
 			}
@@ -109,9 +115,20 @@ func (c *Conversion) takeMasters(ctx context.Context) error {
 			m.Padding[role] = shard.RoundsTo(master, rows)
 		}
 	}
-	var err error
 	src.Model, err = m.Cast(tensor.F32)
 	return err
+}
+
+// plus adds an offset to a value, which is small if there is one.
+func plus(v shard.Value, offset float32) (shard.Value, error) {
+	if offset == 0 {
+		return v, nil
+	}
+	block, err := shard.Load(v, tensor.F32)
+	for i, x := range kernels.Floats(block) {
+		binary.LittleEndian.PutUint32(block.Data[4*i:], math.Float32bits(x+offset))
+	}
+	return shard.Constant(block), err
 }
 
 // addTraining adds the carried state to the values of a plan. Each master then proves, as it is

@@ -130,7 +130,8 @@ func stateReplicas(m *model.Model, t *model.Training) (replicas []*comparison) {
 
 func roundedMasters(m *model.Model, t *model.Training) (masters []*comparison) {
 	for _, place := range places(m) {
-		weight, place := m.Values[place.Param], stateOf(place, model.Master)
+		weight, _ := model.AsTrained(m.Values[place.Param])
+		place := stateOf(place, model.Master)
 		if master := t.Values[place.Param]; master != nil {
 			place.Cause = "the master weights do not round to the weights"
 			masters = append(masters, &comparison{finding: place, want: weight, got: shard.Cast(master, weight.DType()), box: tensor.Whole(weight.Shape())})

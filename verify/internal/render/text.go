@@ -10,6 +10,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/internal/display"
 	"github.com/moeckpt/moeckpt/verify/internal/lists"
+	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
 
 // textFindings is how many findings of each check the text shows.
@@ -48,8 +49,12 @@ func (r *Document) WriteText(w io.Writer) error {
 	for _, note := range r.Notes {
 		line("%s", note)
 	}
+	width := len(outcome.Tensors)
 	for _, result := range r.Checks {
-		line("%-7s  %-7s  %s", result.Check, result.Status, result.Summary)
+		width = max(width, len(result.Check))
+	}
+	for _, result := range r.Checks {
+		line("%-*s  %-7s  %s", width, result.Check, result.Status, result.Summary)
 	}
 	line("%s", r.Verdict)
 	_, err := w.Write(text.Bytes())
