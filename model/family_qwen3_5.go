@@ -9,11 +9,21 @@ var qwen35Text = Family{
 		qwen35Decoder(k, b)
 		k.Size("intermediate_size", &b.Dense)
 	},
-	Names:   Names{MTP: qwenMTP},
+	Names:   alsoWrapped(Names{MTP: qwenMTP}),
 	Lenient: true,
 }
 
-var qwen35 = qwen35Text.multimodal("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text", "model.language_model.")
+var qwen35 = qwen35Text.multimodal("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text", qwen35Body)
+
+const qwen35Body = "model.language_model."
+
+// alsoWrapped adds the names under which transformers saves a text model that it loaded from a multimodal one.
+func alsoWrapped(names Names) Names {
+	wrapped := names
+	wrapped.Body = qwen35Body
+	names.Variants = []Names{wrapped, names}
+	return names
+}
 
 func qwen35Decoder(k *Keys, b *Blueprint) {
 	deltaNetDecoder(k, b, "mtp_num_hidden_layers")

@@ -15,8 +15,8 @@ var qwen35MoEText = Family{
 		b.MoE.Router.Renormalise = true
 		scaledSharedExpert(k, b)
 	},
-	Names:   Names{Shared: "shared_expert", Experts: Fused, MTP: MTPNames{Layers: qwenMTP.Layers, Paths: qwenMTP.Paths, NoCopies: true, PerExpert: true}},
+	Names:   alsoWrapped(Names{Shared: "shared_expert", Experts: Fused, MTP: MTPNames{Layers: qwenMTP.Layers, Paths: qwenMTP.Paths, NoCopies: true, PerExpert: true}}),
 	Lenient: true,
 }
 
-var qwen35MoE = qwen35MoEText.multimodal("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", "model.language_model.")
+var qwen35MoE = qwen35MoEText.multimodal("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", qwen35Body)
