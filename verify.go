@@ -79,12 +79,14 @@ func onlyTensors(checks []verify.Check) bool {
 
 func verifyPaths(ctx context.Context, a, b string, o VerifyOptions, options verify.Options) (*verify.Report, error) {
 	pair, err := source.OpenPair(ctx, a, b, source.Options(o.OpenOptions))
-	defer pair.Close()
-	if err == nil && o.WithOptimizer {
-		err = pair.ReadTraining(ctx)
-	}
 	if err != nil {
 		return nil, err
+	}
+	defer pair.Close()
+	if o.WithOptimizer {
+		if err := pair.ReadTraining(ctx); err != nil {
+			return nil, err
+		}
 	}
 	var subjects [2]*verify.Subject
 	var warnings []string

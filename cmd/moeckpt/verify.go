@@ -116,7 +116,7 @@ func (f reportFiles) check(o *moeckpt.VerifyOptions) error {
 // checkReportPath lets a report replace only one of ours, so that a slip of the finger costs nothing.
 func checkReportPath(flag, path string) error {
 	if info, err := store.Stat(path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
-		return nil
+		return nil //nolint:nilerr // There is nothing to lose, and writing reports a bad path.
 	}
 	head, err := store.ReadFile(path, 64<<10)
 	ours := bytes.Contains(head, []byte("<title>moeckpt verify: ")) || bytes.Contains(head, []byte(`classname="moeckpt.checks"`))

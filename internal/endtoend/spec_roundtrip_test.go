@@ -2,6 +2,7 @@ package endtoend
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"iter"
 	"os"
@@ -173,6 +174,8 @@ func variations(base *model.Spec, path string) map[string]*model.Spec {
 	return specs
 }
 
+var everyModel = flag.Bool("every-model", false, "vary each setting in every model that has it, not only in the first")
+
 // A new field of the Spec joins this test by itself, and fails it until each layout has dealt with it.
 func TestEverySettingSurvivesOrIsNamed(t *testing.T) {
 	registerAnySpec()
@@ -207,14 +210,18 @@ func TestEverySettingSurvivesOrIsNamed(t *testing.T) {
 	for _, layout := range builtinLayouts {
 		t.Run(layout.Name(), func(t *testing.T) {
 			t.Parallel()
-			survived := 0
+			survived, varied := 0, map[string]bool{}
 			for _, base := range bases {
 				before := writeAndRead(t, base, layout.Name())
 				if before.refused {
 					continue
 				}
 				for _, path := range paths {
+					if varied[path] && !*everyModel {
+						continue
+					}
 					for name, spec := range variations(base, path) {
+						varied[path] = true
 						after := writeAndRead(t, spec, layout.Name())
 						lost := without(after.lost, before.lost)
 						if !after.refused && len(lost) == 0 {

@@ -18,8 +18,8 @@ func (p Pair) Close() {
 	}
 }
 
-// OpenPair opens a, and b unless it is empty. Close the result even after an error.
-func OpenPair(ctx context.Context, a, b string, o Options) (Pair, error) {
+// OpenPair opens a, and b unless it is empty.
+func OpenPair(ctx context.Context, a, b string, o Options) (_ Pair, err error) {
 	paths := []string{a}
 	if b != "" {
 		paths = append(paths, b)
@@ -29,10 +29,15 @@ func OpenPair(ctx context.Context, a, b string, o Options) (Pair, error) {
 		return nil, err
 	}
 	var p Pair
+	defer func() {
+		if err != nil {
+			p.Close()
+		}
+	}()
 	for i, path := range paths {
 		c, err := Open(ctx, path, options[i])
 		if err != nil {
-			return p, err
+			return nil, err
 		}
 		p = append(p, c)
 	}
@@ -42,7 +47,7 @@ func OpenPair(ctx context.Context, a, b string, o Options) (Pair, error) {
 		for i, path := range paths {
 			plain, err := openFlat(ctx, path, options[i])
 			if err != nil {
-				return p, err
+				return nil, err
 			}
 			p[i].Close()
 			p[i] = plain
