@@ -16,7 +16,7 @@ type Ranks interface {
 	// Outer returns what lies outside the layers.
 	Outer() (Outer, error)
 	// Layer returns the layer with this global number, from whichever pipeline stage holds it.
-	// Multi-token-prediction layers are never asked for.
+	// Multi-token-prediction layers are asked only of MTPRanks.
 	Layer(i int) (Layer, error)
 }
 

@@ -10,7 +10,9 @@ import (
 
 func (s *Subject) view() *rankview.Subject {
 	view := &rankview.Subject{Name: s.Name, Model: s.Model, Edited: s.Edited}
-	if s.Ranks != nil {
+	if mtp, ok := s.Ranks.(MTPRanks); ok {
+		view.Ranks = mtpByBlock{byBlock{mtp, s.Model.Spec}, mtp}
+	} else if s.Ranks != nil {
 		view.Ranks = byBlock{s.Ranks, s.Model.Spec}
 	}
 	return view
@@ -32,7 +34,7 @@ func (r byBlock) Layer(i int) ([]rankview.Block, error) {
 	if err != nil {
 		return nil, err
 	}
-	spec := &r.spec.Layers[i]
+	spec := r.spec.Layer(i)
 	return lists.Map(spec.Blocks(), func(_ int, b model.Block) rankview.Block {
 		shares, pairing := layer.Blocks[b], layer.Pairing
 		if shares == nil && b.Sublayer < len(layer.Sublayers) {

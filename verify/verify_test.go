@@ -152,7 +152,7 @@ func TestChecksThatCannotRun(t *testing.T) {
 	wantText(t, run(t, twin, unknown, verify.Options{}), true, "moe      passed", "logits   skipped", "rope_theta", "--config")
 	bloom := fixture(t, "hf/bloom")
 	wantText(t, run(t, bloom, bloom, verify.Options{}), true, "moe      skipped", "known families: ")
-	wantText(t, run(t, fixture(t, "hf/deepseek_v3-mtp"), nil, verify.Options{}), true, "layer 2 (multi-token prediction)")
+	wantText(t, run(t, fixture(t, "hf/deepseek_v3-mtp"), nil, verify.Options{}), true, "through 3 layers")
 	wantText(t, run(t, fixture(t, "hf/llama4-multimodal"), nil, verify.Options{}), true, "not exercised by a forward pass: multi_modal")
 
 	for _, c := range []struct {

@@ -63,6 +63,16 @@ func (r *ranks) Layer(i int) (verify.Layer, error) {
 	return layer, nil
 }
 
+// MTP implements verify.MTPRanks.
+func (r *ranks) MTP(i int) (verify.MTP, error) {
+	outer, err := r.Outer()
+	share := verify.Share{}
+	for _, role := range []model.Role{model.MTPEmbeddingNorm, model.MTPHiddenNorm, model.MTPProjection, model.MTPFinalNorm} {
+		share[role] = r.at(model.Param{Layer: i})(role)
+	}
+	return verify.MTP{Embedding: outer.Embedding, Ranks: []verify.Share{share}}, err
+}
+
 // at returns the reader of the tensors in one place. A tensor that is not stored is absent.
 func (r *ranks) at(p model.Param) func(model.Role) verify.Weight {
 	return func(role model.Role) verify.Weight {

@@ -128,6 +128,8 @@ func explain(role model.Role, want, got fingerprints) string {
 		return fmt.Sprintf("%s: the %s has its rows for columns", causeTransposed, name)
 	case reordered(w.rows, g.rows):
 		return fmt.Sprintf("rows of the %s are out of order: %s", name, lists.Abridged(rows))
+	case role == model.MTPProjection && slices.Equal(w.cols, slices.Concat(g.cols[len(g.cols)/2:], g.cols[:len(g.cols)/2])):
+		return "halves swapped: the " + name + " has the hidden state's columns before the embedding's"
 	case reordered(w.cols, g.cols):
 		return fmt.Sprintf("columns of the %s are out of order: %s", name, lists.Abridged(cols))
 	case math.Abs(w.squares-g.squares) < rounding*w.squares && len(rows) > 2 && len(cols) > 2:

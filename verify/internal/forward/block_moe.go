@@ -255,7 +255,7 @@ func expertInputs(b block, expert int) located {
 
 func moeActivations(o *Options, w Workload, layer int) int {
 	spec, sides := o.A.Model.Spec, len(o.Subjects())
-	moe := spec.Layers[layer].MoE
+	moe := spec.Layer(layer).MoE
 	tokens, forced := w.Tokens*sides+o.recordedMoE(layer).Input.Rows(), w.perExpert*moe.Experts
 	// Each side's router has logits, scores, and a copy of those on the host.
 	scores := 3 * sides * (tokens + min(routedForced, forced)) * moe.Experts

@@ -97,8 +97,8 @@ func (o *Options) activationBytes(w Workload) int64 {
 	spec, sides := o.A.Model.Spec, len(o.Subjects())
 	tokens := w.Tokens * sides
 	most := tokens * 2 * min(spec.Vocab, headRows)
-	for i, layer := range spec.Layers {
-		for _, b := range layer.Blocks() {
+	for i := range o.depth() {
+		for _, b := range spec.Layer(i).Blocks() {
 			if activations := kinds[b.Kind].activations; activations != nil {
 				most = max(most, activations(o, w, i))
 				continue

@@ -42,22 +42,26 @@ func (p *pass) embed() {
 		p.stream = p.upload(p.normal(0, p.Tokens))
 		return
 	}
-	hidden := p.spec().Hidden
-	p.stream = p.matrix(p.Tokens*len(p.sides), hidden)
-	for i, s := range p.sides {
+	p.stream = p.embedded(lists.Map(p.sides, func(_ int, s *side) rankview.Weight {
 		embedding, _ := s.outer(model.Embedding)
-		rows := table{Values: make([]float32, p.Tokens*hidden), Cols: hidden}
-		for t, id := range p.ids {
-			if p.loader.Err() != nil {
-				return
-			}
-			row := embedding.Select(0, id)
-			if err := row.Read(tensor.Whole(row.Shape()), kernels.FloatBlock(rows.Row(t), row.Shape())); err != nil {
+		return embedding
+	}), p.ids)
+	if p.loader.Err() == nil {
+		p.judge(p.outerInputs(model.Embedding), &p.result.Outer, p.distance(p.stream.RowRange(0, p.Tokens), p.own(p.stream)))
+	}
+}
+
+// embedded returns the rows for some tokens from each side's embedding in turn.
+func (p *pass) embedded(embeddings []rankview.Weight, ids []int) matrix {
+	hidden := p.spec().Hidden
+	rows := table{Values: make([]float32, len(embeddings)*p.Tokens*hidden), Cols: hidden}
+	for i, embedding := range embeddings {
+		for t := 0; t < len(ids) && p.loader.Err() == nil; t++ {
+			row := embedding.Select(0, ids[t])
+			if err := row.Read(tensor.Whole(row.Shape()), kernels.FloatBlock(rows.Row(i*p.Tokens+t), row.Shape())); err != nil {
 				p.loader.Fail(err)
 			}
 		}
-		p.Upload(p.stream.RowRange(i*p.Tokens, p.Tokens), rows.Values)
 	}
-	d := p.distance(p.stream.RowRange(0, p.Tokens), p.own(p.stream))
-	p.judge(p.outerInputs(model.Embedding), &p.result.Outer, d)
+	return p.upload(rows)
 }

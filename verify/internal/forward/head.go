@@ -21,19 +21,8 @@ func (p *pass) head() step {
 	if !p.Logits {
 		return func() {}
 	}
-	vocabulary, hidden := p.vocabulary(), p.spec().Hidden
-	heads, norms := make([]rankview.Weight, len(p.sides)), make([][]float32, len(p.sides))
-	for i, s := range p.sides {
-		head, norm := s.outer(model.Head)
-		heads[i], norms[i] = head.Narrow(0, 0, vocabulary), s.vector(norm, model.FinalNorm, hidden)
-	}
-	var runs [][]*stack
-	for first := 0; first < vocabulary; first += headRows {
-		rows := min(headRows, vocabulary-first)
-		runs = append(runs, lists.Map(p.sides, func(i int, s *side) *stack {
-			return s.linear(heads[i].Narrow(0, first, rows), rankview.Weight{}, model.Head, rows, hidden)
-		}))
-	}
+	vocabulary, runs := p.vocabulary(), p.headRuns()
+	norms := lists.Map(p.sides, func(_ int, s *side) []float32 { return s.finalNorm() })
 	meters := lists.Map(p.sides, func(_ int, s *side) *paddingMeter { return p.paddingMeter(s) })
 	return func() {
 		defer p.scope()()
@@ -63,6 +52,26 @@ func (p *pass) head() step {
 		p.judge(p.outerInputs(model.Head), &p.result.Outer, d.head)
 		p.judgeLogits(d)
 	}
+}
+
+func (s *side) finalNorm() []float32 {
+	_, norm := s.outer(model.Head)
+	return s.vector(norm, model.FinalNorm, s.spec.Hidden)
+}
+
+// headRuns queues the sides' heads, in runs of headRows.
+func (p *pass) headRuns() (runs [][]*stack) {
+	heads := lists.Map(p.sides, func(_ int, s *side) rankview.Weight {
+		head, _ := s.outer(model.Head)
+		return head
+	})
+	for first := 0; first < p.vocabulary(); first += headRows {
+		rows := min(headRows, p.vocabulary()-first)
+		runs = append(runs, lists.Map(p.sides, func(i int, s *side) *stack {
+			return s.linear(heads[i].Narrow(0, first, rows), rankview.Weight{}, model.Head, rows, s.spec.Hidden)
+		}))
+	}
+	return runs
 }
 
 // measureLogits takes in each side's logits for the tokens of the vocabulary from first on.

@@ -37,7 +37,10 @@ func (p *pass) checkRecording() error {
 		}
 	}
 	for _, layer := range slices.Sorted(maps.Keys(p.Expect.MoE)) {
-		if layer >= len(spec.Layers) || spec.Layers[layer].MoE.Experts == 0 {
+		if layer >= p.depth() && p.Expect.MTPLogits.Cols > 0 {
+			continue // an MTP layer that was dropped
+		}
+		if layer >= len(spec.Layers)+len(spec.MTP) || spec.Layer(layer).MoE.Experts == 0 {
 			return fmt.Errorf("it has layers.%d.moe.input, but layer %d of %s has no MoE block", layer, layer, p.A.Name)
 		}
 		if width := p.Expect.MoE[layer].Input.Cols; width != spec.Hidden {

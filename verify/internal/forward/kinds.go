@@ -42,7 +42,7 @@ type block struct {
 	layer int
 }
 
-func (b block) settings() *model.Layer { return &b.spec.Layers[b.layer] }
+func (b block) settings() *model.Layer { return b.spec.Layer(b.layer) }
 
 // place returns where a finding about the block, or about its norm, belongs.
 func (b block) place(name string) outcome.Finding {
@@ -92,18 +92,24 @@ func (b block) inputs(stage string, addedOnce ...model.Role) located {
 // Obstacle says why the whole model cannot be run, if it cannot.
 func Obstacle(spec *model.Spec) error {
 	for i := range spec.Layers {
-		layer := &spec.Layers[i]
-		if joins[layer.Join()] == nil {
-			return fmt.Errorf("the forward pass has no %s join of blocks", layer.Join())
+		if err := layerObstacle(&spec.Layers[i]); err != nil {
+			return err
 		}
-		for _, b := range layer.Blocks() {
-			k, known := kinds[b.Kind]
-			if !known {
-				return fmt.Errorf("the forward pass has no %s block", b.Kind)
-			}
-			if k.obstacle != nil && k.obstacle(layer) != nil {
-				return k.obstacle(layer)
-			}
+	}
+	return nil
+}
+
+func layerObstacle(layer *model.Layer) error {
+	if joins[layer.Join()] == nil {
+		return fmt.Errorf("the forward pass has no %s join of blocks", layer.Join())
+	}
+	for _, b := range layer.Blocks() {
+		k, known := kinds[b.Kind]
+		if !known {
+			return fmt.Errorf("the forward pass has no %s block", b.Kind)
+		}
+		if k.obstacle != nil && k.obstacle(layer) != nil {
+			return k.obstacle(layer)
 		}
 	}
 	return nil

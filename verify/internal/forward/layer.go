@@ -47,11 +47,12 @@ func (p *pass) inputOf(b prepared) matrix {
 
 // layer prepares a layer's blocks, or without the logits check only its MoE block.
 func (p *pass) layer(i int) step {
-	spec := &p.spec().Layers[i]
+	spec := p.spec().Layer(i)
 	if !p.Logits && spec.MoE.Experts == 0 {
 		return func() {}
 	}
 	result := &outcome.Layer{Layer: i}
+	before, after := p.aroundBlocks(result)
 	layers := lists.Map(p.sides, func(_ int, s *side) []block { return s.blocks(i) })
 	var blocks []prepared
 	for n, b := range spec.Blocks() {
@@ -62,11 +63,13 @@ func (p *pass) layer(i int) step {
 	return func() {
 		defer p.scope()()
 		if p.Logits {
+			before()
 			joins[spec.Join()](p, blocks)
 			if p.B != nil {
 				result.Drift = new(p.distance(p.stream.RowRange(0, p.Tokens), p.own(p.stream)).Relative())
 			}
 			p.followRecordedStream(result)
+			after()
 		} else {
 			blocks[0].run(p.matrix(p.Tokens, p.spec().Hidden), p.stream)
 		}

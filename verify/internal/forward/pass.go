@@ -98,9 +98,11 @@ func Run(ctx context.Context, on kernels.Device, o Options) (*Result, error) {
 
 // SideBySide reports whether two architectures can be run block against block.
 func SideBySide(a, b *model.Spec) bool {
-	return a.Hidden == b.Hidden && slices.EqualFunc(a.Layers, b.Layers, func(x, y model.Layer) bool {
-		return slices.Equal(x.Blocks(), y.Blocks()) && x.MoE.Experts == y.MoE.Experts && x.MoE.Router.TopK == y.MoE.Router.TopK
-	})
+	return a.Hidden == b.Hidden && slices.EqualFunc(a.Layers, b.Layers, alike)
+}
+
+func alike(x, y model.Layer) bool {
+	return slices.Equal(x.Blocks(), y.Blocks()) && x.MoE.Experts == y.MoE.Experts && x.MoE.Router.TopK == y.MoE.Router.TopK
 }
 
 func (p *pass) spec() *model.Spec { return p.sides[0].spec }
@@ -110,20 +112,16 @@ func (p *pass) last() *side { return p.sides[len(p.sides)-1] }
 
 // runSteps prepares each step while the one before has yet to run, so that the loader never idles.
 func (p *pass) runSteps() error {
-	layers := len(p.spec().Layers)
-	sizes := p.layerBytes()
+	parts := p.parts()
 	prepare := func(i int) step {
 		defer p.loader.Start()
-		if i < layers {
-			return p.layer(i)
-		}
-		return p.head()
+		return parts[i].prepare()
 	}
 	current := prepare(0)
 	p.embed()
-	for i := 0; i <= layers && !p.broken; i++ {
+	for i := 0; i < len(parts) && !p.broken; i++ {
 		var next step
-		if i < layers {
+		if i+1 < len(parts) {
 			next = prepare(i + 1)
 		}
 		if p.loader.Err() != nil {
@@ -131,7 +129,7 @@ func (p *pass) runSteps() error {
 		}
 		current()
 		current = next
-		p.Progress(sizes[i], sizes[layers])
+		p.Progress(parts[i].bytesSoFar, parts[len(parts)-1].bytesSoFar)
 	}
 	if err := p.loader.Err(); err != nil {
 		return err
@@ -139,21 +137,38 @@ func (p *pass) runSteps() error {
 	return p.Sync()
 }
 
-// layerBytes returns roughly the bytes of A's weights up to the end of each layer, and then of all.
-func (p *pass) layerBytes() []int64 {
+// A part is a layer or a head. bytesSoFar is roughly the size of A's weights up to its end.
+type part struct {
+	prepare    func() step
+	bytesSoFar int64
+}
+
+// parts lists the layers, the head, and the MTP layers with the head again after the first.
+func (p *pass) parts() (parts []part) {
 	spec := p.spec()
-	sizes := make([]int64, len(spec.Layers)+1)
+	sizes, head := make([]int64, len(spec.Layers)+len(spec.MTP)), int64(0)
 	for param := range spec.Params() {
-		layer := param.Layer
-		if param.Role == model.Head {
-			layer = len(spec.Layers)
-		}
-		if param.Role != model.Embedding && param.Layer < len(spec.Layers) && (p.Logits || param.Role.OfExpert()) {
-			sizes[layer] += 2 * int64(spec.Shape(param).Elements())
+		switch size := 2 * int64(spec.Shape(param).Elements()); {
+		case param.Role == model.Embedding || !p.Logits && !param.Role.OfExpert():
+		case param.Role == model.Head:
+			head = size
+		default:
+			sizes[param.Layer] += size
 		}
 	}
-	for i := range spec.Layers {
-		sizes[i+1] += sizes[i]
+	var total int64
+	add := func(size int64, prepare func() step) {
+		total += size
+		parts = append(parts, part{prepare, total})
 	}
-	return sizes
+	for i := range p.depth() {
+		add(sizes[i], func() step { return p.layer(i) })
+		switch i {
+		case len(spec.Layers) - 1:
+			add(head, p.head)
+		case len(spec.Layers):
+			add(0, p.mtpHead)
+		}
+	}
+	return parts
 }

@@ -14,7 +14,7 @@ func (p *pass) summarise() {
 	if p.Logits {
 		summary := display.Count(p.Tokens, "token") + " through " + display.Count(len(p.result.Layers), "layer")
 		for _, b := range p.result.Outer {
-			if b.Name == outcome.Logits || b.Name == outcome.RecordedLogits {
+			if b.Name == outcome.Logits || b.Name == outcome.RecordedLogits || b.Name == outcome.RecordedMTPLogits {
 				summary += fmt.Sprintf(", %s error %v", b.Name, b.Error)
 			}
 		}
@@ -28,8 +28,8 @@ func (p *pass) summarise() {
 		p.result.Unexercised = append(p.result.Unexercised, "everything after the first NaN or infinity")
 	}
 	for _, s := range p.sides {
-		for i := range s.spec.MTP {
-			p.result.Unexercised = append(p.result.Unexercised, fmt.Sprintf("layer %d (multi-token prediction)", len(s.spec.Layers)+i))
+		for i := p.depth(); i < len(s.spec.Layers)+len(s.spec.MTP); i++ {
+			p.result.Unexercised = append(p.result.Unexercised, fmt.Sprintf("layer %d (multi-token prediction)", i))
 		}
 		p.result.Unexercised = append(p.result.Unexercised, s.Model.Carried...)
 	}
@@ -49,7 +49,7 @@ func (p *pass) markStopped() {
 func (p *pass) moeSummary() string {
 	blocks, experts, worst := 0, 0, outcome.Measure(0)
 	for _, layer := range p.result.Layers {
-		if n := p.spec().Layers[layer.Layer].MoE.Experts; n > 0 {
+		if n := p.spec().Layer(layer.Layer).MoE.Experts; n > 0 {
 			blocks, experts = blocks+1, experts+n
 		}
 		for _, err := range layer.Experts {

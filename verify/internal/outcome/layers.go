@@ -8,12 +8,13 @@ import (
 
 // The names of what is measured, besides the kinds of block.
 const (
-	Router         = "router"
-	SharedExpert   = "shared expert"
-	RecordedMoE    = "recorded moe"
-	RecordedLayer  = "recorded layer"
-	Head           = "head"
-	RecordedLogits = "recorded logits"
+	Router            = "router"
+	SharedExpert      = "shared expert"
+	RecordedMoE       = "recorded moe"
+	RecordedLayer     = "recorded layer"
+	Head              = "head"
+	RecordedLogits    = "recorded logits"
+	RecordedMTPLogits = "recorded mtp logits"
 )
 
 // Layer holds the measurements of one layer, as verify.LayerResult does.

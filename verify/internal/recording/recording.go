@@ -20,7 +20,9 @@ type Recording struct {
 	IDs    []int
 	Length int
 	Logits Table
-	MoE    map[int]*MoE
+	// MTPLogits has the first MTP layer's, for all but the last token of each sequence. It is optional.
+	MTPLogits Table
+	MoE       map[int]*MoE
 	// Streams has the residual stream after each layer, with a row for each id. It is optional.
 	Streams map[int]Table
 }
@@ -55,7 +57,7 @@ func Read(path string) (*Recording, error) {
 // set takes in a tensor, unless its name means nothing here.
 func (rec *Recording) set(name string, block tensor.Block) error {
 	match := layerRecordName.FindStringSubmatch(name)
-	if match == nil && name != "input_ids" && name != "logits" {
+	if match == nil && name != "input_ids" && name != "logits" && name != "mtp.logits" {
 		return nil
 	}
 	t, err := TableOf(block)
@@ -64,6 +66,8 @@ func (rec *Recording) set(name string, block tensor.Block) error {
 		return err
 	case name == "logits":
 		rec.Logits = t
+	case name == "mtp.logits":
+		rec.MTPLogits = t
 	case name == "input_ids":
 		rec.IDs, rec.Length = Integers(t.Values), t.Cols
 	default:
@@ -88,6 +92,8 @@ func (rec *Recording) check() error {
 	switch {
 	case len(rec.IDs) != rec.Logits.Rows():
 		return fmt.Errorf("input_ids has %d tokens and logits %d rows; want both, with a row for each token", len(rec.IDs), rec.Logits.Rows())
+	case rec.MTPLogits.Cols > 0 && rec.MTPLogits.Rows() != len(rec.IDs)-len(rec.IDs)/max(rec.Length, 1):
+		return fmt.Errorf("input_ids has %d tokens and mtp.logits %d rows; want a row for each token but the last of a sequence", len(rec.IDs), rec.MTPLogits.Rows())
 	case len(rec.IDs) == 0 && len(rec.MoE) == 0:
 		return errors.New("it has neither input_ids and logits, nor layers.L.moe.input and layers.L.moe.output")
 	}
@@ -110,6 +116,9 @@ func (rec *Recording) Write(path string) error {
 		sequences := len(rec.IDs) / rec.Length
 		tensors["input_ids"] = tensor.BlockOf(ids, tensor.I64, tensor.Shape{sequences, rec.Length})
 		tensors["logits"] = kernels.FloatBlock(rec.Logits.Values, tensor.Shape{sequences, rec.Length, rec.Logits.Cols})
+		if mtp := rec.MTPLogits; mtp.Cols > 0 {
+			tensors["mtp.logits"] = kernels.FloatBlock(mtp.Values, tensor.Shape{sequences, rec.Length - 1, mtp.Cols})
+		}
 	}
 	for layer, m := range rec.MoE {
 		for name, t := range m.parts() {

@@ -109,7 +109,7 @@ func (c *Checkpoint) Outer() (verify.Outer, error) {
 
 // Layer has each block's view read the ranks that hold the layer.
 func (c *Checkpoint) Layer(i int) (verify.Layer, error) {
-	l := &layer{Checkpoint: c, spec: &c.Spec.Layers[i], ranks: c.holders(i)}
+	l := &layer{Checkpoint: c, spec: c.Spec.Layer(i), ranks: c.holders(i)}
 	if l.ranks == nil {
 		return verify.Layer{}, fmt.Errorf("no pipeline stage holds layer %d", i)
 	}
@@ -126,6 +126,9 @@ func (c *Checkpoint) Layer(i int) (verify.Layer, error) {
 
 // holders finds layer i by following a token, which passes through every stage once for each virtual stage.
 func (c *Checkpoint) holders(i int) []module {
+	if i >= len(c.Spec.Layers) {
+		return c.mtpBlocks(i)
+	}
 	if all := c.Stages[0][0].Chunks[0]; c.Global && !all.HasPrefix("decoder.layers.0.") {
 		return []module{{state: all, prefix: "decoder.layers.", index: []int{i}}}
 	}
