@@ -8,6 +8,7 @@
 //	internal/rankview  for each kind of block, how the ranks read what is stored
 //	internal/disk      the containers, torch and torch_dist
 //	internal/grid      ranks and pipeline stages
+//	internal/optim     the optimizer's state
 package megatron
 
 import (
@@ -46,7 +47,9 @@ type layout struct {
 
 func (l *layout) Name() string { return cond.Pick(l.dist, l.distName, l.torchName) }
 
-func (l *layout) Traits() layouts.Traits { return layouts.Traits{ZeroExperts: l.zeroExperts} }
+func (l *layout) Traits() layouts.Traits {
+	return layouts.Traits{ZeroExperts: l.zeroExperts, Trainer: cond.Text(l.framework == megatronLM.framework, nameTorch)}
+}
 
 func (l *layout) Detect(dir layouts.Dir) bool {
 	iteration, err := disk.FindIteration(dir)
@@ -60,6 +63,15 @@ func (l *layout) Detect(dir layouts.Dir) bool {
 // mtpVaries reports whether releases differ in how the layout names MTP layers, and where it has their
 // model's final norm. From 0.16 on that lies with the last layer, since MTP may have a stage of its own.
 func (l *layout) mtpVaries() bool { return l.newerMTP && !l.dist }
+
+// placeRank places each virtual stage of a rank, as the newest release would.
+func (l *layout) placeRank(site blocks.Site, g grid.Grid, stage int, rank grid.Rank) [][]shard.Placement {
+	chunks := make([][]shard.Placement, g.VPP)
+	for v := range chunks {
+		chunks[v] = l.place(site.On(g, rank, g.Chunk(stage, v, l.newerMTP && len(site.Spec.MTP) > 0)))
+	}
+	return chunks
+}
 
 // native is what a checkpoint hands on to the one written from it.
 type native struct {

@@ -41,7 +41,7 @@ func (l *layout) Open(ctx context.Context, root layouts.Dir, hints layouts.Hints
 			}
 		}
 	}
-	c, err := found.newReading(a, saved.Chunks().Find).checkpoint(saved, hints)
+	c, err := found.newReading(a, saved.Chunks().Find).checkpoint(dir, saved, hints)
 	if err != nil {
 		return nil, err
 	}
@@ -65,7 +65,7 @@ func (l *layout) newReading(a *args.Args, shape func(suffix string) tensor.Shape
 
 func (r *reading) arch() *blocks.Architecture { return blocks.Summarise(r.spec, r.Framework) }
 
-func (r *reading) checkpoint(saved *disk.Saved, hints layouts.Hints) (*layouts.Checkpoint, error) {
+func (r *reading) checkpoint(dir layouts.Dir, saved *disk.Saved, hints layouts.Hints) (*layouts.Checkpoint, error) {
 	l, chunks := r.layout, saved.Chunks()
 	rows, err := saved.VocabRows()
 	if err != nil {
@@ -79,10 +79,13 @@ func (r *reading) checkpoint(saved *disk.Saved, hints layouts.Hints) (*layouts.C
 	if r.Err != nil {
 		return nil, r.Err
 	}
-	values, err := r.bind(saved, blocks.Site{Spec: r.spec, Framework: r.Framework, Dialect: d, VocabRows: rows}, held)
+	site := blocks.Site{Spec: r.spec, Framework: r.Framework, Dialect: d, VocabRows: rows}
+	asStored := r.placer(saved, site, held)
+	values, err := r.bind(saved, asStored)
 	if err != nil {
 		return nil, err
 	}
+	optimizer := r.offerOptimizer(dir, saved, site, g, asStored, values)
 	if err := r.restoreVectors(values, readNote(hints.Note).Vectors); err != nil {
 		return nil, err
 	}
@@ -93,7 +96,7 @@ func (r *reading) checkpoint(saved *disk.Saved, hints layouts.Hints) (*layouts.C
 	converted := r.Origin == args.OfConfig && saved.Iteration == l.iteration // a converter's number counts no steps
 	return &layouts.Checkpoint{
 		Layout: l.Name(), Grid: g.Public(), Dialect: publicDialect(d, r.arch()), Iteration: cond.Pick(converted, 0, saved.Iteration),
-		Model: m, ConfigKeys: configKeys(r.Args), Warnings: r.Warnings,
+		Model: m, Optimizer: optimizer, ConfigKeys: configKeys(r.Args), Warnings: r.Warnings,
 		Tensors: saved.Tensors, Omitted: append(paddingOmitted(m), saved.Omitted...),
 		Ranks: &rankview.Checkpoint{
 			Spec: r.spec, Stages: saved.Stages, TP: held.TP, EP: held.EP, ETP: held.ETP,
@@ -172,7 +175,7 @@ func (r *reading) ignoredFlags() []string {
 func (r *reading) grids(d blocks.Dialect, chunks disk.States) (run, held grid.Grid) {
 	g, layers, experts := grid.Recorded(r.Args), len(r.spec.Layers), r.arch().MoE.Experts
 	if d.Dist {
-		g.ChunkLayers = g.RecordedChunks(r.Args, layers)
+		g.ChunkLayers, g.AfterMTP = g.RecordedChunks(r.Args, layers), g.RecordedAfterMTP(r.Args)
 		return g, grid.Single(layers)
 	}
 	// The files, not the many flags that can shape a pipeline, say where the layers are.
@@ -194,16 +197,29 @@ func (r *reading) grids(d blocks.Dialect, chunks disk.States) (run, held grid.Gr
 	return g, g
 }
 
-// bind matches each rank's tensors to the placement, and proves that every parameter is there.
-func (r *reading) bind(saved *disk.Saved, site blocks.Site, held grid.Grid) (shard.Values, error) {
+// A placer places each virtual stage of a rank that was read.
+type placer func(rank *disk.Rank) [][]shard.Placement
+
+func (r *reading) placer(saved *disk.Saved, site blocks.Site, held grid.Grid) placer {
 	chunks := saved.Chunks()
 	site.LayerAxis = site.Dist && r.arch().StacksLayers() && !chunks[0].HasPrefix("decoder.layers.0.")
 	normEndsLayers := r.layout.mtpVaries() && len(r.spec.MTP) > 0 && chunks[len(chunks)-1][disk.FinalNormName] == nil
+	return func(rank *disk.Rank) (placed [][]shard.Placement) {
+		for v, state := range rank.Chunks {
+			own := site.On(held, rank.Rank, held.Chunk(rank.Stage, v, normEndsLayers))
+			own.Stored = state
+			placed = append(placed, r.layout.place(own))
+		}
+		return placed
+	}
+}
+
+// bind matches each rank's tensors to the placement, and proves that every parameter is there.
+func (r *reading) bind(saved *disk.Saved, place placer) (shard.Values, error) {
 	var binder shard.Binder
 	for _, rank := range slices.Concat(saved.Stages...) {
-		for v, state := range rank.Chunks {
-			site.Stored = state
-			if err := binder.Bind(rank.File, state, r.layout.place(site.On(held, rank.Rank, held.Chunk(rank.Stage, v, normEndsLayers)))); err != nil {
+		for v, placed := range place(rank) {
+			if err := binder.Bind(rank.File, rank.Chunks[v], placed); err != nil {
 				return nil, err
 			}
 		}

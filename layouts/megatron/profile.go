@@ -22,6 +22,8 @@ type profile struct {
 	recognise func(dir layouts.Dir, a *args.Args) (*args.Args, error)
 	// configSpec, if set, returns the architecture of args that hold a config's keys and not Megatron's, and otherwise nil.
 	configSpec func(a *args.Args) (*model.Spec, error)
+	// runArgs, if set, adds to what recognise returned the settings and counters of the run, or a fault.
+	runArgs func(dir layouts.Dir, a *args.Args) *args.Args
 	// usesAllArgs says that it hands every setting to the model, which pretrain_gpt.py does not.
 	usesAllArgs bool
 

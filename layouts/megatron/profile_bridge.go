@@ -12,7 +12,7 @@ import (
 )
 
 // bridge is Megatron-Bridge, which saves Megatron-LM's torch_dist with its settings in a YAML file. It is only read.
-var bridge = &profile{framework: megatronLM.framework, distName: nameDist, recognise: bridgeArgs, usesAllArgs: true, dialect: megatronLM.dialect}
+var bridge = &profile{framework: megatronLM.framework, distName: nameDist, recognise: bridgeArgs, runArgs: bridgeRunArgs, usesAllArgs: true, dialect: megatronLM.dialect}
 
 func init() {
 	args.Map(`activation_func gated_linear_unit share_embeddings_and_output_weights num_moe_experts rope_scaling

@@ -14,6 +14,7 @@ import (
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/optim"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 )
@@ -30,6 +31,9 @@ func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 	}
 	dialect := publicDialect(p.dialect, p.arch)
 	dialect.VocabPadding, dialect.Iteration = strings.ToLower(target.Dialect.VocabPadding), target.Dialect.Iteration
+	if p.optimizer != nil {
+		dialect.OptimizerForm = p.optimizer.Form
+	}
 	return &layouts.Output{
 		Grid:     p.grid.Public(),
 		Dialect:  dialect,
@@ -53,6 +57,7 @@ type plan struct {
 	vocabRows int
 	iteration int // 0 is a release
 	fill      padding.Fill
+	optimizer *optim.Writer // nil if only the weights are written
 	// own holds the values that the files have besides the model's, or in their place.
 	own      shard.Values
 	noted    map[string]notedVector
@@ -99,9 +104,12 @@ func (l *layout) newPlan(m *model.Model, target layouts.Target) (*plan, error) {
 	if err := p.restateVectors(nativeOf(target.Source) != nil); err != nil {
 		return nil, err
 	}
-	p.describe(target.Dialect.Impl != "" || target.Dialect.Experts != "")
-	p.describeStart()
-	p.warnOfOutput(target.Source)
+	if err := p.planOptimizer(target); err != nil {
+		return nil, err
+	}
+	p.describe(target.Dialect.Impl != "" || target.Dialect.Experts != "" || p.optimizer != nil && p.optimizer.IsFlat())
+	p.warnOfOutput()
+	p.describeStart(target.Source)
 	if err := p.readBack(); err != nil {
 		return nil, l.cannotHold(err)
 	}
@@ -113,7 +121,10 @@ func (l *layout) cannotHold(why error) error {
 }
 
 func (l *layout) checkRequest(m *model.Model, target layouts.Target) error {
-	flags := append([]string{"tp", "pp", "vpp", "ep", "etp", "pp-layers", "experts", "impl", "vocab-multiple", "vocab-padding", "iteration"}, l.flags...)
+	flags := append([]string{"tp", "pp", "vpp", "ep", "etp", "pp-layers", "experts", "impl", "vocab-multiple", "vocab-padding", "iteration", "optimizer-form"}, l.flags...)
+	if target.Training != nil {
+		flags = append(flags, "dp")
+	}
 	if err := target.Allow(l.Name(), flags...); err != nil {
 		return err
 	}
@@ -162,25 +173,8 @@ func (p *plan) choose(target layouts.Target, kept *native) (err error) {
 	return err
 }
 
-// firstIteration is the one from which a run counts. A converter's own number is none.
-func (p *plan) firstIteration() int {
-	return cond.Pick(p.iteration == p.layout.iteration, 0, p.iteration)
-}
-
-// describeStart lets weights alone load from an iter_N directory, in which Megatron expects more.
-func (p *plan) describeStart() {
-	if p.firstIteration() == 0 {
-		return
-	}
-	p.comment(fmt.Sprintf("There is no optimizer state. A run counts on from iteration %d, or with --finetune from 0.", p.iteration))
-	for _, part := range []string{"optim", "rng"} {
-		p.settings.Record("no_save_"+part, true)
-		p.settings.Flag("--no-load-"+part, true)
-	}
-}
-
 // warnOfOutput says what stands between the output and a run that goes on from the source.
-func (p *plan) warnOfOutput(source *layouts.Checkpoint) {
+func (p *plan) warnOfOutput() {
 	respelled, ignored := p.arch.RopeCaveats()
 	p.warn(
 		cond.Text(p.vocabRows%p.grid.TP != 0, fmt.Sprintf("--tp %d does not divide %d tokens, so the last rank is short, as MindSpeed's converter leaves it; "+
@@ -192,8 +186,4 @@ func (p *plan) warnOfOutput(source *layouts.Checkpoint) {
 			strings.Join(p.model.Unknown, ", "), flagsFile)),
 	)
 	p.warn(p.fill.Warnings...)
-	if source != nil && source.Iteration > 0 {
-		p.warn(fmt.Sprintf("the source is at iteration %d, but the output holds weights only: "+
-			"a run from it starts over, at iteration %d and the first sample, with a new optimizer and learning-rate schedule", source.Iteration, p.firstIteration()))
-	}
 }

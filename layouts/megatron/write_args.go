@@ -48,7 +48,6 @@ func (p *plan) describe(dialectNamed bool) {
 	s.Flag("--exit-on-missing-checkpoint", true)
 	p.describeDerived()
 	p.describeTraining()
-	p.resetCounters()
 }
 
 // known returns the architecture without the placeholders of unknown settings.
@@ -104,8 +103,9 @@ func (p *plan) flagsText() []byte {
 	comments := slices.Concat(cond.Texts(
 		"The flags with which "+p.layout.framework.Name+" loads this checkpoint. Split them as a shell would:",
 		"    grep -v '^#' "+flagsFile+" | xargs torchrun ... pretrain_gpt.py --load THIS_DIRECTORY ...",
-		"The weights are "+torchtype.Name(p.dtype())+". Precision, tokenizer, data and optimizer flags are yours to add.",
-		cond.Text(d.Dist, "Any grid loads it."),
+		"The weights are "+torchtype.Name(p.dtype())+". "+cond.Pick(p.optimizer == nil,
+			"Precision, tokenizer, data and optimizer flags", "Tokenizer and data flags and --micro-batch-size")+" are yours to add.",
+		cond.Text(d.Dist && p.optimizer == nil, "Any grid loads it."),
 		cond.Text(!d.Dist, "Keep the grid"+cond.Pick(hasExperts, ", --transformer-impl and --moe-grouped-gemm", " and --transformer-impl")+
 			": where names do not match, the loader keeps random weights."),
 		cond.Text(!d.Dist, "The loader may list missing _extra_state keys, which hold no weights. Any other missing key is a fault."),

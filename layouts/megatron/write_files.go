@@ -4,12 +4,16 @@ import (
 	"context"
 	"maps"
 	"path"
+	"slices"
 
+	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/blocks"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/optim"
 	"github.com/moeckpt/moeckpt/shard"
 )
 
@@ -18,31 +22,54 @@ func (p *plan) site() blocks.Site {
 	return blocks.Site{Spec: p.arch.Spec, Framework: p.layout.framework, Dialect: p.dialect, VocabRows: p.vocabRows, Fill: p.fill}
 }
 
-// files lays out an iteration's directory.
-func (p *plan) files(directory string) ([]shard.File, error) {
-	l, g, common := p.layout, p.grid, disk.Common(p.settings.Namespace(p.inherited), p.iteration)
+// values returns the weights as the files hold them.
+func (p *plan) values() shard.Values {
 	values := maps.Clone(p.model.Values)
 	maps.Copy(values, p.own)
-	if l.dist {
-		one := grid.Single(len(p.arch.Layers))
-		s := p.site().On(one, grid.Rank{}, one.Chunk(0, 0, false))
-		s.TE = true // TE's names and the fused norms serve both layer specs
-		// The flags decide whether Megatron looks for a layer axis: it does if all layers are alike.
-		s.LayerAxis = p.arch.StacksLayers()
-		return disk.DistFiles(directory, common, values, l.place(s), s.LayerAxis)
-	}
+	return values
+}
 
-	// Every rank that loads a file gets one, which can be more than Megatron saves.
-	ranks := g.Ranks()
-	files := make([]shard.File, g.PP*len(ranks))
-	err := workers.Each(context.Background(), cores.Count(), len(files), func(i int) (err error) {
-		stage, rank := i/len(ranks), ranks[i%len(ranks)]
-		chunks := make([][]shard.Placement, g.VPP)
-		for v := range chunks {
-			chunks[v] = l.place(p.site().On(g, rank, g.Chunk(stage, v, l.mtpVaries() && len(p.arch.MTP) > 0)))
+// files lays out an iteration's directory.
+func (p *plan) files(directory string) ([]shard.File, error) {
+	common := disk.Common(p.settings.Namespace(p.inherited), p.iteration)
+	if p.optimizer != nil {
+		p.optimizer.AddCommon(common)
+	}
+	return cond.Pick(p.layout.dist, p.distFiles, p.torchFiles)(directory, common)
+}
+
+func (p *plan) distFiles(directory string, common *pickle.Dict) (_ []shard.File, err error) {
+	one := grid.Single(len(p.arch.Layers))
+	s := p.site().On(one, grid.Rank{}, one.Chunk(0, 0, false))
+	s.TE = true // TE's names and the fused norms serve both layer specs
+	// The flags decide whether Megatron looks for a layer axis: it does if all layers are alike.
+	s.LayerAxis = p.arch.StacksLayers()
+	placed, state := p.layout.place(s), (*disk.DistState)(nil)
+	if p.optimizer != nil {
+		if state, err = p.optimizer.Dist(common, placed); err != nil {
+			return nil, err
 		}
-		files[i], err = disk.TorchFile(path.Join(directory, g.Directory(stage, rank)), common, values, chunks)
+	}
+	return disk.DistFiles(directory, common, p.values(), placed, s.LayerAxis, state)
+}
+
+// torchFiles gives a directory to every rank that loads one, which can be more than Megatron saves.
+func (p *plan) torchFiles(directory string, common *pickle.Dict) ([]shard.File, error) {
+	g, ranks, values := p.grid, p.grid.Ranks(), p.values()
+	files := make([][]shard.File, g.PP*len(ranks))
+	err := workers.Each(context.Background(), cores.Count(), len(files), func(i int) (err error) {
+		stage, number := i/len(ranks), i%len(ranks)
+		own, chunks := path.Join(directory, g.Directory(stage, ranks[number])), p.layout.placeRank(p.site(), g, stage, ranks[number])
+		root, state := common.Clone(), optim.Rank{}
+		if p.optimizer != nil {
+			if state, err = p.optimizer.Torch(own, stage, number, ranks[number], chunks); err != nil {
+				return err
+			}
+			root.Add("optimizer", state.Optimizer)
+		}
+		weights, err := disk.TorchFile(own, root, state.Tensors, values, chunks)
+		files[i] = append([]shard.File{weights}, state.Files...)
 		return err
 	})
-	return files, err
+	return slices.Concat(files...), err
 }

@@ -37,8 +37,8 @@ type distChunk struct {
 	tensor shard.Tensor
 }
 
-// DistFiles lays out a torch_dist checkpoint in a directory. layerAxis says that the layers are stacked.
-func DistFiles(directory string, root *pickle.Dict, values shard.Values, placed []shard.Placement, layerAxis bool) ([]shard.File, error) {
+// DistFiles lays out a torch_dist checkpoint in a directory. layerAxis says that the layers are stacked, and state may be nil.
+func DistFiles(directory string, root *pickle.Dict, values shard.Values, placed []shard.Placement, layerAxis bool, state *DistState) ([]shard.File, error) {
 	globals, err := values.Tensors(placed)
 	if err != nil {
 		return nil, err
@@ -49,6 +49,10 @@ func DistFiles(directory string, root *pickle.Dict, values shard.Values, placed 
 		outer := outerAxes(global.Info, layerAxis)
 		chunks = appendChunks(chunks, global, outer)
 		objects = appendExtraStates(objects, global.Name, outer)
+	}
+
+	if state != nil {
+		chunks, objects = state.appendChunks(chunks, layerAxis), append(objects, state.Objects...)
 	}
 
 	var writer dcp.Writer
