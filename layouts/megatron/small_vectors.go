@@ -22,7 +22,11 @@ import (
 type restored struct {
 	shard.Value
 	stored shard.Value
+	offset float32
 }
+
+// AsTrained serves model.AsTrained.
+func (r restored) AsTrained() (stored shard.Value, offset float32) { return r.stored, r.offset }
 
 func (r restored) Operands() []shard.Value { return []shard.Value{r.stored} }
 
@@ -108,7 +112,7 @@ func (r *reading) restoreVectors(values shard.Values, noted map[string]notedVect
 			return err
 		}
 		own, lost := noted[name].restore(stored, offset)
-		values[name], inexact = restored{shard.Constant(own), values[name]}, inexact+lost
+		values[name], inexact = restored{shard.Constant(own), values[name], offset}, inexact+lost
 	}
 	if inexact > 0 {
 		r.Warnf("out_norm is stored less one, and float32 cannot add one exactly to %d of its values: "+
