@@ -18,7 +18,7 @@ func (f flagSet) training(o *moeckpt.ConvertOptions) {
 }
 
 func (f flagSet) optimizerDialect(d *layouts.Dialect) {
-	f.choice("optimizer-form", "megatron-dist: fully_reshardable (the default) or dp_reshardable", []string{"named", "buckets"},
+	f.choice("optimizer-form", "named (the default), buckets or plain in megatron-dist; distributed or plain in megatron", []string{"named", "buckets", "distributed", "plain"},
 		func(s string) { d.OptimizerForm = s })
 	f.positive(&d.Iteration, "iteration", "Megatron: write iter_N, and not release")
 }
