@@ -6,6 +6,8 @@
 package moeckpt
 
 import (
+	"github.com/moeckpt/moeckpt/internal/store"
+	"github.com/moeckpt/moeckpt/internal/store/hub"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/fsdp"
 	"github.com/moeckpt/moeckpt/layouts/hf"
@@ -19,6 +21,7 @@ func init() {
 	for _, layout := range builtinLayouts {
 		layouts.Register(layout)
 	}
+	store.Register("hf", new(hub.Store))
 }
 
 // Progress is told how many bytes of a stage ("writing", "verifying", "checking") are done.

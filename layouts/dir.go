@@ -41,7 +41,7 @@ func (d Dir) Stat(name string) (fs.FileInfo, error) {
 	if err := d.checkLocal(name); err != nil {
 		return nil, err
 	}
-	return store.Stat(d.Path(name))
+	return d.pool.Stat(d.Path(name))
 }
 
 // Has reports whether a name exists.
@@ -55,7 +55,7 @@ func (d Dir) List(name string) ([]fs.DirEntry, error) {
 	if err := d.checkLocal(name); err != nil {
 		return nil, err
 	}
-	return store.List(d.Path(name))
+	return d.pool.List(d.Path(name))
 }
 
 // Open returns a regular file. The same name gives the same File.

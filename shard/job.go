@@ -28,6 +28,7 @@ type Job struct {
 	Files []int
 
 	group        *group
+	gathered     bool
 	first, count int // of the group's tiles
 	copies       int // how often it writes each element, rounded down
 }
@@ -44,12 +45,22 @@ type group struct {
 // Jobs divides the writing of the wanted files into jobs. A transposed matrix is taken in bands of
 // at most bandBytes. The result depends on nothing else.
 func (p *Plan) Jobs(wanted func(file int) bool, bandBytes int) []Job {
+	return p.jobs(wanted, cutting{bandBytes: bandBytes, jobBytes: jobBytes, shortRunBytes: shortRunBytes})
+}
+
+// cutting says how a plan is cut into jobs.
+type cutting struct {
+	bandBytes, jobBytes, shortRunBytes int
+	gathered                           bool
+}
+
+func (p *Plan) jobs(wanted func(file int) bool, c cutting) []Job {
 	var jobs []Job
-	for _, g := range p.groups(wanted) {
-		g.cut(bandBytes)
-		tiles, perJob := countTiles(g.shape, g.tile), max(1, jobBytes/g.tileBytes())
+	for _, g := range p.groups(wanted, c.shortRunBytes) {
+		g.cut(c)
+		tiles, perJob := countTiles(g.shape, g.tile), max(1, c.jobBytes/g.tileBytes())
 		for first := 0; first < tiles; first += perJob {
-			job := Job{group: g, first: first, count: min(perJob, tiles-first)}
+			job := Job{group: g, gathered: c.gathered, first: first, count: min(perJob, tiles-first)}
 			if p.measure(&job); job.Bytes > 0 {
 				jobs = append(jobs, job)
 			}
@@ -65,6 +76,9 @@ func (p *Plan) Jobs(wanted func(file int) bool, bandBytes int) []Job {
 func (j Job) Memory() int {
 	g := j.group
 	tile, window := g.tileBytes(), g.window.Elements()*g.elementBytes()
+	if j.gathered {
+		tile *= j.count
+	}
 	if !slices.ContainsFunc(g.flows, func(f *flow) bool { return packedIn(f.value) == nil }) {
 		tile = tile/3 + window // Four-bit codes and their scales take less than a third of BF16.
 	}
@@ -118,7 +132,7 @@ type span struct {
 }
 
 // groups returns the flows into the wanted files, joining those whose short rows interleave.
-func (p *Plan) groups(wanted func(file int) bool) []*group {
+func (p *Plan) groups(wanted func(file int) bool, shortRunBytes int) []*group {
 	var flows []*flow
 	var spans []span
 	note := func(place any, view tensor.View) {
@@ -218,10 +232,15 @@ func (g *group) elementBytes() int {
 func (g *group) tileBytes() int { return g.tile.Elements() * g.elementBytes() }
 
 // cut chooses the group's tile and window from the memory orders of its first source and target.
-func (g *group) cut(bandBytes int) {
+func (g *group) cut(c cutting) {
 	f := g.flows[0]
 	from, to := storedOrder(f.value), outerFirst(g.shape, f.targets[0].strides)
-	g.tile = tileShape(g.shape, from, to, g.elementBytes(), windowBytes*g.fanOut(to), bandBytes)
+	g.tile = tileShape(g.shape, from, to, g.elementBytes(), windowBytes*g.fanOut(to), c.bandBytes)
+	if read, written := innermost(g.shape, from), innermost(g.shape, to); c.gathered && read != written {
+		// Short writes cost less than short reads, so the band runs the other way.
+		g.tile[read], g.tile[written] = evenly(g.shape[read], c.bandBytes/g.elementBytes()), 1
+		g.tile[written] = evenly(g.shape[written], c.bandBytes/g.tileBytes())
+	}
 	if a, ok := f.value.(aligned); ok {
 		for axis, block := range a.alignment() {
 			g.tile[axis] = ceilDiv(g.tile[axis], block) * block

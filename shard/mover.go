@@ -27,15 +27,23 @@ func (p *Plan) NewMover(sink Sink, buffer []byte) *Mover {
 
 // Run does one job.
 func (m *Mover) Run(ctx context.Context, job Job) error {
-	g := job.group
-	for number := job.first; number < job.first+job.count; number++ {
+	g, end := job.group, job.first+job.count
+	var sources []loaded
+	for number, unread := job.first, job.first; number < end; number++ {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
 		tile := tileAt(tensor.Whole(g.shape), g.tile, number)
-		sources, err := m.load(g, tile)
-		if err != nil {
-			return err
+		if number == unread {
+			box, count := tile, 1
+			if job.gathered {
+				box, count = g.boxOfTiles(number, end)
+			}
+			var err error
+			if sources, err = m.load(g, box); err != nil {
+				return err
+			}
+			unread += count
 		}
 		if err := g.proveRoundings(tile, sources); err != nil {
 			return err

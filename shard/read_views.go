@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -23,10 +24,17 @@ func readAt(view tensor.View, data []byte, offset int64) error {
 // readViews brings views into memory in their stored type and order.
 func readViews(views []tensor.View, memory *arena) ([]tensor.Block, error) {
 	blocks := make([]tensor.Block, len(views))
+	var slow []store.Read
 	for _, indices := range partition(len(views), func(i int) tensor.File { return views[i].File }) {
 		for _, s := range slabsOf(views, indices, false) {
-			buffer := memory.take(s.size())
-			err := s.each(buffer, func(data []byte, offset int64) error { return readAt(views[s.members[0].index], data, offset) })
+			buffer, view := memory.take(s.size()), views[s.members[0].index]
+			err := s.each(buffer, func(data []byte, offset int64) error {
+				if !store.IsSlow(view.File) {
+					return readAt(view, data, offset)
+				}
+				slow = append(slow, store.Read{File: view.File, Offset: offset, Data: data})
+				return nil
+			})
 			if err != nil {
 				return nil, err
 			}
@@ -35,7 +43,10 @@ func readViews(views []tensor.View, memory *arena) ([]tensor.Block, error) {
 			}
 		}
 	}
-	return blocks, nil
+	if slow == nil {
+		return blocks, nil
+	}
+	return blocks, store.ReadAll(slow)
 }
 
 // partition groups the indices below n by key, in the order in which the keys first appear.
@@ -60,7 +71,11 @@ func readView(view tensor.View, dst tensor.Block) error {
 	}
 	memory := scratch.Get().(*arena)
 	defer scratch.Put(memory)
-	band := bandShape(view.Shape, outerFirst(view.Shape, view.Strides), windowBytes/view.DType.Size())
+	window := windowBytes
+	if store.IsSlow(view.File) {
+		window = store.RequestBytes / 2
+	}
+	band := bandShape(view.Shape, outerFirst(view.Shape, view.Strides), window/view.DType.Size())
 	for box := range tiles(tensor.Whole(view.Shape), band) {
 		memory.reset()
 		blocks, err := readViews([]tensor.View{view.Slice(box)}, memory)

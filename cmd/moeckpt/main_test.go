@@ -15,6 +15,8 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/moeckpt/moeckpt/internal/fixtures"
+	"github.com/moeckpt/moeckpt/internal/store/hub/hubtest"
+	"github.com/moeckpt/moeckpt/internal/store/storetest"
 )
 
 func TestMain(m *testing.M) {
@@ -28,11 +30,15 @@ func TestScripts(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
+	hub := hubtest.New(new(storetest.Network).Wrap)
+	t.Cleanup(hub.Close)
+	hub.Add("org/qwen", fixtures.Path(t, "hf/qwen3_moe"))
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata",
 		Setup: func(env *testscript.Env) error {
 			env.Setenv("FIXTURES", root)
 			env.Setenv("QWEN", filepath.Join(root, "hf/qwen3_moe"))
+			env.Setenv("HF_ENDPOINT", hub.Hub.URL)
 			env.Setenv("CUDA_VISIBLE_DEVICES", "")
 			env.Setenv("GORACE", "atexit_sleep_ms=0")
 			return nil

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -80,11 +81,26 @@ func batchByFile(tensors []*Tensor, open Opener) ([]batch, error) {
 			return nil, err
 		}
 		slices.SortFunc(byPath[path], func(a, b chunkRef) int { return cmp.Compare(a.offset, b.offset) })
+		expectHeaders(f, tensors, byPath[path])
 		for chunks := range slices.Chunk(byPath[path], batchSize) {
 			batches = append(batches, batch{f, chunks})
 		}
 	}
 	return batches, nil
+}
+
+// expectHeaders lets slow storage fetch both ends of many chunks' zips at once.
+func expectHeaders(f tensor.File, tensors []*Tensor, chunks []chunkRef) {
+	if !store.IsSlow(f) {
+		return
+	}
+	const reach = 2 << 10 // what a TensorReader reads at a time
+	var ends []store.Range
+	for _, ref := range chunks {
+		end := ref.offset + tensors[ref.tensor].Chunks[ref.chunk].Length
+		ends = append(ends, store.Range{Start: ref.offset, End: ref.offset + reach}, store.Range{Start: end - reach, End: end + reach})
+	}
+	store.Expect(f, ends)
 }
 
 func (b batch) read(tensors []*Tensor, views [][]tensor.View) error {

@@ -72,6 +72,9 @@ func read(f tensor.File, offset, size int64, recognise func(any) (any, error)) (
 	if err != nil {
 		return nil, err
 	}
+	if size == f.Size() {
+		a.expectHeaders()
+	}
 	storages := map[string]*tensor.Storage{}
 	return pickle.DecodeWith(bytes.Clone(program), func(value any) (any, error) {
 		if dict, ok := value.(*pickle.Dict); ok {

@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/moeckpt/moeckpt/formats/internal/input"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -216,6 +217,19 @@ func (a *archive) find(name string) (entry, bool) {
 		return entry{}, false
 	}
 	return a.entries[i], true
+}
+
+// expectHeaders spares slow storage a request, one after the other, for each entry's local header.
+func (a *archive) expectHeaders() {
+	if !store.IsSlow(a.file) {
+		return
+	}
+	headers := make([]store.Range, len(a.entries))
+	for i, e := range a.entries {
+		start := a.start + int64(min(e.header, uint64(a.size)))
+		headers[i] = store.Range{Start: start, End: start + 2*reach}
+	}
+	store.Expect(a.file, headers)
 }
 
 // locate returns the range of the file that holds an entry's data.

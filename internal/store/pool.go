@@ -9,6 +9,8 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/moeckpt/moeckpt/internal/errkind"
 )
@@ -30,6 +32,11 @@ type Pool struct {
 	files  map[string]*File
 	idle   list.List // of *File, most recently used first
 	closed bool
+
+	stopwatch stopwatch
+	batches   keptBatches
+	// outage is the error of a Stat or List that got no answer.
+	outage atomic.Pointer[error]
 }
 
 // NewPool returns a pool for reading files of any store.
@@ -48,12 +55,15 @@ type File struct {
 	pool    *Pool
 	path    string
 	version Version
+	remote  bool
 	// Observe, if set before reading starts, sees all that is read.
 	Observe func(offset int64, data []byte)
 
-	handle Reader
-	users  int
-	idle   *list.Element
+	expected atomic.Pointer[[]*batch]
+	opening  sync.Mutex
+	handle   Reader
+	users    int
+	idle     *list.Element
 }
 
 // Open returns the pool's File for a path.
@@ -64,16 +74,36 @@ func (p *Pool) Open(path string) (*File, error) {
 	if file != nil {
 		return file, nil
 	}
-	version, err := VersionOf(path)
+	version, err := recentVersion(path)
 	if err != nil {
 		return nil, err
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.files[path] == nil {
-		p.files[path] = &File{pool: p, path: path, version: version}
+		p.files[path] = &File{pool: p, path: path, version: version, remote: IsRemote(path)}
 	}
 	return p.files[path], nil
+}
+
+// Stat is the package's Stat. Callers take its failure for an absent file, which would change what they
+// make of a checkpoint. So once a server has failed to answer, the pool's files cannot be read either.
+func (p *Pool) Stat(path string) (fs.FileInfo, error) {
+	info, err := Stat(path)
+	return info, p.noteOutage(err)
+}
+
+// List is to the package's List as Stat is to its Stat.
+func (p *Pool) List(path string) ([]fs.DirEntry, error) {
+	entries, err := List(path)
+	return entries, p.noteOutage(err)
+}
+
+func (p *Pool) noteOutage(err error) error {
+	if errors.Is(err, ErrUnavailable) {
+		p.outage.Store(&err)
+	}
+	return err
 }
 
 // Files returns all the files that were opened, sorted by path.
@@ -128,16 +158,29 @@ func (f *File) Version() Version { return f.version }
 
 // ReadAt implements io.ReaderAt.
 func (f *File) ReadAt(data []byte, offset int64) (n int, err error) {
-	err = f.use(func(handle Reader) error {
-		n, err = handle.ReadAt(data, offset)
-		return err
-	})
+	if outage := f.pool.outage.Load(); outage != nil {
+		return 0, *outage
+	}
+	if n = len(data); !f.readExpected(data, offset) {
+		n, err = f.read(data, offset)
+	}
 	if errors.Is(err, io.EOF) && offset+int64(len(data)) <= f.Size() {
 		return n, errkind.Errorf(ErrChanged, "%s shrank while it was being read", f.path)
 	}
 	if err == nil && f.Observe != nil {
 		f.Observe(offset, data)
 	}
+	return n, err
+}
+
+func (f *File) read(data []byte, offset int64) (n int, err error) {
+	err = f.use(func(handle Reader) error {
+		start := time.Now()
+		if n, err = handle.ReadAt(data, offset); !f.remote {
+			f.pool.stopwatch.note(n, time.Since(start))
+		}
+		return err
+	})
 	return n, err
 }
 
@@ -158,13 +201,17 @@ func (f *File) use(use func(Reader) error) error {
 
 func (f *File) acquire() (Reader, error) {
 	p := f.pool
+	f.opening.Lock()
+	defer f.opening.Unlock()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.closed {
 		return nil, fmt.Errorf("%s: %w", f.path, fs.ErrClosed)
 	}
 	if f.handle == nil {
+		p.mu.Unlock() // On a network file system, other files need not wait for this one.
 		handle, err := p.open(f.path, f.version)
+		p.mu.Lock()
 		if err != nil {
 			return nil, err
 		}

@@ -1,7 +1,7 @@
 // Package store is the one way to checkpoints, configs, rule files, recordings and reports. A path's
 // scheme picks its Store; a path without one belongs to the local file system.
 //
-// A new store is one file here, which calls Register from init, and a test that calls storetest.Run.
+// A new store is a package below this one, which the root package registers, and a test that calls storetest.Run.
 // storetest/memory.go is a whole example.
 package store
 
@@ -69,7 +69,7 @@ func For(path string) (Store, error) {
 	} else if s, ok := registry.Load(scheme); ok {
 		return s.(Store), nil
 	}
-	return nil, fmt.Errorf("%s is a URL, and moeckpt reads and writes only local files; copy the checkpoint, or mount its storage", path)
+	return nil, fmt.Errorf("%s: moeckpt takes local paths and hf://, but no other URL; copy the checkpoint, or mount its storage", path)
 }
 
 func call[T any](path string, method func(Store, string) (T, error)) (none T, _ error) {

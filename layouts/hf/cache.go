@@ -1,16 +1,14 @@
 package hf
 
 import (
-	"cmp"
 	"fmt"
 	"io/fs"
-	"os"
-	"os/user"
 	"path/filepath"
 	"regexp"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/errkind"
+	"github.com/moeckpt/moeckpt/internal/hfenv"
 	"github.com/moeckpt/moeckpt/internal/store"
 )
 
@@ -24,57 +22,11 @@ func Resolve(path string) (string, error) {
 	if store.Exists(path) || !repositoryName.MatchString(name) {
 		return snapshotOf(path)
 	}
-	repository := store.Join(cacheDir(), "models--"+strings.ReplaceAll(name, "/", "--"))
+	repository := hfenv.RepositoryDir(name)
 	if _, err := store.Stat(repository); err != nil {
-		return "", errkind.Errorf(fs.ErrNotExist, "%s does not exist, here or in the Hugging Face cache %s; moeckpt downloads nothing", path, cacheDir())
+		return "", errkind.Errorf(fs.ErrNotExist, "%s does not exist, here or in the Hugging Face cache %s; hf://%s would read it from the Hub", path, hfenv.CacheDir(), name)
 	}
 	return snapshotOf(repository)
-}
-
-// cacheDir follows huggingface_hub's order of environment variables.
-func cacheDir() string {
-	for _, place := range [][2]string{
-		{"HF_HUB_CACHE", ""}, {"HUGGINGFACE_HUB_CACHE", ""}, {"HF_HOME", "hub"},
-		{"XDG_CACHE_HOME", "huggingface/hub"},
-	} {
-		if root := os.Getenv(place[0]); root != "" {
-			return store.Join(expand(root), place[1])
-		}
-	}
-	return expand("~/.cache/huggingface/hub")
-}
-
-var (
-	homePrefix = regexp.MustCompile(`^~[^/]*`)
-	variable   = regexp.MustCompile(`\$(\w+|\{[^}]*\})`)
-)
-
-// expand replaces ~, ~user and then $NAME as huggingface_hub does, since Docker and Kubernetes pass
-// them on unexpanded. What is not defined stays as it is.
-func expand(path string) string {
-	path = homePrefix.ReplaceAllStringFunc(path, func(tilde string) string { return cmp.Or(homeOf(tilde[1:]), tilde) })
-	return variable.ReplaceAllStringFunc(path, func(word string) string {
-		if value, set := os.LookupEnv(strings.Trim(word, "${}")); set {
-			return value
-		}
-		return word
-	})
-}
-
-// homeOf returns the home directory of a user, or of the current one if name is empty.
-func homeOf(name string) string {
-	find := func() (*user.User, error) { return user.Lookup(name) }
-	if name == "" {
-		if home := os.Getenv("HOME"); home != "" {
-			return home
-		}
-		find = user.Current
-	}
-	account, err := find()
-	if err != nil {
-		return ""
-	}
-	return account.HomeDir
 }
 
 // snapshotOf returns the snapshot of the main branch, or else the only one. A path that is no

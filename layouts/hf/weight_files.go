@@ -11,7 +11,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
-	"github.com/moeckpt/moeckpt/internal/cores"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
@@ -64,7 +64,7 @@ func readFiles(ctx context.Context, dir layouts.Dir, files ...string) (*weights,
 // readShards reads headers in parallel: a large model has hundreds, often on a network file system.
 func readShards(ctx context.Context, dir layouts.Dir, files []string) (*weights, error) {
 	shards := make([]shardHeader, len(files))
-	err := workers.Each(ctx, max(cores.Count(), 4), len(files), func(i int) (err error) {
+	err := workers.Each(ctx, store.InFlight, len(files), func(i int) (err error) {
 		shards[i], err = readShard(dir, files[i])
 		return err
 	})

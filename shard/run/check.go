@@ -43,7 +43,11 @@ func Check(ctx context.Context, dir string, progress func(done, total int64)) (*
 	if m == nil {
 		return nil, fmt.Errorf("%s has no %s; only an output of moeckpt has checksums to check", dir, manifest.Name)
 	}
-	result, err := compareFiles(ctx, dir, m.Files, cores.Count(), progress)
+	readers := cores.Count()
+	if store.IsRemote(dir) {
+		readers = store.InFlight
+	}
+	result, err := compareFiles(ctx, dir, m.Files, readers, progress)
 	if err != nil {
 		return nil, err
 	}
@@ -57,6 +61,10 @@ func compareFiles(ctx context.Context, dir string, listed []manifest.File, worke
 	defer pool.Close()
 	result := &Checked{Files: len(listed), Problems: []Problem{}}
 	problems, spans := make([]string, len(listed)), []fileSpan(nil)
+	_ = forEach(ctx, workers, listed, func(want manifest.File) error { // The loop below reports any error.
+		_, err := pool.Open(store.Join(dir, want.Path))
+		return err
+	})
 	for i, want := range listed {
 		file, err := pool.Open(store.Join(dir, want.Path))
 		switch {

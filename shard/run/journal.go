@@ -29,6 +29,8 @@ type identity struct {
 	FirstTask int    `json:"first_task,omitempty"`
 	// BandBytes fixes the jobs, so that a resumed run may have other limits.
 	BandBytes int `json:"band_bytes"`
+	// Gathered says that they are the jobs for slow storage.
+	Gathered bool `json:"gathered,omitempty"`
 }
 
 // journal is part-I.json: what one part has made durable. It is replaced whole, after the data

@@ -67,7 +67,8 @@ type Options struct {
 	// Warn is told of what is amiss but does not fail the run.
 	Warn func(warning string)
 
-	shared          bool        // Part was given
+	shared          bool // Part was given
+	workersGiven    bool
 	store           store.Store // stands in for that of the destination
 	checkpointEvery time.Duration
 }
@@ -108,6 +109,7 @@ func Run(ctx context.Context, plan *shard.Plan, dst string, o Options) (*Result,
 		Version: journalVersion, Source: r.Source, Plan: digest(plan, r.Settings),
 		Parts: r.Part.Count, FirstTask: r.Part.firstTask, BandBytes: r.bandBytes(),
 	}
+	r.hideLatency()
 	defer func() {
 		if err := r.sink.Close(); err != nil {
 			r.Warn(err.Error())
@@ -128,6 +130,7 @@ func Run(ctx context.Context, plan *shard.Plan, dst string, o Options) (*Result,
 	if r.identity.Sample, err = r.sample(ctx); err != nil {
 		return nil, err
 	}
+	r.hideLatency() // The sample may have shown a mounted file system to be slow.
 	unlock, err := r.claim(ctx)
 	if err != nil {
 		return nil, err
@@ -156,7 +159,7 @@ func DryRun(ctx context.Context, dst string, o Options) error {
 }
 
 func (o *Options) setDefaults() {
-	o.shared = o.Part.Count > 0
+	o.shared, o.workersGiven = o.Part.Count > 0, o.Workers > 0
 	o.Part.Count = max(o.Part.Count, 1)
 	o.Workers = min(cmp.Or(o.Workers, cores.Count()), maxWorkers)
 	o.Memory = cmp.Or(o.Memory, defaultMemory)
@@ -202,6 +205,9 @@ func newRunner(dst string, o Options) (r *runner, err error) {
 		if o.store, err = store.For(dst); err != nil {
 			return nil, err
 		}
+	}
+	if store.IsRemote(dst) {
+		o.waitInParallel()
 	}
 	r = &runner{Options: o, dst: store.Anchor(dst), compared: map[writtenFile]bool{}}
 	r.sink, err = o.store.Sink(r.dst, o.NoSync)

@@ -49,7 +49,7 @@ func (r *runner) checkInputs(ctx context.Context) error {
 			return errkind.Errorf(errTouched, "the source changed during the run: %s has gone", file.Name())
 		case err != nil || now == was:
 			return err
-		case now.Size == was.Size && now.Modified == was.Modified:
+		case now.Size == was.Size && now.Modified == was.Modified && !store.IsRemote(file.Name()):
 			return errkind.Errorf(errTouched, "the source changed during the run: %s was rewritten, or only its permissions or links changed", file.Name())
 		}
 		return errRewritten(file.Name())
@@ -61,7 +61,7 @@ func errRewritten(what string) error {
 }
 
 // sample digests about 4 MiB, spread evenly over the files that the plan reads. That tells another
-// model at once, and on file systems that keep no ctime too.
+// model at once, and on file systems that keep no ctime too. Of a remote file it takes the tag instead.
 func (r *runner) sample(ctx context.Context) (string, error) {
 	const windows, window = 64, 64 << 10
 	var total, next int64
@@ -69,7 +69,12 @@ func (r *runner) sample(ctx context.Context) (string, error) {
 		total += file.Size()
 	}
 	var spans []fileSpan
+	var tags []byte
 	for _, file := range r.audit.planned {
+		if store.IsRemote(file.Name()) {
+			tags = fmt.Appendln(tags, file.Version().Tag)
+			continue
+		}
 		for ; next < file.Size(); next += max(total/windows, window) {
 			spans = append(spans, fileSpan{len(spans), file, extent{next, min(next+window, file.Size())}})
 		}
@@ -80,7 +85,7 @@ func (r *runner) sample(ctx context.Context) (string, error) {
 		crcs[s.index], err = checksumOf(ctx, s.file, s.extent)
 		return err
 	})
-	return fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, crcs))), err
+	return fmt.Sprintf("%x", sha256.Sum256(fmt.Append(tags, crcs))), err
 }
 
 func (r *runner) checkSample(ctx context.Context) error {

@@ -6,6 +6,7 @@ import (
 	"sort"
 	"sync"
 
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -119,12 +120,23 @@ func checksumOf(ctx context.Context, file tensor.File, e extent) (crc uint32, er
 
 func readExtents(ctx context.Context, file tensor.File, extents []extent, use func(offset int64, data []byte)) error {
 	var buffer []byte
+	window := int64(readWindow)
+	if store.IsSlow(file) {
+		window = store.RequestBytes / 2
+	}
+	if len(extents) > 1 {
+		var expected []store.Range
+		for _, e := range extents {
+			expected = append(expected, store.Range{Start: e.start, End: e.end})
+		}
+		store.Expect(file, expected)
+	}
 	for _, e := range extents {
-		for at := e.start; at < e.end; at += readWindow {
+		for at := e.start; at < e.end; at += window {
 			if err := ctx.Err(); err != nil {
 				return err
 			}
-			size := int(min(readWindow, e.end-at))
+			size := int(min(window, e.end-at))
 			buffer = slices.Grow(buffer[:0], size)[:size]
 			if _, err := file.ReadAt(buffer, at); err != nil {
 				return err

@@ -43,7 +43,11 @@ func (r *runner) newWriter(wanted func(file int) bool) *writer {
 			w.files = append(w.files, file)
 		}
 	}
-	if !r.Sparse {
+	switch {
+	case r.Sparse:
+	case r.identity.Gathered:
+		w.jobs = r.plan.GatheredJobs(wanted, r.identity.BandBytes)
+	default:
 		w.jobs = r.plan.Jobs(wanted, r.identity.BandBytes)
 	}
 	return w

@@ -2,15 +2,18 @@ package source
 
 import (
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"fmt"
 	"maps"
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/internal/store"
+	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/layouts/rules"
 	"github.com/moeckpt/moeckpt/shard/run"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -79,11 +82,15 @@ func (c *Checkpoint) recordedFiles(path string) map[store.Version]*manifest.File
 	dir = rootOf(dir)
 	if m, _ := manifest.Read(dir.Path(".")); m != nil {
 		_, _ = dir.Open(manifest.Name) // It is an input too.
-		for i, file := range m.Files {
-			if version, err := store.VersionOf(dir.Path(file.Path)); err == nil {
+		var mu sync.Mutex
+		_ = workers.Each(context.Background(), store.InFlight, len(m.Files), func(i int) error { // None fails.
+			if version, err := store.VersionOf(dir.Path(m.Files[i].Path)); err == nil {
+				mu.Lock()
+				defer mu.Unlock()
 				recorded[version] = &m.Files[i]
 			}
-		}
+			return nil
+		})
 	}
 	return recorded
 }

@@ -16,7 +16,10 @@ func Locate(path string) (string, error) {
 	if run.Unfinished(path) {
 		return "", errkind.Errorf(run.ErrUnfinished, "%s is an unfinished output of moeckpt; repeat its conversion with --resume", path)
 	}
-	path, err := hf.Resolve(path)
+	path, err := store.Pin(path)
+	if err == nil {
+		path, err = hf.Resolve(path)
+	}
 	if err != nil {
 		return "", err
 	}

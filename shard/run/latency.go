@@ -1,0 +1,31 @@
+package run
+
+import (
+	"slices"
+
+	"github.com/moeckpt/moeckpt/internal/store"
+	"github.com/moeckpt/moeckpt/tensor"
+)
+
+// hideLatency fits the run to a slow source or a remote destination.
+func (r *runner) hideLatency() {
+	if r.identity.Gathered || !store.IsRemote(r.dst) && !slices.ContainsFunc(r.audit.planned, func(f *store.File) bool { return store.IsSlow(f) }) {
+		return
+	}
+	r.waitInParallel()
+	r.identity.Gathered, r.identity.BandBytes = true, r.bandBytes()
+	ranges := map[tensor.File][]store.Range{}
+	for _, view := range r.plan.Sources() {
+		ranges[view.File] = append(ranges[view.File], store.Range{Start: view.Offset, End: view.Offset + int64(view.Shape.Span(view.Strides)*view.DType.Size())})
+	}
+	for file, expected := range ranges {
+		store.Expect(file, expected)
+	}
+}
+
+// waitInParallel adds workers that will mostly wait, unless the user has chosen their number.
+func (o *Options) waitInParallel() {
+	if !o.workersGiven {
+		o.Workers = max(o.Workers, store.InFlight)
+	}
+}
