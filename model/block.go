@@ -30,6 +30,8 @@ const (
 	ClassNorm                        // the weights of a norm, which lie near 1
 	ClassVector                      // a bias, or any other vector
 	ClassSelection                   // stays in F32, since rounding it changes which experts are chosen
+	ClassFloat32                     // stays in F32, as every framework keeps it
+	ClassIndex                       // whole numbers, which are never cast or trained
 )
 
 // blockDef is all that the logical model knows of a kind of block.

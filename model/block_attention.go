@@ -33,6 +33,9 @@ type Attention struct {
 	// Temperature scales queries by 1 + Scale*log1p(floor((position+1)/Floor)).
 	Temperature Temperature
 	Latent      Latent
+	Compressed  Compressed
+	// Indexer makes latent attention sparse, and chooses among the pooled keys of compressed attention.
+	Indexer Indexer
 }
 
 // QKNorm is the kind of RMS norm applied to queries and keys.
@@ -72,10 +75,12 @@ var (
 var attentionDef = blockDef{
 	kind:  AttentionBlock,
 	mixer: true,
-	in:    func(l *Layer) bool { return l.Attention != Attention{} && !l.Attention.IsLatent() },
+	in: func(l *Layer) bool {
+		return l.Attention != Attention{} && !l.Attention.IsLatent() && !l.Attention.IsCompressed()
+	},
 	field: func(l *Layer) any { return &l.Attention },
 	normalise: func(l *Layer, _ int) error {
-		l.Attention.Latent = Latent{}
+		l.Attention.Latent, l.Attention.Compressed, l.Attention.Indexer = Latent{}, Compressed{}, Indexer{}
 		return l.Attention.normalise()
 	},
 	splits: func(l *Layer) Splits { return Splits{TP: l.Attention.Heads} },

@@ -44,7 +44,7 @@ const (
 var latentAttentionDef = blockDef{
 	kind:      LatentAttentionBlock,
 	mixer:     true,
-	in:        func(l *Layer) bool { return l.Attention.IsLatent() },
+	in:        func(l *Layer) bool { return l.Attention.IsLatent() && !l.Attention.IsSparse() },
 	field:     attentionDef.field,
 	normalise: normaliseLatent,
 	splits:    attentionDef.splits,
@@ -77,6 +77,12 @@ func normaliseLatent(l *Layer, _ int) error {
 		return errors.New("latent attention cannot be gated")
 	}
 	a.KVHeads = a.Heads
+	if a.Compressed.Groups <= 0 {
+		a.Compressed = Compressed{}
+	}
+	if !a.IsSparse() {
+		a.Indexer = Indexer{}
+	}
 	return cmp.Or(
 		a.normalise(),
 		inRange("the value head size", latent.ValueDim, 1, maxSize/max(a.Heads, 1)),

@@ -2,6 +2,7 @@ package model
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 
 	"github.com/moeckpt/moeckpt/tensor"
@@ -29,7 +30,7 @@ type MoE struct {
 // Activation is what a routed expert applies between its projections.
 type Activation struct {
 	Kind ActivationKind
-	// Alpha and Limit belong to ClampedSwiGLU.
+	// Alpha and Limit belong to ClampedSwiGLU, and Limit to LimitedSwiGLU too.
 	Alpha, Limit float64
 }
 
@@ -40,6 +41,7 @@ type ActivationKind string
 const (
 	SwiGLU        ActivationKind = "swiglu"         // silu(gate) * up
 	ClampedSwiGLU ActivationKind = "clamped-swiglu" // g*sigmoid(Alpha*g) * (u+1), g = min(gate, Limit), u = clamp(up, ±Limit)
+	LimitedSwiGLU ActivationKind = "limited-swiglu" // silu(g) * u, with the same g and u; shared experts have it too
 	GELU          ActivationKind = "gelu-tanh"      // gelu(up), with no gate
 )
 
@@ -49,8 +51,11 @@ func (a Activation) Gated() bool { return a.Kind != GELU }
 // Router scores all experts, picks the TopK of score plus selection bias, and weights each by its
 // score alone. Top-k followed by softmax is the same function as Softmax with Renormalise.
 type Router struct {
-	TopK    int
-	Sigmoid bool // softmax otherwise
+	TopK int
+	// Sigmoid and SqrtSoftplus score each expert alone. Otherwise the scores are a softmax.
+	Sigmoid, SqrtSoftplus bool
+	// Hashed takes the choice from a table of tokens, so that the layer has no selection bias.
+	Hashed bool
 	// LogitBias is added before scoring; SelectionBias after, for the choice only.
 	LogitBias, SelectionBias bool
 	// The choice is confined to the best TopGroups of Groups, each scored by its best two experts.
@@ -70,6 +75,7 @@ const (
 	RouterWeight  Role = "router"
 	RouterBias    Role = "router bias"
 	SelectionBias Role = "selection bias"
+	HashTable     Role = "hash table" // the experts of each token
 	SharedGate    Role = "shared gate"
 	SharedUp      Role = "shared up"
 	SharedDown    Role = "shared down"
@@ -99,11 +105,12 @@ var moeDef = blockDef{
 	field:     func(l *Layer) any { return &l.MoE },
 	normalise: func(l *Layer, hidden int) error { return l.MoE.normalise(hidden) },
 	splits:    func(l *Layer) Splits { return l.MoE.splits() },
-	params: []paramDef{
+	params: append([]paramDef{
 		{MLPNorm, ClassNorm, inMLPNorm, "weight", func(s sizes) tensor.Shape { return shapeIf(!s.Double, s.hidden) }},
 		{RouterWeight, ClassMatrix, inRouter, "weight", func(s sizes) tensor.Shape { return shape(s.MoE.routed(), s.hidden) }},
 		{RouterBias, ClassVector, inRouter, "bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Router.LogitBias, s.MoE.routed()) }},
-		{SelectionBias, ClassSelection, inRouter, "e_score_correction_bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Router.SelectionBias, s.MoE.routed()) }},
+		{SelectionBias, ClassSelection, inRouter, "e_score_correction_bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Router.HasSelectionBias(), s.MoE.routed()) }},
+		{HashTable, ClassIndex, inRouter, "tid2eid", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Router.Hashed, s.spec.Vocab, s.MoE.Router.TopK) }},
 		{SharedGate, ClassProjection, inShared, "gate_proj.weight", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Shared > 0, s.MoE.Shared, s.hidden) }},
 		{SharedUp, ClassProjection, inShared, "up_proj.weight", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Shared > 0, s.MoE.Shared, s.hidden) }},
 		{SharedDown, ClassProjection, inShared, "down_proj.weight", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Shared > 0, s.hidden, s.MoE.Shared) }},
@@ -114,8 +121,11 @@ var moeDef = blockDef{
 		{GateBias, ClassVector, inExpert, "gate_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Bias && s.MoE.Activation.Gated(), s.MoE.Width) }},
 		{UpBias, ClassVector, inExpert, "up_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Bias, s.MoE.Width) }},
 		{DownBias, ClassVector, inExpert, "down_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Bias, s.hidden) }},
-	},
+	}, MLPHyper().params(inLayer, "hc_ffn_", blockHyperSizes)...),
 }
+
+// HasSelectionBias reports whether the router has that parameter.
+func (r *Router) HasSelectionBias() bool { return r.SelectionBias && !r.Hashed }
 
 // routed counts the router's rows.
 func (m *MoE) routed() int { return m.Experts + m.ZeroExperts }
@@ -130,8 +140,15 @@ func (m *MoE) splits() Splits {
 
 func (m *MoE) normalise(hidden int) error {
 	m.Activation.Kind = cmp.Or(m.Activation.Kind, SwiGLU)
-	if m.Activation.Kind != ClampedSwiGLU {
+	switch m.Activation.Kind {
+	case ClampedSwiGLU:
+	case LimitedSwiGLU:
+		m.Activation.Alpha = 0
+	default:
 		m.Activation = Activation{Kind: m.Activation.Kind}
+	}
+	if r := m.Router; r.SqrtSoftplus && (r.Sigmoid || m.ZeroExperts > 0) || r.Hashed && !r.SqrtSoftplus {
+		return errors.New("a hash table needs sqrt(softplus) scores, and those go with neither sigmoid scores nor zero experts")
 	}
 	m.SharedScale = m.SharedScale && m.Shared > 0
 	return cmp.Or(

@@ -21,6 +21,8 @@ type Blueprint struct {
 	DenseLayers, GlobalLayers, NoRopeLayers []int
 	// Without lists, for any kind of block, the layers that lack it.
 	Without map[BlockKind][]int
+
+	sparse sparseLayers
 }
 
 func (b *Blueprint) spec() (*Spec, error) {
@@ -48,6 +50,7 @@ func (b *Blueprint) layer(i int) Layer {
 			def.settings(&layer).SetZero()
 		}
 	}
+	b.sparse.apply(i, &layer)
 	attention := &layer.Attention
 	if slices.Contains(b.DenseLayers, i) {
 		layer.MoE = MoE{}
@@ -71,9 +74,10 @@ func (b *Blueprint) absorb(spec *Spec) {
 	b.Hidden, b.Vocab, b.Tied, b.NormEps, b.MaxPositions = spec.Hidden, spec.Vocab, spec.Tied, spec.NormEps, spec.MaxPositions
 	b.ZeroCentredNorms = spec.ZeroCentredNorms
 	b.Depth, b.MTP = len(spec.Layers), len(spec.MTP)
+	plainRope := b.Attention.Rope
 	for i := b.Depth + b.MTP - 1; i >= 0; i-- {
 		layer, before := spec.Layer(i), b.Attention
-		b.Double = layer.Double
+		b.Double, b.Hyper = layer.Double, cmp.Or(layer.Hyper, b.Hyper)
 		for _, def := range blockDefs {
 			if def.in(layer) {
 				def.settings(&b.Layer).Set(def.settings(layer))
@@ -86,6 +90,9 @@ func (b *Blueprint) absorb(spec *Spec) {
 		} else {
 			attention.Temperature = before.Temperature
 		}
+	}
+	if b.sparse.absorb(spec, &plainRope); b.Attention.IsCompressed() {
+		b.Attention.Rope.Theta, b.Attention.Rope.Scaling = plainRope.Theta, plainRope.Scaling
 	}
 	b.Without = map[BlockKind][]int{}
 	for _, def := range blockDefs {

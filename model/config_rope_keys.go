@@ -52,9 +52,12 @@ func (k *Keys) rotatedChannels(headDim int, rotated *int) {
 }
 
 func (k *Keys) rope(b *Blueprint) {
-	rope := &b.Attention.Rope
-	k.ropeFloat("rope_theta", &rope.Theta)
-	current := k.readScaling(b)
+	k.ropeFloat("rope_theta", &b.Attention.Rope.Theta)
+	k.ropeScaling(b)
+}
+
+func (k *Keys) ropeScaling(b *Blueprint) {
+	rope, current := &b.Attention.Rope, k.readScaling(b)
 	if k.mode == reading {
 		rope.Scaling = current
 	} else if current != rope.Scaling || k.mode == creating {

@@ -70,7 +70,7 @@ func (m *Model) Cast(dtype tensor.DType) (*Model, error) {
 func selectionNames() []string {
 	suffixes := []string{"e_score_correction_bias", "expert_bias"}
 	for _, role := range allRoles {
-		if role.Class() == ClassSelection {
+		if class := role.Class(); class == ClassSelection || class == ClassFloat32 {
 			suffixes = append(suffixes, string(role))
 		}
 	}

@@ -40,6 +40,12 @@ var presets = map[string]string{
 		"n_routed_experts": 160, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3, "use_qk_norm": true`,
 	"glm-4.5-air": glmFigures + `"num_hidden_layers": 46`,
 
+	"glm-5.2": `"model_type": "glm_moe_dsa", "max_position_embeddings": 1048576, "rope_theta": 8e6, "num_nextn_predict_layers": 1,
+		"index_topk_freq": 4, "index_skip_topk_offset": 3`,
+
+	"deepseek-v4-flash": `"model_type": "deepseek_v4", "compress_ratios": [0, 0, ` + strings.Repeat("4, 128, ", 20) + `4, 0],
+		"rope_scaling": {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 65536}`,
+
 	"gpt-oss-20b":  `"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32`,
 	"gpt-oss-120b": `"model_type": "gpt_oss"`,
 

@@ -16,10 +16,11 @@ type Layer struct {
 	MoE   MoE
 	// Double marks a layer of two sublayers, each with attention and a dense MLP. Its Join is JoinShortcut.
 	Double bool
+	Hyper  Hyper
 }
 
 // blockDefs lists the kinds of block in the order in which they run.
-var blockDefs = []*blockDef{&attentionDef, &latentAttentionDef, &deltaNetDef, &mlpDef, &moeDef}
+var blockDefs = []*blockDef{&attentionDef, &latentAttentionDef, &sparseAttentionDef, &compressedAttentionDef, &deltaNetDef, &mlpDef, &moeDef}
 
 // Join says how a layer's blocks read and write the residual stream.
 type Join string
@@ -35,6 +36,9 @@ const (
 
 // Join returns how the layer's blocks join the residual stream.
 func (l *Layer) Join() Join {
+	if l.Hyper.Streams > 0 {
+		return JoinHyper
+	}
 	if l.Double && moeDef.in(l) {
 		return JoinShortcut
 	}

@@ -28,18 +28,18 @@ const (
 	MTPFinalNorm     Role = "mtp final norm"
 )
 
-var outerParams = []paramDef{
+var outerParams = append([]paramDef{
 	{Embedding, ClassMatrix, inModel, "model.embed_tokens.weight", func(s sizes) tensor.Shape { return shape(s.spec.Vocab, s.hidden) }},
 	{FinalNorm, ClassNorm, inModel, "model.norm.weight", hiddenVector},
 	{Head, ClassMatrix, inModel, "lm_head.weight", func(s sizes) tensor.Shape { return shapeIf(!s.spec.Tied, s.spec.Vocab, s.hidden) }},
-}
+}, Collapse().params(inModel, "hc_head_", collapseSizes)...)
 
-var predictionParams = []paramDef{
+var predictionParams = append([]paramDef{
 	{MTPEmbeddingNorm, ClassNorm, inLayer, "enorm.weight", hiddenVector},
 	{MTPHiddenNorm, ClassNorm, inLayer, "hnorm.weight", hiddenVector},
-	{MTPProjection, ClassMatrix, inLayer, "eh_proj.weight", func(s sizes) tensor.Shape { return shape(s.hidden, 2*s.hidden) }},
+	{MTPProjection, ClassMatrix, inLayer, "eh_proj.weight", func(s sizes) tensor.Shape { return shapeIf(!s.isHyper(), s.hidden, 2*s.hidden) }},
 	{MTPFinalNorm, ClassNorm, inLayer, "shared_head.norm.weight", hiddenVector},
-}
+}, hyperPredictionParams...)
 
 // roleRow is a row of one of the tables. block is nil outside the blocks.
 type roleRow struct {

@@ -58,6 +58,10 @@ func randomValue(spec *Spec, p Param, seed uint64) shard.Value {
 		return noise.NearOne(name, shape)
 	case class == ClassSelection: // small beside the scores, or it would decide alone
 		return noise.Signed(name, tensor.F32, shape, 0.1/float64(shape[0]))
+	case class == ClassIndex:
+		return noise.Choices(name, shape, spec.Layer(p.Layer).MoE.Experts)
+	case class == ClassFloat32:
+		return noise.Signed(name, tensor.F32, shape, 1/math.Sqrt(float64(shape[len(shape)-1])))
 	case p.Role == Embedding && !spec.Tied:
 		return noise.Signed(name, tensor.BF16, shape, 1)
 	case len(shape) >= 2: // keeps the size of its input

@@ -17,7 +17,7 @@ func TestPresetsHaveThePublishedSizes(t *testing.T) {
 	billions := map[string]float64{
 		"tiny": 0.0016, "qwen3-30b-a3b": 30.5, "qwen3-235b-a22b": 235, "qwen1.5-moe-a2.7b": 14.3, "mixtral-8x7b": 46.7, "mixtral-8x22b": 141,
 		"olmoe-1b-7b": 6.92, "deepseek-v3": 683, "kimi-k2": 1026, "kimi-k2.5": 1026, "glm-4.5": 357, "glm-4.5-air": 109, "gpt-oss-20b": 20.9, "gpt-oss-120b": 117,
-		"llama4-scout": 108, "llama4-maverick": 401, "longcat-flash": 560,
+		"llama4-scout": 108, "llama4-maverick": 401, "longcat-flash": 560, "glm-5.2": 753, "deepseek-v4-flash": 291,
 		"qwen3-next-80b-a3b": 81.3, "qwen3.5-35b-a3b": 35.5, "qwen3.5-397b-a17b": 403,
 	}
 	for _, name := range model.PresetNames() {

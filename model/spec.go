@@ -73,5 +73,5 @@ func (s *Spec) Normalise() error {
 		}
 		experts += layer.MoE.routed()
 	}
-	return inRange("the number of experts in all layers", experts, 0, MaxExperts)
+	return cmp.Or(inRange("the number of experts in all layers", experts, 0, MaxExperts), s.checkSharedIndexers(), s.checkHyper())
 }

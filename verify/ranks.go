@@ -27,12 +27,14 @@ type Outer struct {
 	// stage multiplies by: its own copy, or the Embedding again.
 	Embedding, Head []Weight
 	Norm            Weight
+	// Collapse makes one residual stream of several, in a model with hyper-connections.
+	Collapse Share
 }
 
 // Layer is one decoder layer.
 type Layer struct {
 	// Blocks has a Share for each tensor rank, for any of the model.Layer's Blocks. The ranks' outputs are
-	// summed. Of an MoE block it has only the norm.
+	// summed. Of an MoE block it has only the norm, and any hash table and hyper-connection.
 	Blocks map[model.Block][]Share
 	// Pairing is that of the attention in Blocks.
 	Pairing Pairing

@@ -26,7 +26,7 @@ type byBlock struct {
 
 func (r byBlock) Outer() (rankview.Outer, error) {
 	o, err := r.ranks.Outer()
-	return rankview.Outer{Embedding: Join(0, o.Embedding...).window, Head: Join(0, o.Head...).window, Norm: o.Norm.window}, err
+	return rankview.Outer{Embedding: Join(0, o.Embedding...).window, Head: Join(0, o.Head...).window, Norm: o.Norm.window, Collapse: o.Collapse.view()}, err
 }
 
 func (r byBlock) Layer(i int) ([]rankview.Block, error) {

@@ -48,6 +48,10 @@ func (s *source) checkDType(t model.Tensor, scheme schemes.Scheme) error {
 	dtype := s.tensors.dtype(name)
 	var problem string
 	switch {
+	case t.Param.Role.Class() == model.ClassIndex:
+		if dtype != 0 && dtype != tensor.I64 && dtype != tensor.I32 {
+			problem = fmt.Sprintf("is %v; want I64 or I32", dtype)
+		}
 	case scheme == nil && isWideFloat(dtype):
 	case scheme == nil:
 		problem = s.explainUnquantised(name)

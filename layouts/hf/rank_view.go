@@ -27,7 +27,11 @@ func (r *ranks) Outer() (verify.Outer, error) {
 	} else if !stored(model.Embedding) {
 		embedding = head
 	}
-	return verify.Outer{Embedding: []verify.Weight{embedding}, Head: []verify.Weight{head}, Norm: outer(model.FinalNorm)}, nil
+	collapse := verify.Share{}
+	for _, role := range model.Collapse().All() {
+		collapse[role] = outer(role)
+	}
+	return verify.Outer{Embedding: []verify.Weight{embedding}, Head: []verify.Weight{head}, Norm: outer(model.FinalNorm), Collapse: collapse}, nil
 }
 
 // Layer reads each block by its table of parameters. A new kind of block needs nothing here: only
@@ -55,7 +59,9 @@ func (r *ranks) Layer(i int) (verify.Layer, error) {
 		case model.MLPBlock:
 			sublayer.Dense = []verify.MLP{{Gate: w[model.DenseGate], Up: w[model.DenseUp], Down: w[model.DenseDown]}}
 		case model.MoEBlock:
-			layer.MoE = r.moe(i, w)
+			if layer.MoE = r.moe(i, w); spec.Join() == model.JoinHyper || spec.MoE.Router.Hashed {
+				layer.Blocks[block] = []verify.Share{w}
+			}
 		default:
 			layer.Blocks[block] = []verify.Share{w}
 		}
@@ -67,7 +73,8 @@ func (r *ranks) Layer(i int) (verify.Layer, error) {
 func (r *ranks) MTP(i int) (verify.MTP, error) {
 	outer, err := r.Outer()
 	share := verify.Share{}
-	for _, role := range []model.Role{model.MTPEmbeddingNorm, model.MTPHiddenNorm, model.MTPProjection, model.MTPFinalNorm} {
+	for _, role := range append(model.MTPCollapse().All(),
+		model.MTPEmbeddingNorm, model.MTPHiddenNorm, model.MTPProjection, model.MTPEmbeddingProjection, model.MTPHiddenProjection, model.MTPFinalNorm) {
 		share[role] = r.at(model.Param{Layer: i})(role)
 	}
 	return verify.MTP{Embedding: outer.Embedding, Ranks: []verify.Share{share}}, err

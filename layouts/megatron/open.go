@@ -3,6 +3,7 @@ package megatron
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/layouts"
@@ -75,6 +76,7 @@ func (r *reading) checkpoint(dir layouts.Dir, saved *disk.Saved, hints layouts.H
 		return nil, err
 	}
 	d := l.foundDialect(r.Args, chunks)
+	d.TE = d.TE || r.arch().NeedsTE() != "" // though no name may show it
 	g, held := r.grids(d, chunks)
 	if r.Err != nil {
 		return nil, r.Err
@@ -89,6 +91,7 @@ func (r *reading) checkpoint(dir layouts.Dir, saved *disk.Saved, hints layouts.H
 	if err := r.restoreVectors(values, readNote(hints.Note).Vectors); err != nil {
 		return nil, err
 	}
+	maps.Copy(values, r.arch().HashTablesAs(tensor.I64, values))
 	m := &model.Model{Spec: r.spec, Values: values, Padding: padding.Take(values), Unknown: r.unknown}
 	if r.On("fp8") {
 		saved.Omitted.NameFP8State()

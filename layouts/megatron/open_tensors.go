@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
-	"github.com/moeckpt/moeckpt/layouts/megatron/internal/blocks"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
 	"github.com/moeckpt/moeckpt/model"
@@ -21,7 +20,7 @@ func (r *reading) followTensors(stored disk.States) {
 	}
 	if mtp != len(spec.MTP) && mtp <= args.MaxLayers {
 		r.Warnf("%s %d multi-token-prediction (MTP) layers, but the mtp.* tensors are those of %d, which win", r.claimant(), len(spec.MTP), mtp)
-		blocks.SetMTP(spec, mtp)
+		r.SetMTP(spec, mtp)
 	}
 
 	// Megatron stores a tied head only in a pipeline stage that lacks the embedding.

@@ -81,7 +81,7 @@ func converterSpec(a *args.Args) (*model.Spec, error) {
 			rope.Theta, rope.Scaling = a.Number(keyTheta, a.Number("rotary_base", 0)), model.RopeScaling{}
 		}
 	}
-	blocks.SetMTP(spec, a.Size("mtp_num_layers", 0, args.MaxLayers))
+	(&blocks.Reader{Args: a}).SetMTP(spec, a.Size("mtp_num_layers", 0, args.MaxLayers))
 	return spec, a.Err
 }
 

@@ -29,6 +29,7 @@ var trainingSettings = []struct {
 	{blocks.BalancingKey, "", "aux_loss"},
 	{"moe_router_dtype", "", nil},
 	{biasRateKey, "", 1e-3},
+	{"dsa_indexer_loss_coeff", "", nil},
 	{"moe_expert_capacity_factor", "", nil},
 	{"moe_token_drop_policy", "", "probs"},
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/optim"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
 )
 
 func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, error) {
@@ -101,6 +102,7 @@ func (l *layout) newPlan(m *model.Model, target layouts.Target) (*plan, error) {
 	p.warnings, _ = p.arch.Gaps()
 	p.own, p.noted = shard.Values{}, map[string]notedVector{}
 	maps.Copy(p.own, p.fill.Values)
+	maps.Copy(p.own, p.arch.HashTablesAs(tensor.I32, m.Values))
 	if err := p.restateVectors(nativeOf(target.Source) != nil); err != nil {
 		return nil, err
 	}

@@ -30,6 +30,9 @@ func (p *plan) chooseGrid(asked layouts.Grid, kept grid.Grid) (grid.Grid, error)
 	if g.Pipeline, err = grid.ChoosePipeline(len(arch.Layers), asked, kept.Pipeline); err != nil {
 		return g, err
 	}
+	if g.Pipeline, err = p.settleStages(g.Pipeline, asked); err != nil {
+		return g, err
+	}
 	if p.layout.layerList && g.VPP > 1 && !grid.AllEqual(g.ChunkLayers) {
 		return g, fmt.Errorf("%s needs virtual stages of one size, and --pp %d with --vpp %d gives %v layers; use --vpp 1",
 			arch.Framework.Name, g.PP, g.VPP, g.ChunkLayers)

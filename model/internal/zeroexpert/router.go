@@ -16,7 +16,8 @@ import (
 // Settings is model.Router, which this package lies below.
 type Settings struct {
 	TopK                     int
-	Sigmoid                  bool
+	Sigmoid, SqrtSoftplus    bool
+	Hashed                   bool
 	LogitBias, SelectionBias bool
 	Groups, TopGroups        int
 	GroupsByBest             bool

@@ -18,7 +18,7 @@ func attentionKind(prepare func(*attention, []rankview.Share) computation) kind 
 	return kind{
 		name: "attention",
 		prepare: func(s *side, b block) computation {
-			a := &attention{side: s, Attention: b.settings().Attention, adjacent: b.Adjacent}
+			a := &attention{side: s, Attention: b.settings().Attention, adjacent: b.Adjacent, probes: b.probes}
 			run := prepare(a, b.Ranks)
 			return func(dst, x matrix) {
 				defer s.scope()()
@@ -46,6 +46,9 @@ type attention struct {
 	model.Attention
 	adjacent bool
 	cos, sin matrix
+	probes   *probes
+	// chosen lists the rows that each token sees on the rank at work. It is absent unless the attention is sparse.
+	chosen matrix
 }
 
 // rotate turns the channels of each head from first on.
@@ -65,7 +68,11 @@ func (a *attention) mixed(in kernels.Attention, scale float64) matrix {
 	in.Length, in.Window, in.Chunk = a.length, a.Window, a.Chunk
 	in.Scale = float32(scale / math.Sqrt(float64(a.HeadDim)))
 	mixed := a.matrix(in.Q.Rows, in.Q.Count*in.V.Width)
-	a.Attend(mixed.Heads(in.Q.Count, in.V.Width), in)
+	if heads := mixed.Heads(in.Q.Count, in.V.Width); a.chosen.Absent() {
+		a.Attend(heads, in)
+	} else {
+		a.sparse().AttendChosen(heads, in, a.chosen)
+	}
 	return mixed
 }
 

@@ -27,10 +27,11 @@ func (a *attention) latentRank(view rankview.Share) computation {
 	hidden, rank, plain := a.spec.Hidden, a.Latent.KVRank, a.HeadDim-a.Rope.Dim
 	heads, keyAndValue := view[model.Query].Len(0)/a.HeadDim, plain+a.Latent.ValueDim
 	norm := a.vector(view[model.AttentionNorm], model.AttentionNorm, hidden)
-	query := a.latentQuery(view, heads)
+	query := a.latentQuery(view, heads, a.Latent.NormEps)
 	down := a.projection(view, model.KVDown, "", rank+a.Rope.Dim, hidden)
 	latentNorm := a.vector(view[model.KVLatentNorm], model.KVLatentNorm, rank)
 	up := a.projection(view, model.KVUp, "", heads*keyAndValue, rank)
+	chosenKeys := a.chosenKeys(view)
 	output := a.projection(view, model.Output, model.OutputBias, hidden, heads*a.Latent.ValueDim)
 
 	scale := math.Pow(yarnGain(a.Rope.Scaling.Factor, a.Rope.Scaling.MscaleAllDim), 2)
@@ -43,22 +44,29 @@ func (a *attention) latentRank(view rankview.Share) computation {
 	return func(dst, x matrix) {
 		defer a.scope()()
 		x = a.normalised(x, norm, a.spec.NormEps)
-		q, compressed := query(x).Heads(heads, a.HeadDim), down.product(x)
+		queries, latent := query(x)
+		q, compressed := queries.Heads(heads, a.HeadDim), down.product(x)
 		kv := up.product(a.normalised(compressed.ColRange(0, rank), latentNorm, a.Latent.NormEps)).Heads(heads, keyAndValue)
 		sharedKey := compressed.ColRange(rank, a.Rope.Dim)
 		a.rotate(q, plain)
 		a.rotate(sharedKey.Heads(1, a.Rope.Dim), 0)
+		a.chosen = chosenKeys(x, latent)
 		a.attend(dst, kernels.Attention{Q: q, K: kv.Part(0, plain), V: kv.Part(plain, a.Latent.ValueDim), SharedKey: sharedKey}, scale, output)
 	}
 }
 
-func (a *attention) latentQuery(view rankview.Share, heads int) func(x matrix) matrix {
-	rank := a.Latent.QRank
+// latentQuery returns what makes the queries, and the normed latent from which they come, if there is one.
+func (a *attention) latentQuery(view rankview.Share, heads int, eps float64) func(x matrix) (queries, latent matrix) {
+	rank := a.QueryRank()
 	if rank == 0 {
-		return a.projection(view, model.Query, model.QueryBias, heads*a.HeadDim, a.spec.Hidden).product
+		direct := a.projection(view, model.Query, model.QueryBias, heads*a.HeadDim, a.spec.Hidden)
+		return func(x matrix) (matrix, matrix) { return direct.product(x), matrix{} }
 	}
 	down := a.projection(view, model.QueryDown, "", rank, a.spec.Hidden)
 	norm := a.vector(view[model.QueryLatentNorm], model.QueryLatentNorm, rank)
 	up := a.projection(view, model.Query, model.QueryBias, heads*a.HeadDim, rank)
-	return func(x matrix) matrix { return up.product(a.normalised(down.product(x), norm, a.Latent.NormEps)) }
+	return func(x matrix) (matrix, matrix) {
+		latent := a.normalised(down.product(x), norm, eps)
+		return up.product(latent), latent
+	}
 }

@@ -12,8 +12,10 @@ import (
 
 func init() {
 	kinds[model.MLPBlock] = kind{
-		prepare: func(s *side, b block) computation { return s.mlp(denseShares(b)) },
-		inputs:  func(b block) []located { return []located{{b.place(b.name()), mlpInputs(denseShares(b))}} },
+		prepare: func(s *side, b block) computation {
+			return s.mlp(denseShares(b), kernels.Activation{Kind: kernels.SiLU})
+		},
+		inputs: func(b block) []located { return []located{{b.place(b.name()), mlpInputs(denseShares(b))}} },
 	}
 }
 
@@ -27,8 +29,8 @@ func denseShares(b block) []rankview.Share {
 	})
 }
 
-// mlp is a SwiGLU MLP, summed over tensor ranks.
-func (s *side) mlp(ranks []rankview.Share) computation {
+// mlp is a gated MLP, summed over tensor ranks.
+func (s *side) mlp(ranks []rankview.Share, f kernels.Activation) computation {
 	type shares struct{ gate, up, down *stack }
 	var all []shares
 	for _, rank := range ranks {
@@ -43,7 +45,7 @@ func (s *side) mlp(ranks []rankview.Share) computation {
 		for _, rank := range all {
 			end := s.scope()
 			gate, up := rank.gate.product(x), rank.up.product(x)
-			s.Activate(up, gate, up, kernels.Activation{Kind: kernels.SiLU})
+			s.Activate(up, gate, up, f)
 			rank.down.addProduct(dst, up, matrix{})
 			end()
 		}

@@ -23,6 +23,7 @@ type moeBlock struct {
 	view          block
 	router        *stack
 	selectionBias []float32
+	hash          hashTable
 	ranks         []expertShare
 	shared        computation
 	sharedScale   *stack
@@ -39,10 +40,17 @@ func (s *side) moe(view block) *moeBlock {
 	m := &moeBlock{side: s, MoE: spec, view: view}
 	m.router = s.projection(own, model.RouterWeight, model.RouterBias, m.routed(), s.spec.Hidden)
 	m.selectionBias = s.optional(own[model.SelectionBias], model.SelectionBias, m.routed())
+	if m.hash = m.readHashTable(); spec.Router.SqrtSoftplus || spec.Activation.Kind == model.LimitedSwiGLU {
+		s.sparse()
+	}
 	for _, rank := range view.Experts {
 		m.ranks = append(m.ranks, m.share(rank))
 	}
-	m.shared = s.mlp(view.Shared)
+	shared := kernels.Activation{Kind: kernels.SiLU}
+	if spec.Activation.Kind == model.LimitedSwiGLU {
+		shared = m.activation()
+	}
+	m.shared = s.mlp(view.Shared, shared)
 	if spec.SharedScale && len(view.Shared) > 0 {
 		m.sharedScale = s.projection(own, model.SharedScale, "", 1, s.spec.Hidden)
 	}
@@ -97,7 +105,7 @@ func (m *moeBlock) route(x matrix, unrouted int) *moeRun {
 	r := &moeRun{moeBlock: m, x: x, unrouted: unrouted}
 	r.logits = m.router.product(r.routedRows(x))
 	r.rule = kernels.Router{
-		Sigmoid: spec.Sigmoid, SelectionBias: m.uploadRow(m.selectionBias), Groups: spec.Groups, TopGroups: spec.TopGroups,
+		Sigmoid: spec.Sigmoid, SqrtSoftplus: spec.SqrtSoftplus, SelectionBias: m.uploadRow(m.selectionBias), Groups: spec.Groups, TopGroups: spec.TopGroups,
 		Renormalise: spec.Renormalise, Scale: float32(spec.Scale),
 		// Large logits tie after the sigmoid, so choose before it where that is the same function.
 		ChooseFirst: spec.Sigmoid && m.selectionBias == nil && spec.Groups == 0,
@@ -180,7 +188,11 @@ func (r *moeRun) dispatch() (d kernels.Dispatch, bounds []int) {
 }
 
 var activations = map[model.ActivationKind]kernels.ActivationKind{
-	model.SwiGLU: kernels.SiLU, model.ClampedSwiGLU: kernels.ClampedSwiGLU, model.GELU: kernels.GELU,
+	model.SwiGLU: kernels.SiLU, model.ClampedSwiGLU: kernels.ClampedSwiGLU, model.GELU: kernels.GELU, model.LimitedSwiGLU: kernels.LimitedSwiGLU,
+}
+
+func (m *moeBlock) activation() kernels.Activation {
+	return kernels.Activation{Kind: activations[m.Activation.Kind], Alpha: float32(m.Activation.Alpha), Limit: float32(m.Activation.Limit)}
 }
 
 // runRank adds what one rank computes, from its own run of the gathered rows, to sorted.
@@ -204,7 +216,7 @@ func (r *moeRun) runRank(rank expertShare, gathered matrix, bounds []int) {
 	}
 	offsets := r.uploadRow(local)
 
-	f := kernels.Activation{Kind: activations[r.Activation.Kind], Alpha: float32(r.Activation.Alpha), Limit: float32(r.Activation.Limit)}
+	f := r.activation()
 	inner := r.matrix(x.Rows, rank.up.out)
 	if rank.gate == nil {
 		rank.up.addProduct(inner, x, offsets)

@@ -108,5 +108,5 @@ func (o *Options) activationBytes(w Workload) int64 {
 			}
 		}
 	}
-	return 4 * int64(most+streams*tokens*spec.Hidden)
+	return 4 * int64(most+streams*tokens*spec.Hidden*spec.Streams())
 }

@@ -53,11 +53,17 @@ func (p *pass) firstUnequalBlock() []located {
 		}
 	}
 	embedding, head := p.outerInputs(model.Embedding), p.outerInputs(model.Head)
-	return p.firstUnequal([]located{embedding[0], head[0]}, []located{embedding[1], head[1]})
+	outer := func(i int) []located {
+		return []located{embedding[i], p.sides[i].finalCollapse().inputs(p.sides[i].spec), head[i]}
+	}
+	return p.firstUnequal(outer(0), outer(1))
 }
 
 func (s *side) inputsIn(layer int) (all []located) {
 	for _, b := range s.blocks(layer) {
+		if s.spec.Streams() > 1 {
+			all = append(all, b.connection().inputs(s.spec))
+		}
 		if b.normedApart() {
 			all = append(all, b.normInputs())
 		}

@@ -42,11 +42,11 @@ func (p *pass) embed() {
 		p.stream = p.upload(p.normal(0, p.Tokens))
 		return
 	}
-	p.stream = p.embedded(lists.Map(p.sides, func(_ int, s *side) rankview.Weight {
+	p.predicted = p.embedded(lists.Map(p.sides, func(_ int, s *side) rankview.Weight {
 		embedding, _ := s.outer(model.Embedding)
 		return embedding
 	}), p.ids)
-	if p.loader.Err() == nil {
+	if p.stream = p.spread(p.predicted); p.loader.Err() == nil {
 		p.judge(p.outerInputs(model.Embedding), &p.result.Outer, p.distance(p.stream.RowRange(0, p.Tokens), p.own(p.stream)))
 	}
 }

@@ -21,13 +21,15 @@ func (p *pass) head() step {
 	if !p.Logits {
 		return func() {}
 	}
+	collapse := p.collapse(&p.result.Outer, func(_ int, s *side) connection { return s.finalCollapse() })
 	vocabulary, runs := p.vocabulary(), p.headRuns()
 	norms := lists.Map(p.sides, func(_ int, s *side) []float32 { return s.finalNorm() })
 	meters := lists.Map(p.sides, func(_ int, s *side) *paddingMeter { return p.paddingMeter(s) })
 	return func() {
 		defer p.scope()()
+		stream := collapse(p.stream)
 		inputs := lists.Map(p.sides, func(i int, s *side) matrix {
-			return p.normalised(p.stream.RowRange(0, p.Tokens*(i+1)), norms[i], s.spec.NormEps)
+			return p.normalised(stream.RowRange(0, p.Tokens*(i+1)), norms[i], s.spec.NormEps)
 		})
 		if p.result.Recording != nil {
 			p.result.Recording.Logits = table{Values: make([]float32, p.Tokens*vocabulary), Cols: vocabulary}

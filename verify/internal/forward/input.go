@@ -48,9 +48,9 @@ func (p *pass) checkRecording() error {
 		}
 	}
 	for _, layer := range slices.Sorted(maps.Keys(p.Expect.Streams)) {
-		if t := p.Expect.Streams[layer]; t.Rows() != len(p.Expect.IDs) || t.Cols != spec.Hidden {
+		if t := p.Expect.Streams[layer]; t.Rows() != len(p.Expect.IDs) || t.Cols != spec.Hidden*spec.Streams() {
 			return fmt.Errorf("layers.%d.residual has shape %v; want a row for each of %s, as wide as the hidden size of %s, %d",
-				layer, tensor.Shape{t.Rows(), t.Cols}, display.Count(len(p.Expect.IDs), "token"), p.A.Name, spec.Hidden)
+				layer, tensor.Shape{t.Rows(), t.Cols}, display.Count(len(p.Expect.IDs), "token"), p.A.Name, spec.Hidden*spec.Streams())
 		}
 	}
 	return nil

@@ -13,16 +13,20 @@ const maxDiagnoses = 32
 // compared prepares each side's block, and returns a computation that runs and judges them. Its dst may be its x.
 func (p *pass) compared(result *outcome.Layer, sides []block, prepare func(*side, block) computation, inputsOf func(block) located) computation {
 	runs := lists.Map(sides, func(i int, b block) computation { return prepare(p.sides[i], b) })
-	inputs := lists.Map(sides, func(_ int, b block) located { return inputsOf(b) })
+	return p.judged(&result.Blocks, runs, lists.Map(sides, func(_ int, b block) located { return inputsOf(b) }))
+}
+
+// judged returns a computation that runs each side's, and judges them.
+func (p *pass) judged(results *[]outcome.Block, runs []computation, inputs []located) computation {
 	return func(dst, x matrix) {
 		defer p.scope()()
 		outputs := lists.Map(runs, func(i int, run computation) matrix {
 			input := x.RowRange(0, p.Tokens*(i+1))
-			output := p.matrix(input.Rows, input.Cols)
+			output := p.matrix(input.Rows, dst.Cols)
 			run(output, input)
 			return output
 		})
-		p.judge(inputs, &result.Blocks, p.distance(outputs[0], outputs[len(outputs)-1]))
+		p.judge(inputs, results, p.distance(outputs[0], outputs[len(outputs)-1]))
 		p.addOutputs(dst, outputs)
 	}
 }

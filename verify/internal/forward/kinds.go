@@ -40,6 +40,8 @@ type block struct {
 	rankview.Block
 	spec  *model.Spec
 	layer int
+	// probes is set for the kinds that have them.
+	probes *probes
 }
 
 func (b block) settings() *model.Layer { return b.spec.Layer(b.layer) }

@@ -14,13 +14,13 @@ import (
 var joins = map[model.Join]func(p *pass, blocks []prepared){
 	model.JoinPlain: func(p *pass, blocks []prepared) {
 		for _, b := range blocks {
-			b.run(p.stream, p.inputOf(b))
+			b.run(p.stream, p.normed(b, p.stream))
 		}
 	},
 	model.JoinShortcut: func(p *pass, blocks []prepared) {
 		var shortcut matrix
 		for _, b := range blocks[:len(blocks)-1] {
-			x := p.inputOf(b)
+			x := p.normed(b, p.stream)
 			if shortcut.Absent() && !b.IsMixer() {
 				shortcut = x
 			}
@@ -34,14 +34,16 @@ var joins = map[model.Join]func(p *pass, blocks []prepared){
 type prepared struct {
 	model.Block
 	norm, run computation
+	// hyper gives the coefficients of the block's hyper-connection, if it has one.
+	hyper computation
 }
 
-func (p *pass) inputOf(b prepared) matrix {
+func (p *pass) normed(b prepared, x matrix) matrix {
 	if b.norm == nil {
-		return p.stream
+		return x
 	}
-	normed := p.matrix(p.stream.Rows, p.stream.Cols)
-	b.norm(normed, p.stream)
+	normed := p.matrix(x.Rows, x.Cols)
+	b.norm(normed, x)
 	return normed
 }
 
@@ -52,7 +54,7 @@ func (p *pass) layer(i int) step {
 		return func() {}
 	}
 	result := &outcome.Layer{Layer: i}
-	before, after := p.aroundBlocks(result)
+	before, prepareAfter := p.aroundBlocks(result)
 	layers := lists.Map(p.sides, func(_ int, s *side) []block { return s.blocks(i) })
 	var blocks []prepared
 	for n, b := range spec.Blocks() {
@@ -60,6 +62,7 @@ func (p *pass) layer(i int) step {
 			blocks = append(blocks, p.prepare(result, lists.Map(layers, func(_ int, layer []block) block { return layer[n] })))
 		}
 	}
+	after := prepareAfter()
 	return func() {
 		defer p.scope()()
 		if p.Logits {
@@ -85,7 +88,7 @@ func (s *side) blocks(layer int) []block {
 	if err != nil {
 		s.failf("%w", err)
 	}
-	return lists.Map(views, func(_ int, view rankview.Block) block { return block{view, s.spec, layer} })
+	return lists.Map(views, func(_ int, view rankview.Block) block { return block{Block: view, spec: s.spec, layer: layer} })
 }
 
 // prepare takes the same block of each side.
@@ -96,6 +99,9 @@ func (p *pass) prepare(result *outcome.Layer, sides []block) prepared {
 			s.failf("no rank holds the %s", sides[i].name())
 			return b
 		}
+	}
+	if p.Logits && p.spec().Streams() > 1 {
+		b.hyper = p.connect(&result.Blocks, lists.Map(sides, func(_ int, b block) connection { return b.connection() }))
 	}
 	if p.Logits && sides[0].normedApart() {
 		b.norm = p.compared(result, sides, (*side).norm, block.normInputs)

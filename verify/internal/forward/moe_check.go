@@ -67,12 +67,14 @@ func (m *moePair) run(blocks []*moeBlock, x matrix) {
 	unrouted := max(0, m.forced-routedForced)
 	a := blocks[0].route(input.RowRange(0, m.shared), unrouted)
 	a.force(m.forced, m.experts)
+	m.routeByToken(a)
 	m.followRecording(a)
 	a.run()
 	m.runs = []*moeRun{a}
 	if len(blocks) > 1 {
 		b := blocks[1].route(input, unrouted)
 		b.force(m.forced, m.experts)
+		m.routeByToken(b)
 		m.followA(a, b)
 		b.run()
 		m.runs = append(m.runs, b)
@@ -110,7 +112,9 @@ func (m *moePair) followA(a, b *moeRun) {
 func (m *moePair) judge() {
 	a, b := m.runs[0], m.runs[len(m.runs)-1]
 	before := len(m.Log.Findings)
-	m.judgeRouter(a, b)
+	if m.judgeHashTables(a, b) {
+		m.judgeRouter(a, b)
+	}
 	m.judgeExperts(a, b)
 	// A framework that skips the shared experts beside zero experts is part of what AllowRerouting excuses.
 	if len(b.view.Shared) > 0 || len(a.view.Shared) > 0 && !m.AllowRerouting {

@@ -22,7 +22,7 @@ func (r *moeRun) follow(token int, other []int, margin float64, counts *outcome.
 	own := r.chosen(token)
 	counts.Tokens++
 	if !sameSet(own, other) {
-		if !r.couldChoose(r.scores.Row(token-r.unrouted), other, float32(margin)) {
+		if r.Router.Hashed || !r.couldChoose(r.scores.Row(token-r.unrouted), other, float32(margin)) {
 			counts.Rerouted++
 			return false
 		}

@@ -12,6 +12,7 @@ import (
 
 // A multi-token-prediction (MTP) layer runs after the head. It projects the next token's embedding and the
 // normed stream, side by side, into a new stream, runs its blocks on that, and ends with a norm of its own.
+// With hyper-connections it takes and passes on all streams, with no norm.
 
 // depth counts the layers that run: all ordinary ones, and the MTP layers that every side can run.
 func (o *Options) depth() int {
@@ -22,7 +23,7 @@ func (o *Options) depth() int {
 			own := s.Model.Spec
 			_, viewed := s.Ranks.(rankview.MTPRanks)
 			if !viewed || depth >= len(own.Layers)+len(own.MTP) || !alike(*own.Layer(depth), *spec.Layer(depth)) ||
-				o.Logits && (layerObstacle(own.Layer(depth)) != nil || !own.Has(model.Param{Role: model.MTPProjection, Layer: depth})) {
+				o.Logits && layerObstacle(own.Layer(depth)) != nil {
 				return depth
 			}
 		}
@@ -31,10 +32,10 @@ func (o *Options) depth() int {
 }
 
 // aroundBlocks prepares what comes before and after the blocks of a layer, which is nothing but in an MTP layer.
-func (p *pass) aroundBlocks(result *outcome.Layer) (before, after step) {
+func (p *pass) aroundBlocks(result *outcome.Layer) (before step, prepareAfter func() step) {
 	layer := result.Layer
 	if layer < len(p.spec().Layers) || !p.Logits {
-		return func() {}, func() {}
+		return func() {}, func() step { return func() {} }
 	}
 	embeddings := make([]rankview.Weight, len(p.sides))
 	sides := lists.Map(p.sides, func(i int, s *side) block {
@@ -48,13 +49,13 @@ func (p *pass) aroundBlocks(result *outcome.Layer) (before, after step) {
 		}
 		embeddings[i] = view.Embedding.Narrow(0, 0, p.vocabulary())
 		s.fits(embeddings[i], model.Embedding, p.vocabulary(), s.spec.Hidden)
-		return block{rankview.Block{Block: model.Block{Norm: model.MTPFinalNorm}, Ranks: view.Ranks}, s.spec, layer}
+		return block{Block: rankview.Block{Block: model.Block{Norm: model.MTPFinalNorm}, Ranks: view.Ranks}, spec: s.spec, layer: layer}
 	})
 	var next matrix
 	project := p.compared(result, sides, func(s *side, b block) computation { return s.mtpProjection(b, &next) }, block.projectionInputs)
 	norm := p.compared(result, sides, (*side).norm, block.normInputs)
 	before = func() {
-		if layer == len(p.spec().Layers) {
+		if layer == len(p.spec().Layers) && p.spec().Streams() == 1 {
 			p.applyFinalNorm()
 		}
 		next = p.embedded(embeddings, p.idsAhead(layer-len(p.spec().Layers)+1))
@@ -63,9 +64,14 @@ func (p *pass) aroundBlocks(result *outcome.Layer) (before, after step) {
 			in.Add("", model.Embedding, embeddings[i])
 			return in
 		}), &result.Blocks, p.distance(next.RowRange(0, p.Tokens), p.own(next)))
-		p.replaceStream(project)
+		p.overwrite(p.stream, project, p.stream)
 	}
-	return before, func() { p.replaceStream(norm) }
+	return before, func() step {
+		collapse := p.collapse(&result.Blocks, func(i int, _ *side) connection {
+			return connection{model.MTPCollapse(), sides[i].Ranks[0], sides[i].place(collapseName), true}
+		})
+		return func() { p.overwrite(p.predicted, norm, collapse(p.stream)) }
+	}
 }
 
 // idsAhead returns for each position the token that comes n later in its sequence, or token 0 past the end.
@@ -86,17 +92,20 @@ func (p *pass) applyFinalNorm() {
 	}
 }
 
-// replaceStream makes the stream what run computes from it.
-func (p *pass) replaceStream(run computation) {
+// overwrite makes dst what run computes from x, which may be dst.
+func (p *pass) overwrite(dst matrix, run computation, x matrix) {
 	defer p.scope()()
-	x := p.matrix(p.stream.Rows, p.stream.Cols)
-	p.Add(x, p.stream, 1)
-	p.Upload(p.stream, make([]float32, x.Rows*x.Cols))
-	run(p.stream, x)
+	result := p.matrix(dst.Rows, dst.Cols)
+	run(result, x)
+	p.Upload(dst, make([]float32, dst.Rows*dst.Cols))
+	p.Add(dst, result, 1)
 }
 
 // mtpProjection reads the next tokens' embeddings from next when it runs.
 func (s *side) mtpProjection(b block, next *matrix) computation {
+	if s.spec.Streams() > 1 {
+		return s.hyperProjection(b, next)
+	}
 	type share struct {
 		embeddingNorm, hiddenNorm []float32
 		projection                *stack
@@ -134,6 +143,8 @@ func (b block) projectionInputs() located {
 	add(diagnose.StageNorm, model.MTPEmbeddingNorm)
 	add(diagnose.StageNorm, model.MTPHiddenNorm)
 	add("", model.MTPProjection)
+	add("", model.MTPEmbeddingProjection)
+	add("", model.MTPHiddenProjection)
 	return located{b.place(string(model.MTPProjection)), in}
 }
 
@@ -156,7 +167,7 @@ func (p *pass) mtpHead() step {
 			first := n * headRows
 			for i, head := range heads {
 				end := p.scope()
-				logits := p.download(head.product(p.stream.RowRange(i*p.Tokens, p.Tokens)))
+				logits := p.download(head.product(p.predicted.RowRange(i*p.Tokens, p.Tokens)))
 				end()
 				for row := range p.Tokens / p.length * predicted {
 					got := logits.Row(row + row/predicted)

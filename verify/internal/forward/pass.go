@@ -68,7 +68,9 @@ type pass struct {
 	random *rand.Rand
 	// stream is the residual stream.
 	stream matrix
-	result Result
+	// predicted is what an MTP layer gives to the head. Without hyper-connections that is the stream itself.
+	predicted matrix
+	result    Result
 	// diagnoses counts those made, and broken says that A's activations are no longer finite.
 	diagnoses int
 	broken    bool
@@ -102,7 +104,9 @@ func SideBySide(a, b *model.Spec) bool {
 }
 
 func alike(x, y model.Layer) bool {
-	return slices.Equal(x.Blocks(), y.Blocks()) && x.MoE.Experts == y.MoE.Experts && x.MoE.Router.TopK == y.MoE.Router.TopK
+	return slices.Equal(x.Blocks(), y.Blocks()) && x.Hyper.Streams == y.Hyper.Streams &&
+		x.Attention.Compressed.Pool == y.Attention.Compressed.Pool && x.Attention.HasIndexer() == y.Attention.HasIndexer() &&
+		x.MoE.Experts == y.MoE.Experts && x.MoE.Router.TopK == y.MoE.Router.TopK
 }
 
 func (p *pass) spec() *model.Spec { return p.sides[0].spec }

@@ -22,6 +22,8 @@ type side struct {
 	length int
 	// where names the part of the model being prepared.
 	where string
+	// selection is what the last indexer chose.
+	selection selection
 }
 
 func (s *side) failf(format string, args ...any) {

@@ -23,7 +23,10 @@ type Ranks interface {
 }
 
 // Outer holds the ends of the model, with their shards joined and their padding rows included.
-type Outer struct{ Embedding, Head, Norm Weight }
+type Outer struct {
+	Embedding, Head, Norm Weight
+	Collapse              Share
+}
 
 // Share is one rank's tensors of a block or of an expert. A role that it lacks gives an absent Weight.
 type Share map[model.Role]Weight

@@ -88,13 +88,20 @@ func (a *Reader) Spec() *model.Spec {
 			}
 		}
 	}
-	SetMTP(spec, a.Size("mtp_num_layers", 0, args.MaxLayers))
+	a.SetMTP(spec, a.Size("mtp_num_layers", 0, args.MaxLayers))
 	return spec
 }
 
 // SetMTP gives a Spec that many MTP layers. Megatron builds each like the last layer.
-func SetMTP(spec *model.Spec, count int) {
+func (a *Reader) SetMTP(spec *model.Spec, count int) {
 	spec.MTP = slices.Repeat(spec.Layers[len(spec.Layers)-1:], count)
+	for n := range spec.MTP {
+		for _, b := range spec.MTP[n].Blocks() {
+			if k := kinds[b.Kind]; k != nil && k.readMTP != nil {
+				k.readMTP(a, &spec.MTP[n], len(spec.Layers)+n)
+			}
+		}
+	}
 }
 
 // Complete takes from the config's architecture what args cannot record of the blocks.

@@ -25,13 +25,14 @@ const latentNormEps = 1e-6
 func placeLatent(p *placer, b model.Block) {
 	a, module, joined := &p.settings().Attention, "self_attention"+p.suffix(b)+".", p.Framework.JoinsLatents
 	p.norm(b.Norm, "input_layernorm"+p.suffix(b), module+"linear_qkv", p.TE && joined && p.suffix(b) == "")
+	p.indexer(module)
 	p.attentionOutput(module)
 	if joined {
 		p.add(module+"linear_qkv.weight", shard.Concat(0, p.param(model.QueryDown), p.param(model.KVDown)))
 	} else {
 		p.downProjection(module+"linear_q_down_proj.weight", model.QueryDown)
 	}
-	query, fuse := cond.Pick(a.Latent.QRank > 0, "linear_q_up_proj", "linear_q_proj"), p.TE && !joined
+	query, fuse := cond.Pick(a.Latent.QRank > 0, "linear_q_up_proj", "linear_q_proj"), p.TE && !joined && !a.IsSparse()
 	p.add(module+query+".weight", p.Dense.rows(p.param(model.Query)))
 	if !joined {
 		p.downProjection(module+"linear_kv_down_proj.weight", model.KVDown)
@@ -66,7 +67,7 @@ func latentSplits(arch *Architecture, d Dialect, _ int) []split {
 }
 
 func readLatent(a *Reader, spec *model.Spec) {
-	if !a.On("multi_latent_attention") {
+	if !a.On("multi_latent_attention") || a.hasVariantOf(model.CompressedAttentionBlock) {
 		return
 	}
 	at := a.heads()

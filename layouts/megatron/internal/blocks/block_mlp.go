@@ -63,6 +63,8 @@ func (a *Reader) activation() model.Activation {
 	switch {
 	case a.On("quick_geglu") && offset == 1 && limit > 0:
 		return model.Activation{Kind: model.ClampedSwiGLU, Alpha: quickGELUAlpha, Limit: limit}
+	case a.On("swiglu") && !a.On("quick_geglu") && offset == 0 && limit > 0 && a.hasVariantOf(model.CompressedAttentionBlock):
+		return model.Activation{Kind: model.LimitedSwiGLU, Limit: limit}
 	case a.On("quick_geglu") || offset != 0 || limit != 0:
 		a.Failf("quick_geglu, glu_linear_offset 1 and activation_func_clamp_value must come together; moeckpt cannot convert other mixtures")
 	case !a.On("swiglu"):

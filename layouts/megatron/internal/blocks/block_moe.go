@@ -23,6 +23,8 @@ func init() {
 			moe_router_topk moe_router_score_function moe_router_pre_softmax moe_router_enable_expert_bias moe_router_num_groups
 			moe_router_group_topk moe_router_topk_scaling_factor ` + BalancingKey,
 		read: readMoE, complete: completeMoE, describe: describeMoE, check: checkMoE, gaps: moeGaps, place: placeMoE,
+		readMTP: func(_ *Reader, layer *model.Layer, _ int) { layer.MoE.Router.Hashed = false },
+		alike:   moeAlike, startsNoStage: hashStartsNoStage,
 		splits: func(arch *Architecture, _ Dialect, _ int) []split {
 			return []split{{arch.MoE.Shared, "channels of the shared experts"}}
 		},
@@ -44,7 +46,8 @@ func placeMoE(p *placer, b model.Block) {
 	}
 	p.replicate("mlp.router.weight", model.RouterWeight)
 	p.replicate("mlp.router.bias", model.RouterBias)
-	if m.Router.SelectionBias {
+	p.hashTable("mlp.router.tid2eid")
+	if m.Router.HasSelectionBias() {
 		p.replicate("mlp.router.expert_bias", model.SelectionBias)
 		p.placed[len(p.placed)-1].DType = tensor.F32
 	}
@@ -128,12 +131,13 @@ func readMoE(a *Reader, spec *model.Spec) {
 	m.Shared = cmp.Or(m.Shared, m.Width*a.Size("n_shared_experts", 0, args.MaxHeads))
 	m.SharedScale = m.Shared > 0 && (a.On("moe_shared_expert_gate") || a.On("shared_expert_gate"))
 	m.Router = a.router(m.Experts + m.ZeroExperts)
-	if m.Shared > 0 {
+	if m.Shared > 0 && m.Activation.Kind != model.LimitedSwiGLU {
 		a.needSwiGLU()
 	}
 	sparse := a.Pattern("moe_layer_freq", len(spec.Layers), true, func(layer, period int) bool { return layer%period == 0 })
 	for i := a.Size("first_k_dense_replace", 0, args.MaxSize); i < len(sparse); i++ {
 		if sparse[i] {
+			m.Router.Hashed = i < a.Size(hashLayersKey, 0, args.MaxLayers)
 			spec.Layers[i].MoE = m
 		}
 	}
@@ -152,8 +156,10 @@ func (a *Reader) router(experts int) model.Router {
 	case "softmax":
 	case "sigmoid":
 		r.Sigmoid, r.Renormalise = true, r.TopK > 1
+	case "sqrtsoftplus":
+		r.SqrtSoftplus, r.Renormalise = true, r.TopK > 1
 	default:
-		a.Reject("moe_router_score_function", "softmax or sigmoid")
+		a.Reject("moe_router_score_function", "softmax, sigmoid or sqrtsoftplus")
 	}
 	// Some kinds of load balancing change the routing. A list of kinds can hold only losses.
 	balancing, _ := a.Values[BalancingKey].(string)
@@ -177,12 +183,17 @@ func (a *Reader) router(experts int) model.Router {
 	return r
 }
 
+// Scoring returns Megatron's name for a router's score function.
+func Scoring(r *model.Router) string {
+	return cond.Pick(r.Sigmoid, "sigmoid", cond.Pick(r.SqrtSoftplus, "sqrtsoftplus", "softmax"))
+}
+
 func completeMoE(_ *Reader, layer *model.Layer, _ int, config *Architecture) {
 	m, want := &layer.MoE, &config.MoE
 	if want.Router.Groups > 0 {
 		m.Router.GroupsByBest = want.Router.GroupsByBest
 	}
-	if m.Router.Sigmoid && want.Router.Sigmoid {
+	if scoring := Scoring(&m.Router); scoring != "softmax" && scoring == Scoring(&want.Router) {
 		m.Router.Renormalise = want.Router.Renormalise
 	}
 	if m.Activation.Kind == want.Activation.Kind {
@@ -200,18 +211,23 @@ func describeMoE(arch *Architecture, s *args.Settings) {
 	s.Add("num_experts", m.Experts)
 	s.Add("moe_ffn_hidden_size", m.Width)
 	sparse := arch.Sparse()
-	s.AddUnless("moe_layer_freq", cond.Pick[any](grid.AllEqual(sparse), 1, sparse), 1)
+	s.AddUnless("moe_layer_freq", cond.Pick[any](grid.AllEqual(sparse) && !arch.sharesIndexers(), 1, sparse), 1) // a list keeps the layers apart in torch_dist
+	if hashed := arch.HashLayers(); hashed > 0 {
+		s.Add(hashLayersKey, hashed)
+	}
 	s.Add("moe_shared_expert_intermediate_size", args.If(m.Shared > 0, m.Shared))
 	s.Add(arch.Framework.SharedGateKey, m.SharedScale)
-	s.Add("swiglu", m.Activation.Kind == model.SwiGLU)
+	s.Add("swiglu", m.Activation.Kind == model.SwiGLU || m.Activation.Kind == model.LimitedSwiGLU)
 	if m.Activation.Kind == model.ClampedSwiGLU {
 		s.Add("quick_geglu", true)
 		s.Add("glu_linear_offset", 1.0)
+	}
+	if m.Activation.Limit > 0 {
 		s.Add("activation_func_clamp_value", m.Activation.Limit)
 	}
 	s.Add("moe_router_topk", r.TopK)
-	s.AddUnless("moe_router_score_function", cond.Pick(r.Sigmoid, "sigmoid", "softmax"), "softmax")
-	s.Add("moe_router_pre_softmax", !r.Sigmoid && !r.Renormalise)
+	s.AddUnless("moe_router_score_function", Scoring(r), "softmax")
+	s.Add("moe_router_pre_softmax", Scoring(r) == "softmax" && !r.Renormalise)
 	s.Add("moe_router_enable_expert_bias", r.SelectionBias)
 	s.Add("moe_router_num_groups", args.If(r.Groups > 0, r.Groups))
 	s.Add("moe_router_group_topk", args.If(r.Groups > 0, r.TopGroups))
@@ -227,7 +243,7 @@ func describeMoE(arch *Architecture, s *args.Settings) {
 
 func checkMoE(arch *Architecture) error {
 	switch m := &arch.MoE; {
-	case (arch.Dense > 0 || m.Shared > 0) && (m.Bias || m.Activation.Kind != model.SwiGLU):
+	case (arch.Dense > 0 || m.Shared > 0 && m.Activation.Kind != model.LimitedSwiGLU) && (m.Bias || m.Activation.Kind != model.SwiGLU):
 		return errors.New("its dense or shared MLPs differ from its experts in activation or biases")
 	case m.Router.Groups > 0 && !m.Router.Sigmoid && (m.Router.Renormalise || arch.Framework.HasSoftmaxTopK):
 		return errors.New("its softmax router chooses among groups")
@@ -246,8 +262,8 @@ func moeGaps(arch *Architecture) []gap {
 	perGroup, best := r.TopK/max(r.TopGroups, 1), cond.Pick(r.GroupsByBest, 1, 2)
 	return []gap{
 		{"", arch.SkippedShared() != "", arch.SkippedShared()},
-		{"Router.Renormalise", r.Sigmoid && r.Renormalise != (r.TopK > 1),
-			who + " renormalises sigmoid scores when top-k is above 1 and only then, and the model does otherwise"},
+		{"Router.Renormalise", Scoring(r) != "softmax" && r.Renormalise != (r.TopK > 1),
+			who + " renormalises " + Scoring(r) + " scores when top-k is above 1 and only then, and the model does otherwise"},
 		{"", r.Groups > 0 && perGroup != best,
 			fmt.Sprintf("%s scores a group of experts by its best %d (topk / group_topk) and the model by its best %d, so they route some tokens differently", who, perGroup, best)},
 		{"Router.GroupsByBest", r.Groups > 0 && r.GroupsByBest == r.Sigmoid,
@@ -256,7 +272,7 @@ func moeGaps(arch *Architecture) []gap {
 		{"Activation.Alpha", m.Activation.Kind == model.ClampedSwiGLU && m.Activation.Alpha != quickGELUAlpha,
 			fmt.Sprintf("%s's activation has alpha %v, and the model's %v", who, quickGELUAlpha, m.Activation.Alpha)},
 		{"", r.ScaleInput && r.TopK > 1, fmt.Sprintf("%s runs --moe-apply-probs-on-input with top-1 only, and the model has top-%d", who, r.TopK)},
-		{"", r.TopK == 1 && !r.Sigmoid && r.Renormalise && !arch.Framework.HasSoftmaxTopK,
+		{"", r.TopK == 1 && Scoring(r) == "softmax" && r.Renormalise && !arch.Framework.HasSoftmaxTopK,
 			who + " refuses a renormalised top-1 softmax, and --moe-router-pre-softmax would change the experts' weights"},
 	}
 }

@@ -22,6 +22,8 @@ type kind struct {
 	read func(a *Reader, spec *model.Spec)
 	// usual kinds are read last, and go to the layers that no other kind has taken.
 	usual bool
+	// readMTP changes what MTP layer i does not have from the last layer, of which it is a copy.
+	readMTP func(a *Reader, layer *model.Layer, i int)
 	// complete takes from the config's architecture what args cannot record for layer i.
 	complete func(a *Reader, layer *model.Layer, i int, config *Architecture)
 
@@ -35,6 +37,9 @@ type kind struct {
 	gaps  func(arch *Architecture) []gap
 	// splits lists what tp tensor ranks must share evenly.
 	splits func(arch *Architecture, d Dialect, tp int) []split
+
+	// startsNoStage says why a layer cannot be the first of a later pipeline stage, if it cannot.
+	startsNoStage func(layer *model.Layer) string
 
 	// place says where the block's parameters sit, for reading and writing alike.
 	place func(p *placer, b model.Block)

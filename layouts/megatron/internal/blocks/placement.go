@@ -53,6 +53,9 @@ func Place(s Site) []shard.Placement {
 	if s.Embedding || s.MTP && (hasMTP || p.found(disk.EmbeddingName)) { // MTP's stage has a copy
 		p.add(disk.EmbeddingName, p.vocabulary(model.Embedding))
 	}
+	if s.FinalNorm {
+		p.collapse("decoder.", model.Collapse())
+	}
 	if s.LayerAxis {
 		p.stackedLayers()
 	} else {
@@ -117,7 +120,7 @@ func (p *placer) norm(role model.Role, module, linear string, fuse bool) {
 	switch {
 	case p.found(apart) || p.found(fused):
 		asApart, asFused = p.found(apart), p.found(fused)
-	case p.Dist && !p.settings().Attention.IsLatent():
+	case p.Dist && !p.settings().Attention.IsLatent() && !p.settings().Attention.IsCompressed():
 		// In torch_dist the local spec looks for every norm under its fused name. It cannot build latent attention.
 		asFused = true
 	}
@@ -171,9 +174,15 @@ func (p *placer) stackedLayers() {
 func (p *placer) mtpLayer(n int) {
 	layer := len(p.Spec.Layers) + n
 	p.prefix, p.at = fmt.Sprintf("mtp.layers.%d.", n), model.Param{Layer: layer}
+	p.collapse("", model.MTPCollapse())
 	p.replicate("enorm.weight", model.MTPEmbeddingNorm)
 	p.replicate("hnorm.weight", model.MTPHiddenNorm)
-	p.add("eh_proj.weight", p.Dense.rows(p.param(model.MTPProjection)))
+	if p.has(model.MTPProjection) {
+		p.add("eh_proj.weight", p.Dense.rows(p.param(model.MTPProjection)))
+	} else {
+		p.add("e_proj.weight", p.Dense.rows(p.param(model.MTPEmbeddingProjection)))
+		p.add("h_proj.weight", p.Dense.rows(p.param(model.MTPHiddenProjection)))
+	}
 	p.layer(p.prefix+p.MTPModule+".", layer)
 	p.prefix, p.at = "", model.Param{Layer: layer}
 	p.replicate(fmt.Sprintf(p.Framework.MTPFinalNorm, n), model.MTPFinalNorm)
@@ -187,6 +196,7 @@ func (p *placer) layer(prefix string, number int) {
 		kinds[b.Kind].place(p, b)
 		moveFusedNorms(p.placed[first:])
 	}
+	p.hyperConnections()
 }
 
 // moveFusedNorms puts each fused norm just before the weight of its linear layer. So a block places a

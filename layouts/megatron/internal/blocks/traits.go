@@ -30,7 +30,17 @@ func (a *Reader) refuseUnknownVariant() {
 
 // StacksLayers reports whether Megatron gives the tensors of torch_dist an axis of layers, as it does if all are alike.
 func (arch *Architecture) StacksLayers() bool {
-	return grid.AllEqual(arch.Sparse()) && !slices.ContainsFunc(arch.kinds, func(k *kind) bool { return k.numbered })
+	return grid.AllEqual(arch.Sparse()) && !arch.sharesIndexers() && !slices.ContainsFunc(arch.kinds, func(k *kind) bool { return k.numbered })
+}
+
+// StartsNoStage says why layer i cannot be the first of a later pipeline stage, or returns "".
+func (arch *Architecture) StartsNoStage(i int) string {
+	for _, k := range arch.kinds {
+		if k.startsNoStage != nil && k.startsNoStage(&arch.Layers[i]) != "" {
+			return k.startsNoStage(&arch.Layers[i])
+		}
+	}
+	return ""
 }
 
 // NeedsTE names a kind of block that the local layer spec lacks, or returns "".

@@ -127,6 +127,12 @@ func (s State) CountNumbered(prefix string) int {
 }
 
 func checkWeight(where string, info tensor.Info) error {
+	if strings.HasSuffix(info.Name, ".router.tid2eid") {
+		if info.DType != tensor.I32 && info.DType != tensor.I64 {
+			return fmt.Errorf("%s: %s is %v; want a table of I32 or I64", where, info.Name, info.DType)
+		}
+		return nil
+	}
 	if !info.DType.IsFloat() || info.DType.Size() < 2 {
 		return fmt.Errorf("%s: %s is %v; want BF16, F16 or F32 weights", where, info.Name, info.DType)
 	}

@@ -19,6 +19,8 @@ type Pipeline struct {
 	ChunkLayers []int
 	// AfterMTP counts the chunks that follow the one with the MTP layers.
 	AfterMTP int
+	// AsLayout makes the flags spell out every chunk, even where simpler ones would do.
+	AsLayout bool
 }
 
 // A Chunk is a run of layers, and what else lies with them.
@@ -111,6 +113,8 @@ func (p Pipeline) Describe(s *args.Settings, mtpLayers int, layerList bool) {
 	var virtual, perChunk, first, last, layoutText, list any
 	stages := p.stageLayers()
 	switch {
+	case p.AsLayout:
+		layoutText = p.layoutText(mtpLayers)
 	case layerList && p.VPP > 1:
 		perChunk = p.ChunkLayers[0]
 	case !layerList && mtpLayers > 0 && p.AfterMTP > 0:

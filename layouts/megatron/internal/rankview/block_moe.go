@@ -18,6 +18,11 @@ func moe(l *layer, b model.Block) {
 	}
 	router := first.child("mlp.router")
 	out.Router, out.RouterBias, out.SelectionBias = router.get("weight"), router.get("bias"), router.get("expert_bias")
+	if l.spec.Join() == model.JoinHyper || spec.Router.Hashed {
+		share := verify.Share{model.MLPNorm: l.out.Sublayers[0].MLPNorm, model.HashTable: router.get("tid2eid")}
+		addHyperConnection(share, b, first.child("mlp_hyper_connection"))
+		l.give(b, share)
+	}
 	if spec.Shared > 0 && (!l.SkipsShared || spec.ZeroExperts == 0) {
 		out.SharedScale = first.get("mlp.shared_experts.gate_weight")
 		for _, m := range l.group {

@@ -39,12 +39,17 @@ func (c *Checkpoint) MTP(i int) (out verify.MTP, err error) {
 	}
 	for _, m := range ranks[:c.TP] {
 		out.Embedding = append(out.Embedding, m.get("embedding.word_embeddings.weight"))
-		out.Ranks = append(out.Ranks, verify.Share{
-			model.MTPEmbeddingNorm: m.get(prefix + "enorm.weight"),
-			model.MTPHiddenNorm:    m.get(prefix + "hnorm.weight"),
-			model.MTPProjection:    m.get(prefix + "eh_proj.weight"),
-			model.MTPFinalNorm:     m.get(prefix+"final_layernorm.weight", fmt.Sprintf("mtp.final_layernorms.%d.weight", i-len(c.Spec.Layers))),
-		})
+		share := verify.Share{
+			model.MTPEmbeddingNorm:       m.get(prefix + "enorm.weight"),
+			model.MTPHiddenNorm:          m.get(prefix + "hnorm.weight"),
+			model.MTPProjection:          m.get(prefix + "eh_proj.weight"),
+			model.MTPFinalNorm:           m.get(prefix+"final_layernorm.weight", fmt.Sprintf("mtp.final_layernorms.%d.weight", i-len(c.Spec.Layers))),
+			model.MTPEmbeddingProjection: m.get(prefix + "e_proj.weight"),
+			model.MTPHiddenProjection:    m.get(prefix + "h_proj.weight"),
+		}
+		m.prefix = prefix
+		addCollapse(share, model.MTPCollapse(), m)
+		out.Ranks = append(out.Ranks, share)
 	}
 	return out, nil
 }

@@ -96,7 +96,8 @@ func (c *Checkpoint) Outer() (verify.Outer, error) {
 		for stage := range c.Stages {
 			last = c.models(stage, v)
 			if norm := last[0].get("decoder.final_layernorm.weight", "final_layernorm.weight"); !norm.Absent() {
-				o.Norm = norm
+				o.Norm, o.Collapse = norm, verify.Share{}
+				addCollapse(o.Collapse, model.Collapse(), last[0].child("decoder"))
 			}
 		}
 	}
