@@ -58,8 +58,10 @@ func (c *Config) Warnings() []string {
 
 // UnknownKeys returns the keys that Warnings names.
 func (c *Config) UnknownKeys() []string {
-	return mapped(c.unknownSettings(), func(setting string) string { return strings.Fields(setting)[0] })
+	return mapped(c.unknownSettings(), keyOf)
 }
+
+func keyOf(setting string) string { return strings.Fields(setting)[0] }
 
 // unknownSettings returns each as its key and its value.
 func (c *Config) unknownSettings() []string {
@@ -67,15 +69,22 @@ func (c *Config) unknownSettings() []string {
 	if err != nil {
 		return nil
 	}
+	unknown, err := family.unknownSettings(c)
+	if err != nil {
+		return nil
+	}
+	return unknown
+}
+
+// unknownSettings also says why the family refuses the config, if it does.
+func (f *Family) unknownSettings(c *Config) ([]string, error) {
 	watched := c.edit()
-	ropeKey, rope := family.keys(watched, reading).ropeObject()
+	ropeKey, rope := f.keys(watched, reading).ropeObject()
 	watched.text().Watch()
 	watched.text().Get("top_k") // Here it is generation's. Only a family that we do not know may mean its router's.
 	rope.Watch()
-	if _, err := family.read(watched); err != nil {
-		return nil
-	}
-	return append(unasked("", watched.text()), unasked(ropeKey+".", rope)...)
+	_, err := f.read(watched)
+	return append(unasked("", watched.text()), unasked(ropeKey+".", rope)...), err
 }
 
 func unasked(prefix string, settings *pyjson.Object) (unknown []string) {

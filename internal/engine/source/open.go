@@ -193,9 +193,12 @@ func (c *Checkpoint) ErrNoFamily() error {
 	for _, family := range model.Families() {
 		names = append(names, family.Name)
 	}
-	what, kind := "has no config (give one with --config)", model.ErrUnknownFamily
+	what, kind, nearest := "has no config (give one with --config)", model.ErrUnknownFamily, ""
 	if c.BaseConfig != nil {
 		what, kind = fmt.Sprintf("is of the unknown family %q", c.BaseConfig.Family()), &model.UnknownFamilyError{ModelType: c.BaseConfig.Family()}
+		if nearest = c.BaseConfig.Nearest(c.Model.Carried); nearest != "" {
+			nearest = "the nearest known family is " + nearest + "; "
+		}
 	}
-	return errkind.Errorf(kind, "%s %s, so it can go only to hf, hf-fused or a rule file; known families: %s", c.Path, what, strings.Join(names, " "))
+	return errkind.Errorf(kind, "%s %s, so it can go only to hf, hf-fused or a rule file; %sknown families: %s", c.Path, what, nearest, strings.Join(names, " "))
 }
