@@ -21,6 +21,7 @@ type benchCase struct {
 
 const (
 	copying      = 0.8
+	training     = 0.7 // with the proof that master weights round to the weights
 	dequantising = 0.6
 	transposing  = 0.55
 	banded       = 0.45 // transposing a matrix that is too large to take whole
@@ -53,6 +54,11 @@ var (
 	fromGPTOSS   = &input{model: gptOSS}
 	fromMXFP4    = &input{model: gptOSS, sparse: true, mxfp4: true}
 	fromScout    = &input{model: scout}
+	fromBuckets  = &input{model: qwen3Short, training: "--optimizer-form buckets --tp 2 --ep 4 --etp 1"}
+	fromNamed    = &input{model: qwen3Short, training: "--ep 4"}
+	fromRanks    = &input{model: qwen3Short, training: "--to megatron --tp 2 --ep 8 --etp 1"}
+	fromV3Flat   = &input{preset: "deepseek-v3", sparse: true, training: "--optimizer-form buckets --pp 16 --ep 64"}
+	fromV3Named  = &input{preset: "deepseek-v3", sparse: true, training: "--pp 16 --ep 64"}
 	fromKimi     = &input{preset: "kimi-k2", sparse: true}
 	fromTenTimes = &input{model: qwen3.with(config{"num_hidden_layers": 30}), sparse: true}
 	fromMaverick = &input{model: scout.with(config{"num_local_experts": 128}), sparse: true}
@@ -84,6 +90,12 @@ var cases = []benchCase{
 	{"64MiB:scout:fused", fromScout, toFused + " --max-memory 64MiB", 0, ""},
 	{"dequantise:fp8", fromFP8, toBF16, dequantising, ""},
 	{"dequantise:mxfp4", fromMXFP4, toBF16, dequantising, ""},
+	{"state:buckets:named", fromBuckets, "reshard --tp 1 --ep 8", training, ""},
+	{"state:named:named", fromNamed, "reshard --ep 1", training, ""},
+	{"state:named:buckets", fromNamed, "reshard --optimizer-form buckets --ep 8", training, ""},
+	{"state:megatron:megatron", fromRanks, "reshard --tp 1 --ep 4", training, ""},
+	{"plan:deepseek-v3:buckets", fromV3Flat, "reshard --pp 8 --ep 32 --dry-run", 0, ""},
+	{"plan:deepseek-v3:named", fromV3Named, "reshard --pp 8 --ep 32 --dry-run", 0, ""},
 	{"plan:kimi-k2:megatron", fromKimi, "convert --to megatron --tp 8 --pp 8 --ep 64 --etp 1 --dry-run", 0, ""},
 	{"plan:kimi-k2:dist", fromKimi, toDist + " --dry-run", 0, ""},
 	{"large:ten-times", fromTenTimes, toMegatron, 0, ""},

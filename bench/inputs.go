@@ -23,6 +23,8 @@ type input struct {
 	// model or preset is what synth makes.
 	model  config
 	preset string
+	// training has the flags with which synth adds optimizer state.
+	training string
 	// sparse leaves holes for weights, so that the input takes no room.
 	sparse bool
 	// convert is a command that gives the model another form, and mxfp4 is one that moeckpt cannot write.
@@ -129,6 +131,9 @@ func (w *workspace) synth(ctx context.Context, in *input) (int64, error) {
 			return 0, err
 		}
 		line += configFile
+	}
+	if in.training != "" {
+		line += " --with-optimizer " + in.training
 	}
 	if in.sparse {
 		line += " --sparse"

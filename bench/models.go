@@ -22,6 +22,8 @@ var (
 		"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
 		"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true,
 	}
+	// One layer of it and part of its vocabulary, which make 10 GB with their training state.
+	qwen3Short = qwen3.with(config{"num_hidden_layers": 1, "vocab_size": 32768})
 	// Two layers of Qwen1.5-MoE-A2.7B, which nanotron can hold.
 	qwen2 = config{
 		"model_type": "qwen2_moe", "dtype": "bfloat16",
