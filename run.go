@@ -123,6 +123,7 @@ func (s *Summary) write(ctx context.Context, plan *shard.Plan, o run.Options, dr
 		s.Seconds = time.Since(start).Seconds()
 	}
 	s.Written, s.Published, s.Waiting = result.Written, result.Published, result.Waiting
+	s.Shared = result.Shared
 	if o.Part.Count > 0 {
 		s.Part = fmt.Sprintf("%d/%d", result.Part.Index, result.Part.Count)
 	}

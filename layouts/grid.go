@@ -38,6 +38,8 @@ type Dialect struct {
 	Set             map[string]string `json:"set,omitempty"`
 	// OptimizerForm is how training state is stored, where the layout has several ways.
 	OptimizerForm string `json:"optimizer_form,omitempty"`
+	// Reflink places the data at offsets that let the file system share the source's blocks.
+	Reflink bool `json:"reflink,omitempty"`
 	// Iteration is the number under which the checkpoint is saved.
 	Iteration int `json:"iteration,omitempty"`
 }

@@ -15,6 +15,8 @@ type Sink func(file, tensor int, offset int64, data []byte) error
 type Mover struct {
 	plan *Plan
 	sink Sink
+	// copySink may be nil.
+	copySink CopySink
 	// in holds a tile, and the others a window.
 	in, decoded, out arena
 }
@@ -89,7 +91,11 @@ func (m *Mover) store(g *group, window tensor.Box, sources []loaded) error {
 				return err
 			}
 			to := writes[s.members[0].index]
-			err = s.each(buffer, func(data []byte, offset int64) error { return m.sink(int(to.file), int(to.tensor), offset, data) })
+			if from, copied := m.originOf(s, writes, views); copied {
+				err = m.copySink(int(to.file), int(to.tensor), s.offset, buffer, from.File, from.Offset)
+			} else {
+				err = s.each(buffer, func(data []byte, offset int64) error { return m.sink(int(to.file), int(to.tensor), offset, data) })
+			}
 			if err != nil {
 				return err
 			}

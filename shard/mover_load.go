@@ -10,6 +10,8 @@ import (
 type part struct {
 	box   tensor.Box
 	block tensor.Block
+	// origin is where the block was read as it is, or nil.
+	origin *tensor.View
 }
 
 // loaded is what a tile needs of one flow: parts of the value itself, or else the value over its
@@ -37,7 +39,7 @@ func (f *flow) readPart(v Value, box tensor.Box, memory *arena) ([]part, error) 
 	if err := v.Read(box, block); err != nil {
 		return nil, fmt.Errorf("%s: %w", f.name, err)
 	}
-	return []part{{box, block}}, nil
+	return []part{{box: box, block: block}}, nil
 }
 
 // load reads what the targets of each flow need of a tile.
@@ -81,7 +83,7 @@ func (b *batch) add(stored *Stored, box tensor.Box) (parts []part) {
 func (b *batch) read(memory *arena) error {
 	blocks, err := readViews(b.views, memory)
 	for i, block := range blocks {
-		b.parts[i].block = block
+		b.parts[i].block, b.parts[i].origin = block, &b.views[i]
 	}
 	return err
 }

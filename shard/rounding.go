@@ -23,7 +23,7 @@ func (r *rounding) order() []int      { return storedOrder(r.Value) }
 
 func (r *rounding) Read(box tensor.Box, dst tensor.Block) error {
 	return readThrough(r.Value, r.DType(), box, func(at tensor.Box, block tensor.Block) error {
-		if err := r.prove(at, held{r.Value, []part{{at, block}}}, r.weight); err != nil {
+		if err := r.prove(at, held{r.Value, []part{{box: at, block: block}}}, r.weight); err != nil {
 			return err
 		}
 		return kernels.Copy(dst.Slice(at.Within(box)), block)

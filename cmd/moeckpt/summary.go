@@ -57,6 +57,9 @@ func writeSummary(w io.Writer, s *moeckpt.Summary) error {
 	writeOmissions(t, "left out", s.Omitted)
 	size := fmt.Sprintf("%s, %s", count(len(s.Files), "file"), units.Bytes(s.Bytes))
 	speed := fmt.Sprintf("in %.2f s (%s/s)", s.Seconds, units.Bytes(int64(float64(s.Written)/max(s.Seconds, 1e-9))))
+	if s.Shared > 0 {
+		speed += fmt.Sprintf(", %s of it in blocks shared with the source", units.Bytes(s.Shared))
+	}
 	switch {
 	case s.DryRun:
 		t.row("would write", fmt.Sprintf("%s (%d bytes)", size, s.Bytes))

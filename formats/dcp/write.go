@@ -15,6 +15,8 @@ import (
 type Part struct {
 	Tensor tensor.Info // the whole
 	Box    tensor.Box
+	// If Block is not 0, a gap before the chunk makes its data begin at an offset of Phase modulo Block.
+	Block, Phase int64
 }
 
 // Value is an object to be written: anything that pickle.Encode takes.
@@ -79,6 +81,9 @@ func (w *Writer) addPart(file *dataFile, part Part) error {
 	}
 	item, err := sharedImage(w.chunkImages, id, torchzip.Tensor(0), tensor.Info{Name: t.Name, DType: t.DType, Shape: part.Box.Size})
 	if err == nil {
+		if part.Block > 0 {
+			file.skip(((part.Phase-file.size-item.Offsets[0])%part.Block + part.Block) % part.Block)
+		}
 		t.Chunks = append(t.Chunks, Chunk{part.Box, file.add(item)})
 	}
 	return err
@@ -148,6 +153,13 @@ func (f *dataFile) add(item *formats.Image) Location {
 	f.items = append(f.items, item)
 	f.size += item.Size
 	return where
+}
+
+// skip leaves a gap of zeros, which belongs to no item.
+func (f *dataFile) skip(size int64) {
+	if size > 0 {
+		f.add(&formats.Image{Size: size, Frame: func([]uint32) []formats.Patch { return []formats.Patch{{Data: make([]byte, size)}} }})
+	}
 }
 
 // frame merges each item's trailer with the next item's header into one patch, which halves the writes.

@@ -25,6 +25,7 @@ func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 	if err != nil {
 		return nil, err
 	}
+	p.planCloning(target)
 	tracker, directory := disk.IterationNames(p.iteration)
 	files, err := p.files(directory)
 	if err != nil {
@@ -32,7 +33,7 @@ func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 	}
 	dialect := publicDialect(p.dialect, p.arch)
 	dialect.VocabPadding, dialect.Iteration = strings.ToLower(target.Dialect.VocabPadding), target.Dialect.Iteration
-	if p.optimizer != nil {
+	if dialect.Reflink = target.Dialect.Reflink; p.optimizer != nil {
 		dialect.OptimizerForm = p.optimizer.Form
 	}
 	return &layouts.Output{
@@ -61,6 +62,7 @@ type plan struct {
 	optimizer *optim.Writer // nil if only the weights are written
 	// own holds the values that the files have besides the model's, or in their place.
 	own      shard.Values
+	cloned   shard.Values // nil without --reflink
 	noted    map[string]notedVector
 	settings args.Settings
 	// recorded are the source's args. inherited are the same if the framework is, and lie under the settings.
@@ -126,6 +128,9 @@ func (l *layout) checkRequest(m *model.Model, target layouts.Target) error {
 	flags := append([]string{"tp", "pp", "vpp", "ep", "etp", "pp-layers", "experts", "impl", "vocab-multiple", "vocab-padding", "iteration", "optimizer-form"}, l.flags...)
 	if target.Training != nil {
 		flags = append(flags, "dp")
+	}
+	if l.dist {
+		flags = append(flags, "reflink")
 	}
 	if err := target.Allow(l.Name(), flags...); err != nil {
 		return err

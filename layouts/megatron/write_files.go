@@ -9,6 +9,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/workers"
+	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/blocks"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
@@ -27,6 +28,15 @@ func (p *plan) values() shard.Values {
 	values := maps.Clone(p.model.Values)
 	maps.Copy(values, p.own)
 	return values
+}
+
+// planCloning lists the values that --reflink may share.
+func (p *plan) planCloning(target layouts.Target) {
+	if target.Dialect.Reflink {
+		if p.cloned = p.values(); target.Training != nil {
+			maps.Copy(p.cloned, target.Training.Values)
+		}
+	}
 }
 
 // files lays out an iteration's directory.
@@ -50,7 +60,7 @@ func (p *plan) distFiles(directory string, common *pickle.Dict) (_ []shard.File,
 			return nil, err
 		}
 	}
-	return disk.DistFiles(directory, common, p.values(), placed, s.LayerAxis, state)
+	return disk.DistFiles(directory, common, p.values(), p.cloned, placed, s.LayerAxis, state)
 }
 
 // torchFiles gives a directory to every rank that loads one, which can be more than Megatron saves.

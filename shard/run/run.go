@@ -60,6 +60,8 @@ type Options struct {
 	NoSync bool
 	// Sparse leaves holes in place of tensors.
 	Sparse bool
+	// Clone shares the source's disk blocks where the plan's offsets and the file system allow.
+	Clone bool
 	// Progress is told the bytes done and to do, by one goroutine at a time.
 	Progress func(done, total int64)
 	// Checking is Progress for files that are only read, to compare them.
@@ -79,6 +81,8 @@ type Result struct {
 	Part Part
 	// Written counts the bytes of tensors that this process wrote.
 	Written int64
+	// Shared counts those of them whose blocks it shares with the source.
+	Shared int64
 	// Published is false if the output still waits for other parts, or another is publishing it.
 	Published bool
 	// Waiting lists the parts that have not finished.
@@ -120,11 +124,7 @@ func Run(ctx context.Context, plan *shard.Plan, dst string, o Options) (*Result,
 	} else if done {
 		return &Result{Part: r.Part, Published: true}, nil
 	}
-	size := plan.Size()
-	if r.Sparse {
-		size = 0
-	}
-	if err := r.sink.Check(size); err != nil {
+	if err := r.sink.Check(r.roomNeeded()); err != nil {
 		return nil, err
 	}
 	if r.identity.Sample, err = r.sample(ctx); err != nil {
@@ -194,6 +194,7 @@ type runner struct {
 	identity identity
 	inputs   string // the digest of Inputs
 	audit    *audit
+	cloning  cloning
 	// compared holds the files of an earlier output that need not be read again.
 	compared map[writtenFile]bool
 	// resumed is set if the staging holds an earlier process's work, and written once this one's is whole.
@@ -221,7 +222,7 @@ func (r *runner) run(ctx context.Context) (result *Result, err error) {
 		if result.Written, err = r.writePart(ctx, r.Part); err != nil {
 			return nil, err
 		}
-		r.written = true
+		r.written, result.Shared = true, r.cloning.bytes.Load()
 		if err := r.checkInputs(ctx); err != nil {
 			return nil, err
 		}

@@ -24,6 +24,7 @@ type worker struct {
 	// Of the job in hand:
 	terms   map[[2]int]uint32 // by file and tensor
 	written map[int]extent    // by file
+	shared  []sharedRange
 	behind  []map[int]extent
 }
 
@@ -38,10 +39,16 @@ func (w *writer) work(ctx context.Context, queue *schedule, bufferSize int) erro
 	preferHugePages(buffer)
 	k := &worker{writer: w, terms: map[[2]int]uint32{}}
 	mover := w.plan.NewMover(k.write, buffer)
+	if _, dry := w.out.(discard); w.Clone && !dry {
+		mover.OnCopy(k.share)
+	}
 	for job, lane := queue.next(nil); lane != nil; job, lane = queue.next(lane) {
 		clear(k.terms)
 		k.written = map[int]extent{}
 		if err := mover.Run(ctx, k.jobs[job]); err != nil {
+			return err
+		}
+		if err := k.cloneShared(); err != nil {
 			return err
 		}
 		k.commit(job)
@@ -54,6 +61,11 @@ func (w *writer) work(ctx context.Context, queue *schedule, bufferSize int) erro
 }
 
 func (k *worker) write(file, tensor int, offset int64, data []byte) error {
+	return k.out.WriteAt(k.name(file), data, k.sum(file, tensor, offset, data))
+}
+
+// sum accounts for data of a tensor, and returns its offset in the file.
+func (k *worker) sum(file, tensor int, offset int64, data []byte) int64 {
 	k.turn.Pass()
 	planned, size := &k.plan.Files[file], int64(len(data))
 	k.terms[[2]int{file, tensor}] ^= term(data, planned.Tensors[tensor].Size()-offset-size)
@@ -63,7 +75,7 @@ func (k *worker) write(file, tensor int, offset int64, data []byte) error {
 		e.start = offset
 	}
 	k.written[file] = extent{min(e.start, offset), max(e.end, offset+size)}
-	return k.out.WriteAt(planned.Path, data, offset)
+	return offset
 }
 
 // commit adds a job's terms all at once, so that a job that is cut short can simply run again.

@@ -58,7 +58,7 @@ func New(ctx context.Context, src *source.Checkpoint, target layouts.Layout, o O
 
 // Prepare tells a run what it writes from, so that it can refuse to mix two conversions or two sources.
 func (c *Conversion) Prepare(ctx context.Context, o *run.Options) {
-	o.Manifest, o.Settings = c.manifest, c.settings()
+	o.Manifest, o.Settings, o.Clone = c.manifest, c.settings(), c.Output.Dialect.Reflink
 	read := c.source.Model.Values
 	if c.Training != nil {
 		read = c.source.TrainingValues()

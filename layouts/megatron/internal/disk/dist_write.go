@@ -38,7 +38,8 @@ type distChunk struct {
 }
 
 // DistFiles lays out a torch_dist checkpoint in a directory. layerAxis says that the layers are stacked, and state may be nil.
-func DistFiles(directory string, root *pickle.Dict, values shard.Values, placed []shard.Placement, layerAxis bool, state *DistState) ([]shard.File, error) {
+// Unless cloned is nil, each chunk lies where it can share the blocks of those values.
+func DistFiles(directory string, root *pickle.Dict, values, cloned shard.Values, placed []shard.Placement, layerAxis bool, state *DistState) ([]shard.File, error) {
 	globals, err := values.Tensors(placed)
 	if err != nil {
 		return nil, err
@@ -62,6 +63,11 @@ func DistFiles(directory string, root *pickle.Dict, values shard.Values, placed 
 		name := fmt.Sprintf("__%d_0.distcp", i)
 		file, parts := shard.File{Path: path.Join(directory, name)}, make([]dcp.Part, len(group))
 		for j, c := range group {
+			if cloned != nil {
+				if phase, ok := cloned.ClonePhase(c.tensor); ok {
+					c.part.Block, c.part.Phase = shard.CloneBlock, phase
+				}
+			}
 			parts[j], file.Tensors = c.part, append(file.Tensors, c.tensor)
 		}
 		if file.Image, err = writer.File(name, parts, objects[i*len(objects)/len(groups):(i+1)*len(objects)/len(groups)]); err != nil {
