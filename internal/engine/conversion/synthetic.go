@@ -21,6 +21,8 @@ func Synthetic(m *model.Model, layout layouts.Layout, target layouts.Target) (c 
 	switch traits := layout.Traits(); {
 	case traits.Plain:
 		return nil, fmt.Errorf("synth does not write rule files' layouts; write hf, and convert that to %s", layout.Name())
+	case c.Training == nil && target.Dialect.OptimizerForm != "":
+		return nil, errFormWithoutState
 	case c.Training != nil && traits.Trainer == "":
 		return nil, fmt.Errorf("%s holds no optimizer state; use --to megatron-dist or --to megatron", layout.Name())
 	}

@@ -18,6 +18,8 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
+var errFormWithoutState = errors.New("--optimizer-form needs optimizer state to write; give --with-optimizer, or reshard a checkpoint that has it")
+
 // takeTraining reads the source's training state if it is to be carried, or to supply the weights.
 func (c *Conversion) takeTraining(ctx context.Context) error {
 	e, src := c.options.Edits, c.source
@@ -33,7 +35,7 @@ func (c *Conversion) takeTraining(ctx context.Context) error {
 		c.Training = src.Training
 		return c.offerWeightsOnly(err)
 	case c.options.Dialect.OptimizerForm != "":
-		return errors.New("--optimizer-form needs optimizer state to write: reshard a checkpoint that has it, or convert one --with-optimizer")
+		return errFormWithoutState
 	case e.MasterWeights:
 		return c.takeMasters(ctx)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -82,10 +83,10 @@ func (m *Models) pairPaddingStates(a, b *model.Training) (pairs []*comparison, e
 	}
 	for _, name := range slices.Sorted(maps.Keys(a.Padding)) {
 		want, got := a.Padding[name], b.Padding[name]
-		if got == nil || want.Shape()[1] != got.Shape()[1] {
+		if got == nil && !m.padded(name) || got != nil && want.Shape()[1] != got.Shape()[1] {
 			continue
 		}
-		if m.A.Edited != nil {
+		if m.A.Edited != nil || got == nil {
 			zeros := shard.Constant(tensor.Block{Data: make([]byte, 8), DType: want.DType(), Shape: want.Shape(), Strides: []int{0, 0}})
 			if d, err := shard.Compare(want, zeros, tensor.Whole(want.Shape())); err != nil {
 				return nil, err
@@ -93,10 +94,25 @@ func (m *Models) pairPaddingStates(a, b *model.Training) (pairs []*comparison, e
 				continue
 			}
 		}
+		place := outcome.Finding{Check: outcome.Optimizer, Param: name}
+		if got == nil {
+			m.Log.Add(place.At(shard.Views(want)).Saying("only in %s", m.A.Name))
+			continue
+		}
 		common := tensor.Shape{min(want.Shape()[0], got.Shape()[0]), want.Shape()[1]}
-		pairs = append(pairs, &comparison{finding: outcome.Finding{Check: outcome.Optimizer, Param: name}, want: want, got: got, box: tensor.Whole(common)})
+		pairs = append(pairs, &comparison{finding: place, want: want, got: got, box: tensor.Whole(common)})
 	}
 	return pairs, nil
+}
+
+// padded reports whether B has the padding rows to which a state belongs.
+func (m *Models) padded(state string) bool {
+	for role := range m.B.Model.Padding {
+		if strings.HasPrefix(state, model.PaddingName(role)) {
+			return true
+		}
+	}
+	return false
 }
 
 func (m *Models) compareCounters(a, b map[string]string) int {
