@@ -85,16 +85,17 @@ func (n *noise) Read(box tensor.Box, dst tensor.Block) error {
 	return nil
 }
 
-// fill writes a box of a vector or a matrix, row-major.
+// fill writes a box, row-major.
 func (n *noise) fill(box tensor.Box, out []byte) {
-	size := n.dtype.Size()
-	if len(n.shape) == 1 {
-		n.run(box.Start[0]*size, out)
-		return
-	}
-	rowBytes := box.Size[1] * size
-	for row := range box.Size[0] {
-		n.run(((box.Start[0]+row)*n.shape[1]+box.Start[1])*size, out[row*rowBytes:][:rowBytes])
+	size, last := n.dtype.Size(), len(n.shape)-1
+	rowBytes := box.Size[last] * size
+	for row := range box.Size[:last].Elements() {
+		at, stride, rest := box.Start[last], n.shape[last], row
+		for axis := last - 1; axis >= 0; axis-- {
+			at += (box.Start[axis] + rest%box.Size[axis]) * stride
+			stride, rest = stride*n.shape[axis], rest/box.Size[axis]
+		}
+		n.run(at*size, out[row*rowBytes:][:rowBytes])
 	}
 }
 
