@@ -33,7 +33,7 @@ const (
 // runs lists the checkpoints that Megatron and Megatron-Bridge saved with the state that their twins record.
 func runs(t *testing.T) (names []string) {
 	for _, dir := range fixtures.Glob(t, "optimizer/*/latest_checkpointed_iteration.txt") {
-		names = append(names, "optimizer/"+filepath.Base(filepath.Dir(dir)))
+		names = append(names, path.Dir(dir))
 	}
 	if len(names) < 12 {
 		t.Fatalf("only %d fixtures were found", len(names))
@@ -159,7 +159,7 @@ func TestStateSurvivesChainsOfGridsAndForms(t *testing.T) {
 }
 
 func TestEveryKindOfBlockHasState(t *testing.T) {
-	for seed, name := range []string{"hf/deepseek_v3-mtp", "hf/gpt_oss", "dense/hf/qwen2", "linear/hf/qwen3_next"} {
+	for seed, name := range []string{"hf/deepseek_v3-mtp", "hf/gpt_oss", "dense/hf/qwen2", "linear/hf/qwen3_next", "sparse/hf/deepseek_v32", "sparse/hf/deepseek_v4"} {
 		t.Run(path.Base(name), func(t *testing.T) {
 			t.Parallel()
 			random, start := rand.New(rand.NewPCG(uint64(seed), 2)), filepath.Join(t.TempDir(), "start")
@@ -183,13 +183,10 @@ func TestTensorsAreInTheOrderOfRegistration(t *testing.T) {
 		}
 		return names
 	}
-	sources := slices.Concat(fixtures.Glob(t, "megatron/*-torch-*"), fixtures.Glob(t, "optimizer/*-torch-*"))
-	for _, name := range fixtures.OfFamilies(t, "megatron/*-torch-*") {
-		sources = append(sources, fixtures.Path(t, name))
-	}
-	for _, source := range sources {
-		t.Run(filepath.Base(source), func(t *testing.T) {
+	for _, name := range slices.Concat(fixtures.Glob(t, "megatron/*-torch-*"), fixtures.Glob(t, "optimizer/*-torch-*"), fixtures.OfFamilies(t, "megatron/*-torch-*")) {
+		t.Run(path.Base(name), func(t *testing.T) {
 			t.Parallel()
+			source := fixtures.Path(t, name)
 			theirs, out := rankFiles(source), convert(t, source, weightsOnly(options{}))
 			for _, file := range []string{theirs[0], theirs[len(theirs)-1]} {
 				ours := filepath.Join(out, "release", filepath.Base(filepath.Dir(file)), filepath.Base(file))
@@ -250,7 +247,8 @@ func TestStateIsWrittenUnderMegatronsOwnKeys(t *testing.T) {
 				t.Fatalf("%s: %s is %v, want %v", name, key, got[key], item)
 			}
 		}
-		if len(got) != len(want) || len(want) == 0 {
+		// Named state repeats a norm under the name that the other layer spec looks for.
+		if len(got) != len(want) && form != "named" || len(want) == 0 {
 			t.Errorf("%s: %d items, want %d", name, len(got), len(want))
 		}
 	}
