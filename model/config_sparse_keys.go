@@ -74,8 +74,9 @@ func (k *Keys) sparseAttention(b *Blueprint) {
 	k.Require("hidden_act", "silu", "swish")
 	k.refuseOthers("mlp_bias", false)
 	k.Harmless("moe_router_dtype")
-	k.GroupedRouter(b)
+	k.groupedExperts(b, "n_routed_experts|num_local_experts", "n_shared_experts")
 	k.mlpLayerTypes(b)
+	k.predictionLayers(&b.MTP)
 }
 
 // sharedIndexers ties three spellings of which layers have an indexer. As in transformers, the list comes
@@ -85,7 +86,9 @@ func (k *Keys) sharedIndexers(b *Blueprint) {
 	words, counts := [2]string{"full", "shared"}, integers(0, maxSize, true)
 	period := IndexerPeriod{get(k, everyKey, counts), get(k, offsetKey, counts)}
 	usual := b.layersWhere(period.Shares)
-	if pattern := k.object.Value(patternKey); pattern != nil {
+	if pattern := k.object.Value(patternKey); pattern != nil && k.mode != reading {
+		k.put(patternKey, nil) // the list or the period will say it
+	} else if pattern != nil {
 		in := k.within(pyjson.New())
 		if letters, ok := pattern.(string); ok {
 			pattern = mapped(strings.Split(letters, ""), func(letter string) any {
@@ -93,11 +96,7 @@ func (k *Keys) sharedIndexers(b *Blueprint) {
 			})
 		}
 		in.object.Set(patternKey, pattern)
-		if in.mode = reading; k.mode == reading {
-			layerFlags(in, b, patternKey, &usual, words, texts, period.Shares)
-		} else {
-			usual = []int{-1} // so that the list is written, whatever the depth
-		}
+		layerFlags(in, b, patternKey, &usual, words, texts, period.Shares)
 	}
 	layerFlags(k, b, listKey, &b.sparse.shared, words, texts, func(i int) bool { return slices.Contains(usual, i) })
 	// Serving engines read the period alone.
