@@ -2,10 +2,12 @@ package moeckpt
 
 import (
 	"context"
+	"errors"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/megatron"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -15,6 +17,8 @@ type Inspection struct {
 	Description
 	// Architecture is nil if the family is unknown.
 	Architecture *Architecture `json:"architecture,omitempty"`
+	// SavedBy names the trainer, where the layout has several and can tell.
+	SavedBy string `json:"saved_by,omitempty"`
 	// Iteration counts the training steps behind the checkpoint, if it records any.
 	Iteration int `json:"iteration,omitempty"`
 	// Optimizer is nil if the checkpoint holds no training state that its layout knows.
@@ -34,6 +38,21 @@ type Inspection struct {
 	Assets     []string           `json:"assets"`
 	// Problems lists what is doubtful or missing but did not stop the checkpoint from opening.
 	Problems []string `json:"problems"`
+	// GPUs and Grids are set by FitGPUs.
+	GPUs  int            `json:"gpus,omitempty"`
+	Grids []megatron.Fit `json:"grids,omitzero"`
+
+	model *model.Model
+}
+
+// FitGPUs sets Grids to those on which Megatron can train the model with that many GPUs, the smallest first.
+func (in *Inspection) FitGPUs(gpus int) (err error) {
+	if in.model == nil {
+		return errors.New("FitGPUs needs an Inspection that Inspect returned")
+	}
+	in.GPUs = gpus
+	in.Grids, err = megatron.Fits(in.model, gpus)
+	return err
 }
 
 // StoredTensor is a tensor as a file holds it.
@@ -74,7 +93,7 @@ func Inspect(ctx context.Context, path string, o OpenOptions) (*Inspection, erro
 		m = c.Model // It is still worth describing, though its scales count as parameters.
 	}
 	in := &Inspection{
-		Description: describe(c), Iteration: c.Iteration, Optimizer: optimizerOf(c.Optimizer), DTypes: map[tensor.DType]int64{},
+		Description: describe(c), SavedBy: c.SavedBy, Iteration: c.Iteration, model: m, Optimizer: optimizerOf(c.Optimizer), DTypes: map[tensor.DType]int64{},
 		Carried: []string{}, Omitted: orEmpty(c.Omitted), Assets: []string{}, Problems: c.Problems(),
 	}
 	for _, value := range m.Values {

@@ -15,7 +15,7 @@ import (
 	"github.com/moeckpt/moeckpt/layouts/nanotron"
 )
 
-var builtinLayouts = []layouts.Layout{hf.Published, hf.Fused, megatron.Torch, megatron.Dist, megatron.MindSpeed, nanotron.Layout, fsdp.New(hf.Recognise)}
+var builtinLayouts = []layouts.Layout{hf.Published, hf.Fused, megatron.Torch, megatron.Dist, megatron.MindSpeed, nanotron.Layout, megatron.Bridge, fsdp.New(hf.Recognise)}
 
 func init() {
 	for _, layout := range builtinLayouts {

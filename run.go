@@ -90,6 +90,7 @@ func (s *Summary) write(ctx context.Context, plan *shard.Plan, o run.Options, dr
 	for _, file := range plan.Files {
 		s.Files = append(s.Files, FileSize{file.Path, file.Image.Size})
 	}
+	s.GPUs = s.Destination.Grid.GPUs()
 	s.Files, s.Bytes = append(s.Files, FileSize{manifest.Name, manifestSize}), plan.Size()+manifestSize
 	// Programs that read the JSON should find lists, not nulls.
 	s.Carried, s.Omitted, s.Warnings = orEmpty(s.Carried), orEmpty(s.Omitted), orEmpty(s.Warnings)

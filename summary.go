@@ -13,6 +13,8 @@ type Summary struct {
 	// Source is nil for Synth.
 	Source      *Description `json:"source,omitempty"`
 	Destination Description  `json:"destination"`
+	// GPUs is the fewest on which the destination's grid runs, or 0 if it has none.
+	GPUs int `json:"gpus,omitempty"`
 	// Files and Bytes cover the whole output, whichever part this process wrote.
 	Files []FileSize `json:"files"`
 	Bytes int64      `json:"bytes"`

@@ -40,6 +40,8 @@ type Dialect struct {
 	OptimizerForm string `json:"optimizer_form,omitempty"`
 	// Reflink places the data at offsets that let the file system share the source's blocks.
 	Reflink bool `json:"reflink,omitempty"`
+	// LayerKeys is "stacked" or "numbered", where the layout can store alike layers either way.
+	LayerKeys string `json:"layer_keys,omitempty"`
 	// Iteration is the number under which the checkpoint is saved.
 	Iteration int `json:"iteration,omitempty"`
 }
@@ -55,6 +57,23 @@ func (g Grid) String() string {
 		}
 	}
 	return strings.Join(words, " ")
+}
+
+// GPUs returns the fewest GPUs on which the grid runs, or 0 if no size is set. Where experts have a
+// tensor size of their own, their grid lies over the same ranks as the dense one.
+func (g Grid) GPUs() int {
+	if g.TP+g.PP+g.EP+g.TP2 == 0 {
+		return 0
+	}
+	dense, experts := max(g.TP, 1)*max(g.TP2, 1)*max(g.DP, 1), max(g.EP, 1)
+	if g.ETP == 0 {
+		return max(g.PP, 1) * dense * experts
+	}
+	stage := dense
+	for stage%(experts*g.ETP) != 0 {
+		stage += dense
+	}
+	return max(g.PP, 1) * stage
 }
 
 // Allow refuses every flag that is set and is not among those listed, such as "tp" or "vocab-multiple".

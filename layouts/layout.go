@@ -47,7 +47,7 @@ type Traits struct {
 
 // ConfigFinder is a Layout whose checkpoints may come with a Hugging Face config, or name one.
 type ConfigFinder interface {
-	// FindConfig returns what --config would be given, or "". Nothing need exist there.
+	// FindConfig returns a directory, or a model of the local cache as OWNER/NAME[@REVISION], or "". It need not exist.
 	FindConfig(dir Dir) string
 }
 
@@ -73,6 +73,8 @@ type Checkpoint struct {
 	Layout  string
 	Grid    Grid
 	Dialect Dialect
+	// SavedBy names the trainer, where a layout has several and can tell.
+	SavedBy string
 	// Iteration counts the training steps behind the checkpoint, or is 0 if it records none.
 	Iteration int
 	// Model's Config may be left nil; it is then derived from the Spec and the hints.

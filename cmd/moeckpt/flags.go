@@ -152,6 +152,7 @@ func (f flagSet) dialect(d *layouts.Dialect) {
 	f.heading("Dialect")
 	f.choice("experts", "Megatron: how experts are stored", []string{"sequential", "te-grouped", "legacy-grouped"}, func(s string) { d.Experts = s })
 	f.choice("impl", "Megatron: whose tensor names to use", []string{"local", "te"}, func(s string) { d.Impl = s })
+	f.choice("layer-keys", "megatron-dist: how alike layers are stored; slime loads numbered", []string{"stacked", "numbered"}, func(s string) { d.LayerKeys = s })
 	f.positive(&d.VocabMultiple, "vocab-multiple", "pad the vocabulary to a multiple of N x --tp (Megatron's default: 128)")
 	f.choice("vocab-padding", "how to fill padding rows if the source has none", []string{"zero", "mean"}, func(s string) { d.VocabPadding = s })
 	f.optionalBool(&d.TPExtendEP, "tp-extend-ep", "MindSpeed: deal whole experts over the tensor ranks too")

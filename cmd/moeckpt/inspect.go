@@ -16,14 +16,19 @@ import (
 func inspectCommand(t *terminal) *cobra.Command {
 	var o moeckpt.OpenOptions
 	var tensors bool
+	var gpus int
 	cmd := &cobra.Command{
 		Use:   "inspect PATH",
 		Short: "Describe a checkpoint from its headers",
 		Example: `  moeckpt inspect tiny
+  moeckpt inspect tiny --gpus 8
   moeckpt inspect tiny-megatron --tensors --json`,
 		Args: operands(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			in, err := moeckpt.Inspect(cmd.Context(), args[0], o)
+			if err == nil && gpus > 0 {
+				err = in.FitGPUs(gpus)
+			}
 			if err != nil {
 				return err
 			}
@@ -34,6 +39,7 @@ func inspectCommand(t *terminal) *cobra.Command {
 		},
 	}
 	cmd.Flags().BoolVar(&tensors, "tensors", false, "list every stored tensor")
+	flagSet{cmd}.positive(&gpus, "gpus", "list Megatron's grids for N GPUs, with the bytes on the fullest rank")
 	flagSet{cmd}.source(&o)
 	flagSet{cmd}.output(t)
 	return cmd
@@ -43,6 +49,9 @@ func writeInspection(w io.Writer, in *moeckpt.Inspection) error {
 	t, a := newTable(w), in.Architecture
 	t.row("path", in.Path)
 	t.row("layout", joinSet(in.Layout, describeDialect(in.Dialect)))
+	if in.SavedBy != "" {
+		t.row("saved by", in.SavedBy)
+	}
 	t.row("family", cmp.Or(in.Family, "unknown"))
 	if in.Iteration > 0 {
 		t.row("iteration", in.Iteration)
@@ -93,7 +102,27 @@ func writeInspection(w io.Writer, in *moeckpt.Inspection) error {
 	for _, stored := range in.Tensors {
 		t.row(stored.File, stored.Name, stored.DType, stored.Shape)
 	}
-	return t.Flush()
+	if err := t.Flush(); err != nil || in.GPUs == 0 {
+		return err
+	}
+	return writeGrids(w, in)
+}
+
+func writeGrids(w io.Writer, in *moeckpt.Inspection) error {
+	const most = 40
+	fmt.Fprintf(w, "\n%s for %s, by the bytes on the fullest rank (distributed Adam; no gradients or activations)\n",
+		count(len(in.Grids), "grid"), count(in.GPUs, "GPU"))
+	t := newTable(w)
+	t.row("--tp", "--pp", "--ep", "--etp", "DP", "weights", "optimizer", "both")
+	for _, fit := range in.Grids[:min(most, len(in.Grids))] {
+		g := fit.Grid
+		t.row(g.TP, g.PP, g.EP, g.ETP, g.DP, units.Bytes(fit.WeightBytes), units.Bytes(fit.OptimizerBytes), units.Bytes(fit.WeightBytes+fit.OptimizerBytes))
+	}
+	err := t.Flush()
+	if len(in.Grids) > most {
+		fmt.Fprintf(w, "and %d larger ones, which --json lists\n", len(in.Grids)-most)
+	}
+	return err
 }
 
 func describeArchitecture(a *moeckpt.Architecture) string {

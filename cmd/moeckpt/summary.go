@@ -45,6 +45,9 @@ func writeSummary(w io.Writer, s *moeckpt.Summary) error {
 		t.row("source", describe(*s.Source))
 	}
 	t.row("output", describe(s.Destination))
+	if s.GPUs > 1 {
+		t.row("grid needs", describeGPUs(s.GPUs, s.Destination.Grid))
+	}
 	for _, edit := range s.Edits {
 		t.row("edit", edit)
 	}
@@ -119,6 +122,15 @@ func writeOmissions(t table, label string, omitted []layouts.Omission) {
 	}
 }
 
+// describeGPUs points out where splitting the experts too takes more GPUs than one would think.
+func describeGPUs(gpus int, g layouts.Grid) string {
+	whole := g
+	if whole.ETP = 1; g.ETP == g.TP && whole.GPUs() < gpus {
+		return fmt.Sprintf("%d GPUs, as --etp is --tp unless given; with --etp 1 it would need %d", gpus, whole.GPUs())
+	}
+	return fmt.Sprintf("%d GPUs", gpus)
+}
+
 func describe(d moeckpt.Description) string {
 	return fmt.Sprintf("%s (%s)", d.Path, joinSet(d.Family, d.Layout, d.Grid.String(), describeDialect(d.Dialect)))
 }
@@ -130,6 +142,9 @@ func describeDialect(d layouts.Dialect) string {
 	}
 	if d.Experts != "" {
 		words = append(words, d.Experts+" experts")
+	}
+	if d.LayerKeys != "" {
+		words = append(words, d.LayerKeys+" layers")
 	}
 	if d.TPExtendEP != nil && *d.TPExtendEP {
 		words = append(words, "TP extends EP")

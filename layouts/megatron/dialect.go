@@ -28,6 +28,9 @@ func publicDialect(d blocks.Dialect, arch *blocks.Architecture) layouts.Dialect 
 	if d.ExtendEP {
 		public.TPExtendEP = &d.ExtendEP
 	}
+	if d.Numbered && arch.StacksLayers() {
+		public.LayerKeys = numberedKeys
+	}
 	return public
 }
 
@@ -101,7 +104,7 @@ func (l *layout) foundDialect(a *args.Args, stored disk.States) blocks.Dialect {
 		ExtendEP:      a.On("moe_tp_extend_ep"),
 	}
 	if l.dist {
-		d.TE = a.Text("transformer_impl", "") != "local"
+		d.TE, d.Numbered = a.Text("transformer_impl", "") != "local", stored[0].HasPrefix("decoder.layers.0.")
 	}
 	switch {
 	case stored.Find(".experts.linear_fc1.weight0") != nil, l.dist && d.TE && a.On("moe_grouped_gemm"):

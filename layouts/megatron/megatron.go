@@ -3,6 +3,7 @@
 //	open*.go           from a directory to a model: args, corrected by the tensors and completed by a config
 //	write*.go          from a model to files: the grid, the args and the flags file
 //	profile_*.go       what is particular to Megatron-LM, Megatron-Bridge and MindSpeed-LLM
+//	bridge_*.go        Megatron-Bridge's run_config.yaml and train state, and towers.go its towers
 //	internal/args      settings as values, and the class of each key
 //	internal/blocks    for each kind of block, its args and where its parameters sit
 //	internal/rankview  for each kind of block, how the ranks read what is stored
@@ -19,14 +20,18 @@ import (
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
 	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// The layouts. Each opens all three kinds of checkpoint, and says in Checkpoint.Layout which it found.
+// The layouts. Each opens all kinds of checkpoint, and says in Checkpoint.Layout which it found.
 var (
 	// Torch is --ckpt-format torch: a directory for each rank.
 	Torch layouts.Layout = &layout{megatronLM, false, blocks.Place}
 	// Dist is --ckpt-format torch_dist: global tensors in chunks, which load on any grid.
 	Dist layouts.Layout = &layout{megatronLM, true, blocks.Place}
+	// Bridge is Dist as Megatron-Bridge saves it: with run_config.yaml, a train state and a multimodal
+	// model's tower. Dist reads such a checkpoint under its own name, and keeps it one when resharding.
+	Bridge layouts.Layout = &layout{bridge, true, blocks.Place}
 	// MindSpeed is MindSpeed-LLM's dialect of Torch, which has zero experts.
 	MindSpeed layouts.Layout = &layout{mindSpeed, false, blocks.Place}
 )
@@ -34,6 +39,7 @@ var (
 const (
 	nameTorch     = "megatron"
 	nameDist      = "megatron-dist"
+	nameBridge    = "bridge"
 	nameMindSpeed = "mindspeed"
 )
 
@@ -52,12 +58,12 @@ func (l *layout) Traits() layouts.Traits {
 }
 
 func (l *layout) Detect(dir layouts.Dir) bool {
-	iteration, err := disk.FindIteration(dir)
+	iteration, _, err := findIteration(dir)
 	if err != nil {
 		// Open explains what is wrong.
 		return l.Name() == nameTorch && (dir.Has(disk.TrackerFile) || len(disk.IterationsIn(dir)) > 0)
 	}
-	return disk.IsDist(iteration) == l.dist
+	return disk.IsDist(iteration) == l.dist && (l.Name() != nameBridge || iteration.Has(bridgeFile))
 }
 
 // mtpVaries reports whether releases differ in how the layout names MTP layers, and where it has their
@@ -79,4 +85,7 @@ type native struct {
 	dialect blocks.Dialect
 	grid    grid.Grid
 	args    *args.Args
+	// run and trainState are nil unless Megatron-Bridge saved them.
+	run        *runConfig
+	trainState tensor.File
 }

@@ -1,6 +1,7 @@
 package megatron
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -20,7 +21,7 @@ import (
 )
 
 func (l *layout) Open(ctx context.Context, root layouts.Dir, hints layouts.Hints) (*layouts.Checkpoint, error) {
-	dir, err := disk.FindIteration(root)
+	dir, warnings, err := findIteration(root)
 	if err != nil {
 		return nil, err
 	}
@@ -42,9 +43,21 @@ func (l *layout) Open(ctx context.Context, root layouts.Dir, hints layouts.Hints
 			}
 		}
 	}
+	run, err := readRunConfig(dir)
+	if err != nil {
+		return nil, err
+	}
+	tower, err := takeTower(saved, run, hints.Config)
+	if err = cmp.Or(err, refuseValueHead(saved)); err != nil {
+		return nil, err
+	}
 	c, err := found.newReading(a, saved.Chunks().Find).checkpoint(dir, saved, hints)
 	if err != nil {
 		return nil, err
+	}
+	c.Warnings = append(c.Warnings, warnings...)
+	if addTower(c, tower); found.Name() == nameBridge {
+		noteBridge(c, dir, run, l.Name())
 	}
 	c.Assets, err = disk.TokenizerFiles(dir.Sub("tokenizer"))
 	return c, err
@@ -105,7 +118,7 @@ func (r *reading) checkpoint(dir layouts.Dir, saved *disk.Saved, hints layouts.H
 			Spec: r.spec, Stages: saved.Stages, TP: held.TP, EP: held.EP, ETP: held.ETP,
 			Global: l.dist, ExtendEP: d.ExtendEP && !l.dist, SkipsShared: r.Framework.SkipsShared,
 		},
-		Native: &native{l, d, g, r.Args},
+		Native: &native{layout: l, dialect: d, grid: g, args: r.Args},
 	}, nil
 }
 

@@ -1,6 +1,7 @@
 package megatron
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
@@ -62,4 +63,16 @@ func (r *reading) toStoredDepth(config *model.Spec, stored disk.States) *model.S
 	config = config.Clone()
 	config.Layers = config.Layers[:depth]
 	return config
+}
+
+// refuseValueHead names a model whose head has one row.
+func refuseValueHead(saved *disk.Saved) error {
+	chunks := saved.Chunks()
+	if head := chunks[len(chunks)-1][disk.HeadName]; head != nil && len(head.Shape()) == 2 && head.Shape()[0] == 1 {
+		if rows, err := saved.VocabRows(); err == nil && rows > saved.TP {
+			return fmt.Errorf("%s: %s has one row: it is the value head of a critic or reward model, which is no language model; name the actor's checkpoint",
+				saved.Stages[len(saved.Stages)-1][0].File, disk.HeadName)
+		}
+	}
+	return nil
 }

@@ -30,6 +30,8 @@ type profile struct {
 	// iteration and origin are those of what we write.
 	iteration int
 	origin    args.Origin
+	// noRelease says that it numbers iteration 0 like any other.
+	noRelease bool
 	// dialect holds the defaults, and flags the options that it has besides those of all.
 	dialect blocks.Dialect
 	flags   []string
@@ -45,6 +47,9 @@ type profile struct {
 	etpFault func(g grid.Grid, etp int) string
 	// describe adds its own settings, comments and warnings to a plan.
 	describe func(p *plan)
+	// prepare, if set, amends a plan once the grid is chosen, and finish the output, whose weights are in directory.
+	prepare func(p *plan, target layouts.Target) error
+	finish  func(p *plan, target layouts.Target, directory string, out *layouts.Output) error
 }
 
 // profiles are asked in this order.

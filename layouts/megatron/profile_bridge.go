@@ -1,29 +1,33 @@
 package megatron
 
 import (
-	"fmt"
 	"strings"
-
-	"go.yaml.in/yaml/v3"
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/blocks"
 )
 
-// bridge is Megatron-Bridge, which saves Megatron-LM's torch_dist with its settings in a YAML file. It is only read.
-var bridge = &profile{framework: megatronLM.framework, distName: nameDist, recognise: bridgeArgs, runArgs: bridgeRunArgs, usesAllArgs: true, dialect: megatronLM.dialect}
+// bridge is Megatron-Bridge, which saves Megatron-LM's torch_dist with its settings in a YAML file.
+var bridge = &profile{
+	framework: megatronLM.framework, distName: nameBridge,
+	recognise: bridgeArgs, runArgs: bridgeRunArgs, usesAllArgs: true,
+	noRelease: true,
+	dialect:   blocks.Dialect{TE: true, Form: blocks.TEGrouped, VocabMultiple: 1}, // Its imports are not padded.
+	refusal:   megatronRefusal,
+	describe:  describeBridge, prepare: prepareBridge, finish: finishBridge,
+}
 
 func init() {
 	args.Map(`activation_func gated_linear_unit share_embeddings_and_output_weights num_moe_experts rope_scaling
 		seq_len_interpolation_factor yarn_rotary_scaling_factor yarn_mscale yarn_mscale_all_dim`)
 }
 
-const (
-	bridgeFile = "run_config.yaml"
-	// maxBridgeFile is twenty times the size of a real one.
-	maxBridgeFile = 1 << 20
-)
+// towerKeys are the settings that a multimodal provider has for its tower, or copies from the config and never uses.
+const towerKeys = `add_encoder add_decoder audio_config text_config hf_text_config generation_config dist_train pretrained_model_name
+	deepstack_visual_indexes patch_size spatial_merge_size temporal_patch_size use_hf_vision_model language_max_sequence_length
+	head_dim decoder_sparse_step mlp_only_layers ignore_index return_dict`
 
 // bridgeNames maps the keys of Megatron's args to the model provider's names for them, where they differ.
 var bridgeNames = map[string]string{
@@ -34,27 +38,50 @@ var bridgeNames = map[string]string{
 	"decoder_last_pipeline_num_layers":    "num_layers_in_last_pipeline_stage",
 }
 
-// bridgeArgs turns the model section of Megatron-Bridge's run_config.yaml into args.
 func bridgeArgs(dir layouts.Dir, _ *args.Args) (*args.Args, error) {
-	if !dir.Has(bridgeFile) {
-		return nil, nil
-	}
-	text, err := dir.ReadFile(bridgeFile)
-	if err != nil {
+	run, err := readRunConfig(dir)
+	if run == nil {
 		return nil, err
 	}
-	a := args.New(dir.Path(bridgeFile), nil)
+	return run.args(), nil
+}
+
+// FindConfig implements layouts.ConfigFinder: Bridge notes the model that it imported.
+func (l *layout) FindConfig(root layouts.Dir) string {
+	dir, _, err := findIteration(root)
+	if err != nil {
+		return ""
+	}
+	run, _ := readRunConfig(dir) // Open reports a bad one.
+	if run == nil {
+		return ""
+	}
+	id, _ := run.provider["hf_model_id"].(string)
+	if revision, _ := run.provider["hf_model_revision"].(string); id != "" && revision != "" {
+		return id + "@" + revision
+	}
+	return id
+}
+
+// noteBridge keeps what a reshard hands on. opener names the layout that was asked to open the checkpoint.
+func noteBridge(c *layouts.Checkpoint, dir layouts.Dir, run *runConfig, opener string) {
+	source := nativeOf(c)
+	if source.run, c.SavedBy = run, "Megatron-Bridge"; opener != nameBridge {
+		c.Layout = nameDist
+	}
+	if run.provider["should_pad_vocab"] == false && len(c.Model.Padding) == 0 { // Its multiple was not applied.
+		source.dialect.VocabMultiple = 1
+	}
+	if step, err := readStep(dir, trainStateFile); err == nil && step >= 0 && (c.Iteration == 0 || c.Iteration == step) {
+		c.Iteration = step
+		source.trainState, _ = dir.Open(trainStateFile) // It has just been read.
+	}
+}
+
+// args turns the model section into args.
+func (r *runConfig) args() *args.Args {
+	a, provider := args.New(r.file, nil), r.provider
 	a.Origin = args.OfModel
-	if len(text) > maxBridgeFile {
-		return nil, fmt.Errorf("%s: %d bytes; the limit is %d", a.File, len(text), maxBridgeFile)
-	}
-	var config struct{ Model map[string]any }
-	if err := yaml.Unmarshal(text, &config); err != nil {
-		return nil, fmt.Errorf("%s: %w", a.File, err)
-	}
-	// A model config may keep the transformer's settings in a section of their own.
-	nested, _ := config.Model["transformer"].(map[string]any)
-	provider := args.Merged(nested, config.Model)
 	for key, value := range provider {
 		if plain, ok := args.FromPlain(value); ok && key != "_target_" {
 			a.Values[key] = plain
@@ -67,6 +94,15 @@ func bridgeArgs(dir layouts.Dir, _ *args.Args) (*args.Args, error) {
 	// Bridge interleaves gate and up in memory only, and saves them one after the other.
 	delete(a.Values, "moe_mlp_glu_interleave_size")
 	delete(a.Values, "moe_shared_expert_glu_interleave_size")
+	if provider["vision_config"] != nil {
+		for key := range strings.FieldsSeq(towerKeys) {
+			delete(a.Values, key)
+		}
+		// In text, the three axes of multimodal RoPE have the same positions.
+		if delete(a.Values, "mrope_section"); a.Values["position_embedding_type"] == "mrope" {
+			a.Values["position_embedding_type"] = "rope"
+		}
+	}
 	for key, name := range bridgeNames {
 		a.Values[key] = a.Values[name]
 	}
@@ -78,7 +114,7 @@ func bridgeArgs(dir layouts.Dir, _ *args.Args) (*args.Args, error) {
 		}
 	}
 	bridgeActivation(a, provider["activation_func"])
-	return a, nil
+	return a
 }
 
 // bridgeActivation reads a function that is saved as its name, or as {_target_: module.name}.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"strconv"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/layouts"
@@ -21,12 +22,18 @@ import (
 )
 
 func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, error) {
+	if target.Reshard && l.Name() == nameDist && runOf(target.Source) != nil {
+		l = &layout{bridge, true, l.place}
+	}
 	p, err := l.newPlan(m, target)
 	if err != nil {
 		return nil, err
 	}
 	p.planCloning(target)
 	tracker, directory := disk.IterationNames(p.iteration)
+	if l.noRelease {
+		tracker, directory = strconv.Itoa(p.iteration), disk.NumberedDirectory(p.iteration)
+	}
 	files, err := p.files(directory)
 	if err != nil {
 		return nil, err
@@ -36,7 +43,7 @@ func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 	if dialect.Reflink = target.Dialect.Reflink; p.optimizer != nil {
 		dialect.OptimizerForm = p.optimizer.Form
 	}
-	return &layouts.Output{
+	out := &layouts.Output{
 		Grid:     p.grid.Public(),
 		Dialect:  dialect,
 		Files:    append(files, shard.TextFile(flagsFile, p.flagsText()), shard.TextFile(disk.TrackerFile, []byte(tracker))),
@@ -46,7 +53,11 @@ func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, 
 		Note:     p.note(),
 		Lossy:    p.lossy,
 		Warnings: p.warnings,
-	}, nil
+	}
+	if l.finish != nil {
+		err = l.finish(p, target, directory, out)
+	}
+	return out, err
 }
 
 // A plan is everything decided about a checkpoint before its files are laid out.
@@ -60,6 +71,11 @@ type plan struct {
 	iteration int // 0 is a release
 	fill      padding.Fill
 	optimizer *optim.Writer // nil if only the weights are written
+	// keepsPlace says that the source's iteration and counters go on, though there is no optimizer.
+	keepsPlace bool
+	// towers are the carried tensors that the files hold, and aside the others, if the profile has towers.
+	towers []disk.TowerTensor
+	aside  []string
 	// own holds the values that the files have besides the model's, or in their place.
 	own      shard.Values
 	cloned   shard.Values // nil without --reflink
@@ -101,6 +117,11 @@ func (l *layout) newPlan(m *model.Model, target layouts.Target) (*plan, error) {
 	if err := p.choose(target, kept); err != nil {
 		return nil, err
 	}
+	if l.prepare != nil {
+		if err := l.prepare(p, target); err != nil {
+			return nil, err
+		}
+	}
 	p.warnings, _ = p.arch.Gaps()
 	p.own, p.noted = shard.Values{}, map[string]notedVector{}
 	maps.Copy(p.own, p.fill.Values)
@@ -114,7 +135,9 @@ func (l *layout) newPlan(m *model.Model, target layouts.Target) (*plan, error) {
 	p.describe(target.Dialect.Impl != "" || target.Dialect.Experts != "" || p.optimizer != nil && p.optimizer.IsFlat())
 	p.warnOfOutput()
 	p.describeStart(target.Source)
-	if err := p.readBack(); err != nil {
+	written := args.New("its args", p.settings.Namespace(p.inherited))
+	written.Origin = l.origin
+	if err := p.readBack(written); err != nil {
 		return nil, l.cannotHold(err)
 	}
 	return p, nil
@@ -126,6 +149,9 @@ func (l *layout) cannotHold(why error) error {
 
 func (l *layout) checkRequest(m *model.Model, target layouts.Target) error {
 	flags := append([]string{"tp", "pp", "vpp", "ep", "etp", "pp-layers", "experts", "impl", "vocab-multiple", "vocab-padding", "iteration", "optimizer-form"}, l.flags...)
+	if l.dist {
+		flags = append(flags, "layer-keys")
+	}
 	if target.Training != nil {
 		flags = append(flags, "dp")
 	}
@@ -160,6 +186,9 @@ func nativeOf(source *layouts.Checkpoint) *native {
 // choose settles the dialect, the grid and the padding. What the target does not name is as in kept.
 func (p *plan) choose(target layouts.Target, kept *native) (err error) {
 	if p.dialect, err = p.layout.chooseDialect(kept.dialect, target.Dialect); err != nil {
+		return err
+	}
+	if err := p.chooseLayerKeys(target.Dialect.LayerKeys); err != nil {
 		return err
 	}
 	if why := p.layout.refusal(p.arch, p.dialect); why != "" {

@@ -22,6 +22,7 @@ func (p *plan) describe(dialectNamed bool) {
 	s, d, g := &p.settings, p.dialect, p.grid
 	hasExperts := p.arch.MoE.Experts > 0
 	p.known().Describe(s)
+	p.describeLayerKeys(s)
 	p.layout.describe(p)
 	if width, ok := p.inherited["ffn_hidden_size"]; ok && p.arch.Dense == 0 {
 		s.Record("ffn_hidden_size", width)
@@ -90,8 +91,10 @@ func (p *plan) describeDerived() {
 	}
 }
 
-func (p *plan) dtype() tensor.DType {
-	if embedding := p.model.Values[model.Param{Role: model.Embedding}.String()]; embedding != nil {
+func (p *plan) dtype() tensor.DType { return dtypeOf(p.model) }
+
+func dtypeOf(m *model.Model) tensor.DType {
+	if embedding := m.Values[model.Param{Role: model.Embedding}.String()]; embedding != nil {
 		return embedding.DType()
 	}
 	return tensor.BF16

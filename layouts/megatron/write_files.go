@@ -52,15 +52,14 @@ func (p *plan) distFiles(directory string, common *pickle.Dict) (_ []shard.File,
 	one := grid.Single(len(p.arch.Layers))
 	s := p.site().On(one, grid.Rank{}, one.Chunk(0, 0, false))
 	s.TE = true // TE's names and the fused norms serve both layer specs
-	// The flags decide whether Megatron looks for a layer axis: it does if all layers are alike.
-	s.LayerAxis = p.arch.StacksLayers()
+	s.LayerAxis = p.layerAxis()
 	placed, state := p.layout.place(s), (*disk.DistState)(nil)
 	if p.optimizer != nil {
 		if state, err = p.optimizer.Dist(common, placed); err != nil {
 			return nil, err
 		}
 	}
-	return disk.DistFiles(directory, common, p.values(), p.cloned, placed, s.LayerAxis, state)
+	return disk.DistFiles(directory, common, p.values(), p.cloned, placed, s.LayerAxis, state, p.towers)
 }
 
 // torchFiles gives a directory to every rank that loads one, which can be more than Megatron saves.

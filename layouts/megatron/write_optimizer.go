@@ -54,7 +54,7 @@ func (p *plan) describeStart(source *layouts.Checkpoint) {
 	}
 	p.resetCounters()
 	first := cond.Pick(p.iteration == p.layout.iteration, 0, p.iteration) // a converter's own number counts no steps
-	if source != nil && source.Iteration > 0 {
+	if source != nil && source.Iteration > 0 && !p.keepsPlace {
 		p.warn(fmt.Sprintf("the source is at iteration %d, but the output holds weights only: "+
 			"a run from it starts over, at iteration %d and the first sample, with a new optimizer and learning-rate schedule", source.Iteration, first))
 	}

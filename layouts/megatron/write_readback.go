@@ -21,9 +21,7 @@ var unknownFields = map[string]string{
 
 // readBack reads the args that the plan would write, with no side file. It fails if a setting comes
 // back different that no warning names.
-func (p *plan) readBack() error {
-	a := args.New("its args", p.settings.Namespace(p.inherited))
-	a.Origin = p.layout.origin
+func (p *plan) readBack(a *args.Args) error {
 	// The reader looks at a few shapes. One layer with one expert has them.
 	s := p.site().On(grid.Grid{TP: 1, EP: max(p.arch.MoE.Experts, 1), ETP: 1}, grid.Rank{}, grid.Chunk{Layers: 1})
 	shapes := map[string]tensor.Shape{}

@@ -8,6 +8,7 @@ import (
 	"github.com/moeckpt/moeckpt/internal/engine/edit"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
 )
 
 // Carried names the tensors that lie outside the architecture.
@@ -53,7 +54,7 @@ func (c *Conversion) Omitted() (omitted []layouts.Omission) {
 		}
 	}
 	for _, o := range c.source.Omitted {
-		if c.Training != nil && (o.Optimizer || slices.Contains(c.source.Optimizer.Covers, o.Rule)) {
+		if c.Training != nil && (o.Optimizer || slices.Contains(c.source.Optimizer.Covers, o.Rule)) || c.rewrites(o) {
 			continue
 		}
 		if o.Rule == "vocabulary padding" && kept > 0 {
@@ -64,4 +65,10 @@ func (c *Conversion) Omitted() (omitted []layouts.Omission) {
 		omitted = append(omitted, o)
 	}
 	return append(omitted, c.model.Dropped...)
+}
+
+// rewrites reports whether the output has its own version of a trainer's file, such as Megatron-Bridge's run_config.yaml.
+func (c *Conversion) rewrites(o layouts.Omission) bool {
+	return o.Rule == "other training state" && !c.target.Traits().Published &&
+		slices.ContainsFunc(c.Output.Files, func(f shard.File) bool { return strings.HasSuffix(f.Path, "/"+o.Name) })
 }

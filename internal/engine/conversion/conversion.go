@@ -51,7 +51,7 @@ type Conversion struct {
 func New(ctx context.Context, src *source.Checkpoint, target layouts.Layout, o Options) (*Conversion, error) {
 	c := &Conversion{source: src, target: target, options: o}
 	if err := c.place(ctx); err != nil {
-		return nil, err
+		return nil, src.WithAbsentModel(err)
 	}
 	return c, c.makePlan()
 }

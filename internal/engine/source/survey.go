@@ -36,7 +36,7 @@ func treeBytes(dir layouts.Dir, name string, descend bool) (total int64) {
 func (c *Checkpoint) Problems() []string {
 	problems := append([]string{}, c.Warnings...)
 	if err := c.Model.Require(); err != nil {
-		problems = append(problems, err.Error())
+		problems = append(problems, c.WithAbsentModel(err).Error())
 	}
 	if _, err := ConfigOf(c.Model, c.BaseConfig); err != nil {
 		problems = append(problems, err.Error())

@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/hfenv"
 	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/layouts"
@@ -65,9 +66,11 @@ func (c *Checkpoint) findConfig() string {
 		return ""
 	}
 	if finder, ok := c.Format.(layouts.ConfigFinder); ok {
-		if found, err := hf.Resolve(finder.FindConfig(c.dir)); err == nil && found != "" && c.dir.At(found).Has("config.json") {
+		named := finder.FindConfig(c.dir)
+		if found := c.resolveNamed(named); found != "" {
 			return found
 		}
+		c.absentModel = named
 	}
 	home, base := c.dir, filepath.Base(store.Real(c.Path))
 	if base == "dist_ckpt" || iteration.MatchString(base) {
@@ -80,6 +83,37 @@ func (c *Checkpoint) findConfig() string {
 		return home.Path(".")
 	}
 	return ""
+}
+
+// resolveNamed finds a model that a checkpoint names. A checkpoint's word never leads to another store.
+func (c *Checkpoint) resolveNamed(named string) string {
+	if scheme, _, remote := strings.Cut(named, "://"); named == "" || remote && (!strings.HasPrefix(c.Path, scheme) || store.FirstWithin(c.Path, named) == "") {
+		return ""
+	}
+	if !store.Exists(named) {
+		name, revision, pinned := strings.Cut(named, "@")
+		if pinned {
+			repository := hfenv.RepositoryDir(name)
+			if commit, err := store.ReadFile(store.Join(repository, "refs", revision), 1<<10); err == nil {
+				revision = strings.TrimSpace(string(commit))
+			}
+			named = store.Join(repository, "snapshots", revision)
+		} else {
+			named, _ = hf.Resolve(name) // One that is not there is only quoted.
+		}
+	}
+	if named == "" || !c.dir.At(named).Has("config.json") {
+		return ""
+	}
+	return named
+}
+
+// WithAbsentModel adds to a request for --config the model that the checkpoint names, if that was not found.
+func (c *Checkpoint) WithAbsentModel(err error) error {
+	if err == nil || c.absentModel == "" || !strings.Contains(err.Error(), "--config") {
+		return err
+	}
+	return fmt.Errorf("%w; it was made from %.200q, which is not here or in the local Hugging Face cache", err, c.absentModel)
 }
 
 // readWithFoundConfig opens a checkpoint for which no config was given or kept. One that was found is

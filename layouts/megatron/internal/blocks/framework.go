@@ -46,4 +46,6 @@ type Dialect struct {
 	// ExtendEP makes tensor ranks deal out whole experts instead of cutting each one.
 	ExtendEP  bool
 	MTPModule string
+	// Numbered gives each layer of torch_dist keys of its own, even if all are alike.
+	Numbered bool
 }

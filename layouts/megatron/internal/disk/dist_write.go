@@ -39,7 +39,7 @@ type distChunk struct {
 
 // DistFiles lays out a torch_dist checkpoint in a directory. layerAxis says that the layers are stacked, and state may be nil.
 // Unless cloned is nil, each chunk lies where it can share the blocks of those values.
-func DistFiles(directory string, root *pickle.Dict, values, cloned shard.Values, placed []shard.Placement, layerAxis bool, state *DistState) ([]shard.File, error) {
+func DistFiles(directory string, root *pickle.Dict, values, cloned shard.Values, placed []shard.Placement, layerAxis bool, state *DistState, towers []TowerTensor) ([]shard.File, error) {
 	globals, err := values.Tensors(placed)
 	if err != nil {
 		return nil, err
@@ -52,6 +52,11 @@ func DistFiles(directory string, root *pickle.Dict, values, cloned shard.Values,
 		objects = appendExtraStates(objects, global.Name, outer)
 	}
 
+	if len(towers) > 0 {
+		if chunks, objects, err = withTowers(chunks, objects, values, towers); err != nil {
+			return nil, err
+		}
+	}
 	if state != nil {
 		chunks, objects = state.appendChunks(chunks, layerAxis), append(objects, state.Objects...)
 	}

@@ -35,7 +35,15 @@ func IterationNames(iteration int) (tracker, directory string) {
 	if iteration == 0 {
 		return "release", "release"
 	}
-	return strconv.Itoa(iteration), fmt.Sprintf("iter_%07d", iteration)
+	return strconv.Itoa(iteration), NumberedDirectory(iteration)
+}
+
+// NumberedDirectory names the directory of an iteration that is no release.
+func NumberedDirectory(iteration int) string { return fmt.Sprintf("iter_%07d", iteration) }
+
+// IsTokenizerFile reports whether a file is one of those that TokenizerFiles returns.
+func IsTokenizerFile(name string) bool {
+	return tokenizerName.MatchString(name) && !strings.Contains(name, "/")
 }
 
 // FindIteration returns the directory that holds the weights: dir itself, or the one that its tracker selects.
