@@ -9,6 +9,8 @@ builds:
     flags: [-trimpath]
     ldflags: ["-s -w -X main.version={{ .Version }}"]
     mod_timestamp: "{{ .CommitTimestamp }}"
+    hooks:
+      post: go run ./internal/wheel "{{ .Path }}" {{ .Os }} {{ .Arch }} {{ .Version }} dist
 
 archives:
   - formats: [tar.gz]
@@ -16,3 +18,9 @@ archives:
 
 checksum:
   name_template: checksums.txt
+  extra_files:
+    - glob: dist/*.whl
+
+release:
+  extra_files:
+    - glob: dist/*.whl

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Installs the last commit in the two ways that a user would, with `go install` from outside the
-# checkout and from a goreleaser archive, and has each binary do a verified conversion.
-# It needs goreleaser. With qemu-user and libc6-arm64-cross, it runs the Linux arm64 binary too.
+# Installs the last commit in the three ways that a user would: with `go install` from outside the
+# checkout, from a goreleaser archive, and with pip. Each binary then does a verified conversion.
+# It needs goreleaser, and Python with venv. With qemu-user and libc6-arm64-cross, it runs the Linux arm64 binary too.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 module=github.com/moeckpt/moeckpt
-hash goreleaser
+hash goreleaser python3
 work=$(mktemp -d)
 trap 'chmod -R u+w "$work" && rm -rf "$work"' EXIT
 cd "$work"
@@ -45,3 +45,8 @@ for platform in linux_amd64 linux_arm64 darwin_arm64; do
 		echo "built, but cannot run here: $platform"
 	fi
 done
+
+# pip chooses this platform's wheel by its tags.
+python3 -m venv venv
+venv/bin/pip install --quiet --no-index --find-links clone/dist moeckpt
+try venv/bin/moeckpt

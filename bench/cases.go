@@ -22,6 +22,7 @@ type benchCase struct {
 const (
 	copying      = 0.8
 	training     = 0.7 // with the proof that master weights round to the weights
+	narrowing    = 0.7 // by bytes read
 	dequantising = 0.6
 	transposing  = 0.55
 	banded       = 0.45 // transposing a matrix that is too large to take whole
@@ -59,6 +60,7 @@ var (
 	fromRanks    = &input{model: qwen3Short, training: "--to megatron --tp 2 --ep 8 --etp 1"}
 	fromV3Flat   = &input{preset: "deepseek-v3", sparse: true, training: "--optimizer-form buckets --pp 16 --ep 64"}
 	fromV3Named  = &input{preset: "deepseek-v3", sparse: true, training: "--pp 16 --ep 64"}
+	fromFSDP     = &input{model: qwen3, sparse: true, fsdpRanks: 16}
 	fromKimi     = &input{preset: "kimi-k2", sparse: true}
 	fromTenTimes = &input{model: qwen3.with(config{"num_hidden_layers": 30}), sparse: true}
 	fromMaverick = &input{model: scout.with(config{"num_local_experts": 128}), sparse: true}
@@ -88,6 +90,7 @@ var cases = []benchCase{
 	{"banded:scout:fused", fromScout, toFused, banded, ""},
 	{"banded:scout:megatron", fromScout, toOneStage, banded, ""},
 	{"64MiB:scout:fused", fromScout, toFused + " --max-memory 64MiB", 0, ""},
+	{"fsdp:hf", fromFSDP, toBF16, narrowing, "torch_dcp.py"},
 	{"dequantise:fp8", fromFP8, toBF16, dequantising, ""},
 	{"dequantise:mxfp4", fromMXFP4, toBF16, dequantising, ""},
 	{"state:buckets:named", fromBuckets, "reshard --tp 1 --ep 8", training, ""},

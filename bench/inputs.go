@@ -30,6 +30,8 @@ type input struct {
 	// convert is a command that gives the model another form, and mxfp4 is one that moeckpt cannot write.
 	convert string
 	mxfp4   bool
+	// fsdpRanks, if set, makes it the float32 checkpoint of that many FSDP ranks. cp then copies it, and not the smaller output.
+	fsdpRanks int
 }
 
 // A workspace is the directory in which every command runs.
@@ -103,6 +105,9 @@ func (w *workspace) prepare(ctx context.Context, in *input) (err error) {
 	case err != nil:
 	case in.mxfp4:
 		err = writeMXFP4(w.path(synthDir), w.path(sourceDir))
+	case in.fsdpRanks > 0:
+		modelBytes *= 2
+		err = writeDCP(w.path(synthDir), w.path(sourceDir), in.fsdpRanks)
 	case in.convert != "":
 		_, err = output(w.write(ctx, in.convert, synthDir, sourceDir))
 	default:

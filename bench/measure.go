@@ -48,7 +48,7 @@ func (w *workspace) measure(ctx context.Context, c benchCase) (*result, error) {
 	}
 	contestants := []contestant{{&r.ours, w.runOurs, sourceDir}}
 	if c.target > 0 {
-		contestants = append(contestants, contestant{&r.cp, w.runCp, referenceDir})
+		contestants = append(contestants, contestant{&r.cp, w.runCp, c.copied()})
 	}
 	if c.script != "" && w.python != "" {
 		contestants = append(contestants, contestant{&r.peer, w.runPeer, sourceDir})
@@ -119,9 +119,21 @@ func (w *workspace) runOurs(ctx context.Context, r *result) (sample, error) {
 	return s, os.Rename(w.path(outputDir), w.path(referenceDir))
 }
 
-// runCp copies our output with a cp a core, the largest files first.
+// copied names the directory that cp copies.
+func (c benchCase) copied() string {
+	if c.input.fsdpRanks > 0 {
+		return sourceDir
+	}
+	return referenceDir
+}
+
+// runCp copies with a cp a core, the largest files first.
 func (w *workspace) runCp(ctx context.Context, r *result) (sample, error) {
-	paths := slices.SortedFunc(maps.Keys(r.output), func(a, b string) int { return cmp.Compare(r.output[b], r.output[a]) })
+	files, err := listFiles(w.path(r.copied()))
+	if err != nil {
+		return sample{}, err
+	}
+	paths := slices.SortedFunc(maps.Keys(files), func(a, b string) int { return cmp.Compare(files[b], files[a]) })
 	for _, path := range paths {
 		if err := os.MkdirAll(filepath.Dir(w.path(outputDir, path)), 0o777); err != nil {
 			return sample{}, err
@@ -136,11 +148,11 @@ func (w *workspace) runCp(ctx context.Context, r *result) (sample, error) {
 	start := time.Now()
 	for _, path := range paths {
 		group.Go(func() error {
-			_, err := output(w.command(ctx, "cp", flags, filepath.Join(referenceDir, path), filepath.Join(outputDir, path)))
+			_, err := output(w.command(ctx, "cp", flags, filepath.Join(r.copied(), path), filepath.Join(outputDir, path)))
 			return err
 		})
 	}
-	err := cmp.Or(group.Wait(), w.syncOutput())
+	err = cmp.Or(group.Wait(), w.syncOutput())
 	return sample{time: time.Since(start)}, err
 }
 

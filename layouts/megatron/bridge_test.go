@@ -14,8 +14,10 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/internal/must"
+	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // bridgeTwins gives the twin of each checkpoint that Megatron-Bridge saved.
@@ -57,6 +59,7 @@ func TestBridgeFixturesConvertToTheirTwins(t *testing.T) {
 func TestBridgeOutputIsLikeBridgesOwn(t *testing.T) {
 	// These have one meaning under several spellings, or are choices of a training recipe.
 	free := regexp.MustCompile(`^(.*_parallel.*|microbatch_.*|.*dtype|.*_vocab.*|moe_aux_loss_coeff|moe_router_pre_softmax|.*_token_id|vision_config|` +
+		`moe_router_num_groups|moe_router_group_topk|moe_token_dispatcher_type|` +
 		`seq_length|ffn_hidden_size|attention_dropout|hetereogenous_dist_checkpoint|experimental_attention_variant)$`)
 	for name, twin := range bridgeTwins {
 		t.Run(name, func(t *testing.T) {
@@ -127,6 +130,7 @@ func TestReshardKeepsABridgeCheckpointOne(t *testing.T) {
 	want := runConfigOf(src)
 	maps.Copy(want.Model, map[string]any{
 		"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 2, "expert_model_parallel_size": 4, "microbatch_group_size_per_vp_stage": 2,
+		"sequence_parallel": false,
 	})
 	if diff := cmp.Diff(want, runConfigOf(out)); diff != "" {
 		t.Error(diff)
@@ -194,4 +198,15 @@ func TestLayerKeys(t *testing.T) {
 	must.Fail(t, err, "all alike")
 	_, err = tryConvert(t, twin(t, "qwen3_moe"), options{To: "megatron", Dialect: dialect{LayerKeys: "numbered"}})
 	must.Fail(t, err, "--layer-keys does not apply")
+}
+
+func TestAValueHeadIsNamed(t *testing.T) {
+	critic := convert(t, twin(t, "qwen3_moe"), options{To: "megatron"})
+	editTorch(rankFiles(critic)[0], func(root *pickle.Dict) {
+		for _, state := range stateDicts(root) {
+			state.Set("output_layer.weight", tensor.NewBlock(tensor.BF16, tensor.Shape{1, 32}))
+		}
+	})
+	_, err := tryConvert(t, critic, options{To: "hf"})
+	must.Fail(t, err, "value head")
 }
