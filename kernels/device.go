@@ -191,6 +191,8 @@ const (
 	ClampedSwiGLU
 	// LimitedSwiGLU is SiLU of that same g, times that same u. It needs a SparseDevice.
 	LimitedSwiGLU
+	// SquaredReLU is max(g, 0)². It needs a Scanner.
+	SquaredReLU
 )
 
 // Activation is an activation function with its constants.

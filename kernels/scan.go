@@ -1,6 +1,7 @@
 package kernels
 
-// Scanner is a Device that can run recurrent mixers, such as a delta net or Mamba-2. The rules of Device hold.
+// Scanner is a Device that can run recurrent mixers, such as a delta net or Mamba-2, and that knows SquaredReLU.
+// The rules of Device hold.
 // Rows are sequences of equal length, laid one after another.
 type Scanner interface {
 	// Convolve sets dst to the SiLU of a causal depthwise convolution of x. weight is [x.Cols, taps], and its last

@@ -84,5 +84,5 @@ func (d *DeltaNet) check() error {
 
 // ZeroCentred reports whether the norm in a role multiplies by 1 + weight.
 func (s *Spec) ZeroCentred(role Role) bool {
-	return s.ZeroCentredNorms && role.Class() == ClassNorm && role != DeltaStateNorm
+	return s.ZeroCentredNorms && role.Class() == ClassNorm && role != DeltaStateNorm && role != MambaStateNorm
 }

@@ -18,9 +18,11 @@ type MoE struct {
 	Experts, ZeroExperts int
 	Width                int
 	Activation           Activation
+	// Latent, unless 0, is the width to which the routed experts' input is projected, and from which their sum is projected back.
+	Latent int
 	// Bias says that the routed experts' projections have biases.
 	Bias bool
-	// Shared is the total width of the SwiGLU shared experts, or 0. SharedScale multiplies their
+	// Shared is the total width of the shared experts, or 0. SharedScale multiplies their
 	// output by the sigmoid of a learned projection.
 	Shared      int
 	SharedScale bool
@@ -43,10 +45,25 @@ const (
 	ClampedSwiGLU ActivationKind = "clamped-swiglu" // g*sigmoid(Alpha*g) * (u+1), g = min(gate, Limit), u = clamp(up, ±Limit)
 	LimitedSwiGLU ActivationKind = "limited-swiglu" // silu(g) * u, with the same g and u; shared experts have it too
 	GELU          ActivationKind = "gelu-tanh"      // gelu(up), with no gate
+	SquaredReLU   ActivationKind = "squared-relu"   // relu(up)², with no gate; shared experts have it too
 )
 
 // Gated reports whether experts with this activation have a gate projection.
-func (a Activation) Gated() bool { return a.Kind != GELU }
+func (a Activation) Gated() bool { return a.Kind != GELU && a.Kind != SquaredReLU }
+
+// SharedActivation returns the activation of the shared experts.
+func (m *MoE) SharedActivation() Activation {
+	if m.Activation.Kind == LimitedSwiGLU || m.Activation.Kind == SquaredReLU {
+		return m.Activation
+	}
+	return Activation{Kind: SwiGLU}
+}
+
+// ExpertInput returns the width of what a routed expert takes and gives.
+func (m *MoE) ExpertInput(hidden int) int { return cmp.Or(m.Latent, hidden) }
+
+func (s sizes) expertInput() int { return s.MoE.ExpertInput(s.hidden) }
+func (m *MoE) gatedShared() bool { return m.Shared > 0 && m.SharedActivation().Gated() }
 
 // Router scores all experts, picks the TopK of score plus selection bias, and weights each by its
 // score alone. Top-k followed by softmax is the same function as Softmax with Renormalise.
@@ -76,6 +93,8 @@ const (
 	RouterBias    Role = "router bias"
 	SelectionBias Role = "selection bias"
 	HashTable     Role = "hash table" // the experts of each token
+	LatentDown    Role = "latent down"
+	LatentUp      Role = "latent up"
 	SharedGate    Role = "shared gate"
 	SharedUp      Role = "shared up"
 	SharedDown    Role = "shared down"
@@ -111,13 +130,15 @@ var moeDef = blockDef{
 		{RouterBias, ClassVector, inRouter, "bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Router.LogitBias, s.MoE.routed()) }},
 		{SelectionBias, ClassSelection, inRouter, "e_score_correction_bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Router.HasSelectionBias(), s.MoE.routed()) }},
 		{HashTable, ClassIndex, inRouter, "tid2eid", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Router.Hashed, s.spec.Vocab, s.MoE.Router.TopK) }},
-		{SharedGate, ClassProjection, inShared, "gate_proj.weight", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Shared > 0, s.MoE.Shared, s.hidden) }},
+		{LatentDown, ClassProjection, inMoE, "fc1_latent_proj.weight", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Latent > 0, s.MoE.Latent, s.hidden) }},
+		{LatentUp, ClassProjection, inMoE, "fc2_latent_proj.weight", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Latent > 0, s.hidden, s.MoE.Latent) }},
+		{SharedGate, ClassProjection, inShared, "gate_proj.weight", func(s sizes) tensor.Shape { return shapeIf(s.MoE.gatedShared(), s.MoE.Shared, s.hidden) }},
 		{SharedUp, ClassProjection, inShared, "up_proj.weight", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Shared > 0, s.MoE.Shared, s.hidden) }},
 		{SharedDown, ClassProjection, inShared, "down_proj.weight", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Shared > 0, s.hidden, s.MoE.Shared) }},
 		{SharedScale, ClassMatrix, inMoE, "shared_expert_gate.weight", func(s sizes) tensor.Shape { return shapeIf(s.MoE.SharedScale, 1, s.hidden) }},
-		{Gate, ClassProjection, inExpert, "gate_proj.weight", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Activation.Gated(), s.MoE.Width, s.hidden) }},
-		{Up, ClassProjection, inExpert, "up_proj.weight", func(s sizes) tensor.Shape { return shape(s.MoE.Width, s.hidden) }},
-		{Down, ClassProjection, inExpert, "down_proj.weight", func(s sizes) tensor.Shape { return shape(s.hidden, s.MoE.Width) }},
+		{Gate, ClassProjection, inExpert, "gate_proj.weight", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Activation.Gated(), s.MoE.Width, s.expertInput()) }},
+		{Up, ClassProjection, inExpert, "up_proj.weight", func(s sizes) tensor.Shape { return shape(s.MoE.Width, s.expertInput()) }},
+		{Down, ClassProjection, inExpert, "down_proj.weight", func(s sizes) tensor.Shape { return shape(s.expertInput(), s.MoE.Width) }},
 		{GateBias, ClassVector, inExpert, "gate_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Bias && s.MoE.Activation.Gated(), s.MoE.Width) }},
 		{UpBias, ClassVector, inExpert, "up_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Bias, s.MoE.Width) }},
 		{DownBias, ClassVector, inExpert, "down_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Bias, s.hidden) }},
@@ -150,11 +171,15 @@ func (m *MoE) normalise(hidden int) error {
 	if r := m.Router; r.SqrtSoftplus && (r.Sigmoid || m.ZeroExperts > 0) || r.Hashed && !r.SqrtSoftplus {
 		return errors.New("a hash table needs sqrt(softplus) scores, and those go with neither sigmoid scores nor zero experts")
 	}
+	if m.Latent != 0 && (m.Bias || m.ZeroExperts > 0) {
+		return errors.New("latent experts go with neither biases nor zero experts")
+	}
 	m.SharedScale = m.SharedScale && m.Shared > 0
 	return cmp.Or(
 		inRange("the number of experts", m.Experts, 1, MaxExperts),
 		inRange("the number of zero experts", m.ZeroExperts, 0, MaxExperts),
 		inRange("the expert width", m.Width, 1, min(maxSize, maxLayerElements/hidden/max(m.routed(), 1))),
+		inRange("the experts' latent width", m.Latent, 0, min(maxSize, maxLayerElements/max(m.Width, 1)/max(m.routed(), 1))),
 		inRange("the shared width", m.Shared, 0, maxSize),
 		finite("an activation setting", m.Activation.Alpha, m.Activation.Limit),
 		m.Router.normalise(m.routed()),

@@ -78,6 +78,9 @@ func (b *Blueprint) absorb(spec *Spec) {
 	for i := b.Depth + b.MTP - 1; i >= 0; i-- {
 		layer, before := spec.Layer(i), b.Attention
 		b.Double, b.Hyper = layer.Double, cmp.Or(layer.Hyper, b.Hyper)
+		if layer.Dense > 0 {
+			b.DenseActivation = layer.DenseActivation
+		}
 		for _, def := range blockDefs {
 			if def.in(layer) {
 				def.settings(&b.Layer).Set(def.settings(layer))

@@ -20,6 +20,7 @@ var (
 		glm4MoELite, deepseekV2, minimaxM2, hyV3, dots1, exaoneMoE, solarOpen, qwen3VLMoE, glm4VMoE, kimiK25,
 		qwen35MoEText, qwen35MoE, qwen35Text, qwen35, qwen3Next,
 		deepseekV32, glmMoEDSA, deepseekV4,
+		nemotronH,
 	}
 )
 

@@ -11,16 +11,18 @@ type Layer struct {
 	// Attention serves grouped-query and latent attention.
 	Attention Attention
 	DeltaNet  DeltaNet
-	// Dense is the width of the dense SwiGLU MLP.
-	Dense int
-	MoE   MoE
+	Mamba     Mamba
+	// Dense is the width of the dense MLP. Its DenseActivation is empty for SwiGLU.
+	Dense           int
+	DenseActivation ActivationKind
+	MoE             MoE
 	// Double marks a layer of two sublayers, each with attention and a dense MLP. Its Join is JoinShortcut.
 	Double bool
 	Hyper  Hyper
 }
 
 // blockDefs lists the kinds of block in the order in which they run.
-var blockDefs = []*blockDef{&attentionDef, &latentAttentionDef, &sparseAttentionDef, &compressedAttentionDef, &deltaNetDef, &mlpDef, &moeDef}
+var blockDefs = []*blockDef{&attentionDef, &latentAttentionDef, &sparseAttentionDef, &compressedAttentionDef, &deltaNetDef, &mambaDef, &mlpDef, &moeDef}
 
 // Join says how a layer's blocks read and write the residual stream.
 type Join string
@@ -75,6 +77,9 @@ func (l *Layer) normalise(hidden int) error {
 		l.MoE = MoE{}
 	} else if !l.Double {
 		l.Dense = 0
+	}
+	if l.Dense == 0 || l.DenseActivation == SwiGLU {
+		l.DenseActivation = ""
 	}
 	var mixer BlockKind
 	for _, def := range blockDefs {

@@ -113,6 +113,8 @@ type MoE struct {
 	Shared []MLP
 	// SharedScale is [1, hidden].
 	SharedScale Weight
+	// LatentDown and LatentUp are whole. With them, the routed experts take the latent width in place of the hidden size.
+	LatentDown, LatentUp Weight
 	// Bin pads each expert's tokens to a multiple of this many rows, as block-sparse kernels do.
 	// 0 is no padding.
 	Bin int

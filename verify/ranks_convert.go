@@ -91,6 +91,7 @@ func (m MoE) addTo(b *rankview.Block) {
 		b.Ranks = []rankview.Share{{}}
 	}
 	own := Share{model.RouterWeight: m.Router, model.RouterBias: m.RouterBias, model.SelectionBias: m.SelectionBias, model.SharedScale: m.SharedScale}
+	own[model.LatentDown], own[model.LatentUp] = m.LatentDown, m.LatentUp
 	maps.Copy(b.Ranks[0], own.view())
 	b.Shared, b.Bin = lists.Map(m.Shared, expert), m.Bin
 	for _, rank := range m.Ranks {

@@ -107,7 +107,7 @@ func leaves(structure reflect.Type) iter.Seq[string] {
 
 var otherWords = map[reflect.Type][]string{
 	reflect.TypeFor[model.QKNorm]():         {"", "per-head", "all-heads", "weightless"},
-	reflect.TypeFor[model.ActivationKind](): {"swiglu", "clamped-swiglu", "limited-swiglu", "gelu-tanh"},
+	reflect.TypeFor[model.ActivationKind](): {"swiglu", "clamped-swiglu", "limited-swiglu", "gelu-tanh", "squared-relu"},
 	reflect.TypeFor[string]():               {"", "yarn", "llama3", "linear", "dynamic"},
 }
 
@@ -186,10 +186,13 @@ func TestEverySettingSurvivesOrIsNamed(t *testing.T) {
 	var bases []*model.Spec
 	for _, name := range []string{
 		"hf/qwen3_moe", "hf/qwen3_moe-tied-yarn", "hf/deepseek_v3", "hf/gpt_oss", "hf/llama4_text", "hf/longcat_flash",
-		"nanotron/qwen2moe-tied-hf", "nanotron/llamoe-logical", "dense/hf/llama", "sparse/hf/glm_moe_dsa", "sparse/hf/deepseek_v4", "linear/hf/qwen3_5_moe_text",
+		"nanotron/qwen2moe-tied-hf", "nanotron/llamoe-logical", "dense/hf/llama", "sparse/hf/glm_moe_dsa", "sparse/hf/deepseek_v4", "linear/hf/qwen3_5_moe_text", "linear/hf/nemotron_h",
 	} {
 		config := must.Get(model.ParseConfig(must.Get(os.ReadFile(filepath.Join(fixtures.Path(t, name), "config.json")))))
 		spec := must.Get(config.Spec())
+		if spec.Layers[0].Mamba != (model.Mamba{}) {
+			slices.Reverse(spec.Layers)
+		}
 		spec.Layers = spec.Layers[max(len(spec.Layers)-2, 0):]
 		if spec.Layers[0].DeltaNet != (model.DeltaNet{}) { // the variations start from the last layer
 			slices.Reverse(spec.Layers)

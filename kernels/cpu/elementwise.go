@@ -27,6 +27,8 @@ func activate(g, u float64, f kernels.Activation) float64 {
 	switch f.Kind {
 	case kernels.GELU: // (1 + tanh(z)) / 2 is sigmoid(2z), which does not cancel below zero.
 		return g * sigmoid(2*math.Sqrt2/math.SqrtPi*(g+0.044715*g*g*g)) * u
+	case kernels.SquaredReLU:
+		return max(g, 0) * max(g, 0) * u
 	case kernels.Sigmoid:
 		return sigmoid(g) * u
 	case kernels.ClampedSwiGLU:

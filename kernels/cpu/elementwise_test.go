@@ -11,8 +11,9 @@ import (
 func TestActivate(t *testing.T) {
 	b := newRig(t)
 	for f, want := range map[kernels.Activation]func(g, u float64) float64{
-		{Kind: kernels.SiLU}:    func(g, u float64) float64 { return g * (1 + math.Tanh(g/2)) / 2 * u },
-		{Kind: kernels.Sigmoid}: func(g, u float64) float64 { return (1 + math.Tanh(g/2)) / 2 * u },
+		{Kind: kernels.SiLU}:        func(g, u float64) float64 { return g * (1 + math.Tanh(g/2)) / 2 * u },
+		{Kind: kernels.Sigmoid}:     func(g, u float64) float64 { return (1 + math.Tanh(g/2)) / 2 * u },
+		{Kind: kernels.SquaredReLU}: func(g, u float64) float64 { return g * (g + math.Abs(g)) / 2 * u },
 		{Kind: kernels.GELU}: func(g, u float64) float64 {
 			return g / 2 * (1 + math.Tanh(math.Sqrt(2/math.Pi)*(g+0.044715*g*g*g))) * u
 		},

@@ -108,6 +108,7 @@ func (r *ranks) moe(layer int, w verify.Share) verify.MoE {
 	moe := verify.MoE{
 		Router: w[model.RouterWeight], RouterBias: w[model.RouterBias], SelectionBias: w[model.SelectionBias],
 		Ranks: []verify.ExpertRank{rank}, SharedScale: w[model.SharedScale],
+		LatentDown: w[model.LatentDown], LatentUp: w[model.LatentUp],
 	}
 	if spec.Shared > 0 {
 		moe.Shared = []verify.MLP{{Gate: w[model.SharedGate], Up: w[model.SharedUp], Down: w[model.SharedDown]}}

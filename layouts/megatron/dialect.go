@@ -112,7 +112,7 @@ func (l *layout) foundDialect(a *args.Args, stored disk.States) blocks.Dialect {
 	case stored.Find(".experts.weight1") != nil:
 		d.Form = blocks.LegacyGrouped
 	}
-	if stored.Find("."+blocks.MTPModelLayer+".self_attention.linear_proj.weight") != nil {
+	if stored.Find("."+blocks.MTPModelLayer+".self_attention.linear_proj.weight") != nil || stored.Find(disk.HybridFinalNormName) != nil && !l.dist {
 		d.MTPModule = blocks.MTPModelLayer
 	}
 	return d

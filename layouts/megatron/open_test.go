@@ -90,7 +90,6 @@ func TestDamagedCheckpointsAreRefused(t *testing.T) {
 		{oneRank, args(map[string]any{"num_experts": nil}), "mlp.linear_fc1.weight is missing"},
 		{oneRank, args(map[string]any{"moe_mlp_glu_interleave_size": 8}), "moe_mlp_glu_interleave_size is 8"},
 		{oneRank, args(map[string]any{"mla_down_proj_fusion": true}), "mla_down_proj_fusion joins a rank's tensors"},
-		{oneRank, args(map[string]any{"layernorm_zero_centered_gamma": true}), "less one"},
 		{oneRank, args(map[string]any{"normalization": "LayerNorm"}), "want RMSNorm"},
 		{oneRank, args(map[string]any{"position_embedding_type": "learned_absolute"}), "want rope or yarn"},
 		{oneRank, args(map[string]any{"activation_func_clamp_value": 7.0}), "must come together"},

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strconv"
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/internal/torchtype"
@@ -45,7 +44,8 @@ func mindSpeedRefusal(arch *blocks.Architecture, d blocks.Dialect) string {
 	a := &arch.Attention
 	return cmp.Or(
 		cond.Text(arch.MoE.Experts == 0, "it has no experts"+advice),
-		cond.Text(arch.NeedsTE() != "", "it has a block of kind "+strconv.Quote(string(arch.NeedsTE()))+advice),
+		cond.Text(arch.NeedsTE() != "", "it has a "+string(arch.NeedsTE())+advice),
+		cond.Text(arch.MoE.Latent > 0 || arch.MoE.Activation.Kind == model.SquaredReLU, "its experts are latent or have a squared ReLU"+advice),
 		cond.Text(a.Gated || arch.ZeroCentredNorms, "it has gated attention or zero-centred norms"+advice),
 		cond.Text(arch.MoE.Bias || a.Sinks, "it has attention sinks or expert biases"+advice),
 		cond.Text(a.IsLatent() && a.Latent.QRank == 0, "its latent attention has no query rank"+advice),

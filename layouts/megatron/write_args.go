@@ -39,7 +39,11 @@ func (p *plan) describe(dialectNamed bool) {
 	add = cond.Pick(hasExperts, add, s.Record)
 	add("expert_model_parallel_size", g.EP)
 	add("expert_tensor_parallel_size", g.ETP)
-	g.Describe(s, len(p.arch.MTP), p.layout.layerList)
+	if blocks.IsHybrid(p.arch.Spec) {
+		g.DescribeByPattern(s)
+	} else {
+		g.Describe(s, len(p.arch.MTP), p.layout.layerList)
+	}
 
 	add = cond.Pick(!d.Dist || dialectNamed || !d.TE, s.Add, s.Record)
 	add("transformer_impl", cond.Pick(d.TE, "transformer_engine", "local"))
@@ -54,7 +58,7 @@ func (p *plan) describe(dialectNamed bool) {
 // known returns the architecture without the placeholders of unknown settings.
 func (p *plan) known() *blocks.Architecture {
 	spec, arch := *p.arch.Spec, *p.arch
-	arch.Spec = &spec
+	arch.Spec, arch.ChunkLayers = &spec, p.grid.ChunkLayers
 	for _, key := range p.model.Unknown {
 		switch key {
 		case keyTheta:
@@ -102,13 +106,14 @@ func dtypeOf(m *model.Model) tensor.DType {
 
 // flagsText returns the file of flags. Nothing in it comes from the source but numbers and quoted names.
 func (p *plan) flagsText() []byte {
-	d, hasExperts := p.dialect, p.arch.MoE.Experts > 0
+	d, hasExperts, hybrid := p.dialect, p.arch.MoE.Experts > 0, blocks.IsHybrid(p.arch.Spec)
 	comments := slices.Concat(cond.Texts(
 		"The flags with which "+p.layout.framework.Name+" loads this checkpoint. Split them as a shell would:",
-		"    grep -v '^#' "+flagsFile+" | xargs torchrun ... pretrain_gpt.py --load THIS_DIRECTORY ...",
+		"    grep -v '^#' "+flagsFile+" | xargs torchrun ... "+cond.Pick(hybrid, "pretrain_hybrid.py", "pretrain_gpt.py")+" --load THIS_DIRECTORY ...",
 		"The weights are "+torchtype.Name(p.dtype())+". "+cond.Pick(p.optimizer == nil,
 			"Precision, tokenizer, data and optimizer flags", "Tokenizer and data flags and --micro-batch-size")+" are yours to add.",
 		cond.Text(d.Dist && p.optimizer == nil, "Any grid loads it."),
+		cond.Text(d.Dist && hybrid, "For another pipeline, put a | between the stages in --hybrid-layer-pattern."),
 		cond.Text(!d.Dist, "Keep the grid"+cond.Pick(hasExperts, ", --transformer-impl and --moe-grouped-gemm", " and --transformer-impl")+
 			": where names do not match, the loader keeps random weights."),
 		cond.Text(!d.Dist, "The loader may list missing _extra_state keys, which hold no weights. Any other missing key is a fault."),

@@ -23,14 +23,15 @@ KERNEL clamp(float* x, i64 xStride, i64 cols, float limit) {
   FOR_LANES(j, cols) x[j] = limited(x[j], -limit, limit);
 }
 
-enum Activation { SILU, GELU, SIGMOID, CLAMPED_SWIGLU, LIMITED_SWIGLU };  // as kernels.ActivationKind
+enum Activation { SILU, GELU, SIGMOID, CLAMPED_SWIGLU, LIMITED_SWIGLU, SQUARED_RELU };  // as kernels.ActivationKind
 
 INLINE float activated(float g, float u, int kind, float alpha, float limit) {
+  if (kind == SQUARED_RELU) return (g < 0 ? 0 : g * g) * u;
   if (kind == CLAMPED_SWIGLU || kind == LIMITED_SWIGLU) {
     g = g > limit ? limit : g;
     u = limited(u, -limit, limit) + (kind == CLAMPED_SWIGLU);
   }
-  // (1 + tanh(z)) / 2 is sigmoid(2z), so every kind is built on one sigmoid.
+  // (1 + tanh(z)) / 2 is sigmoid(2z), so every other kind is built on one sigmoid.
   float slope = kind == GELU ? 1.5957691216f * (1 + 0.044715f * g * g) : kind == CLAMPED_SWIGLU ? alpha : 1;
   return (kind == SIGMOID ? 1 : g) * sigmoid(slope * g) * u;
 }

@@ -38,7 +38,7 @@ const unitLengthEps = 1e-6
 
 // deltaNet prepares one tensor rank.
 func (s *side) deltaNet(b block, rank rankview.Share) computation {
-	d, hidden, scanner := b.settings().DeltaNet, s.spec.Hidden, s.scanner(b)
+	d, hidden, scanner := b.settings().DeltaNet, s.spec.Hidden, s.scanner()
 	d.KeyHeads, d.ValueHeads = d.KeyHeads/len(b.Ranks), d.ValueHeads/len(b.Ranks)
 	keys, values := d.Keys(), d.Values()
 	vector := func(role model.Role, n int) []float32 { return s.vector(rank[role], role, n) }

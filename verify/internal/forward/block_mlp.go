@@ -13,9 +13,13 @@ import (
 func init() {
 	kinds[model.MLPBlock] = kind{
 		prepare: func(s *side, b block) computation {
-			return s.mlp(denseShares(b), kernels.Activation{Kind: kernels.SiLU})
+			return s.mlp(denseShares(b), s.activation(b.settings().MLPActivation()))
 		},
-		inputs: func(b block) []located { return []located{{b.place(b.name()), mlpInputs(denseShares(b))}} },
+		inputs: func(b block) []located {
+			in := mlpInputs(denseShares(b))
+			in.Settings = b.settings().MLPActivation()
+			return []located{{b.place(b.name()), in}}
+		},
 	}
 }
 
@@ -29,14 +33,18 @@ func denseShares(b block) []rankview.Share {
 	})
 }
 
-// mlp is a gated MLP, summed over tensor ranks.
+// mlp is an MLP, summed over tensor ranks.
 func (s *side) mlp(ranks []rankview.Share, f kernels.Activation) computation {
 	type shares struct{ gate, up, down *stack }
 	var all []shares
 	for _, rank := range ranks {
 		width, hidden := rank[model.Up].Len(0), s.spec.Hidden
+		var gate *stack
+		if f.Kind != kernels.SquaredReLU {
+			gate = s.projection(rank, model.Gate, model.GateBias, width, hidden)
+		}
 		all = append(all, shares{
-			s.projection(rank, model.Gate, model.GateBias, width, hidden),
+			gate,
 			s.projection(rank, model.Up, model.UpBias, width, hidden),
 			s.projection(rank, model.Down, model.DownBias, hidden, width),
 		})
@@ -44,12 +52,37 @@ func (s *side) mlp(ranks []rankview.Share, f kernels.Activation) computation {
 	return func(dst, x matrix) {
 		for _, rank := range all {
 			end := s.scope()
-			gate, up := rank.gate.product(x), rank.up.product(x)
-			s.Activate(up, gate, up, f)
-			rank.down.addProduct(dst, up, matrix{})
+			rank.down.addProduct(dst, s.activated(rank.gate, rank.up, x, matrix{}, f), matrix{})
 			end()
 		}
 	}
+}
+
+// activated returns what an MLP, or a run of experts with offsets, hands to its down projection. gate may be nil.
+func (s *side) activated(gate, up *stack, x, offsets matrix, f kernels.Activation) matrix {
+	inner := s.matrix(x.Rows, up.out)
+	if gate == nil {
+		up.addProduct(inner, x, offsets)
+		s.Activate(inner, inner, matrix{}, f)
+		return inner
+	}
+	gates := s.matrix(x.Rows, up.out)
+	gate.addProduct(gates, x, offsets)
+	up.addProduct(inner, x, offsets)
+	s.Activate(inner, gates, inner, f)
+	return inner
+}
+
+var activations = map[model.ActivationKind]kernels.ActivationKind{
+	model.SwiGLU: kernels.SiLU, model.ClampedSwiGLU: kernels.ClampedSwiGLU, model.GELU: kernels.GELU,
+	model.LimitedSwiGLU: kernels.LimitedSwiGLU, model.SquaredReLU: kernels.SquaredReLU,
+}
+
+func (s *side) activation(a model.Activation) kernels.Activation {
+	if a.Kind == model.SquaredReLU {
+		s.scanner()
+	}
+	return kernels.Activation{Kind: activations[a.Kind], Alpha: float32(a.Alpha), Limit: float32(a.Limit)}
 }
 
 func mlpInputs(ranks []rankview.Share) diagnose.Inputs {

@@ -27,6 +27,9 @@ type moeBlock struct {
 	ranks         []expertShare
 	shared        computation
 	sharedScale   *stack
+	function      kernels.Activation
+	// latentDown and latentUp are nil unless the experts are latent.
+	latentDown, latentUp *stack
 }
 
 // expertShare is an ExpertRank on its way to the device. The stacks are nil if it has no experts.
@@ -37,20 +40,22 @@ type expertShare struct {
 
 func (s *side) moe(view block) *moeBlock {
 	spec, own := view.settings().MoE, view.Ranks[0]
-	m := &moeBlock{side: s, MoE: spec, view: view}
+	m := &moeBlock{side: s, MoE: spec, view: view, function: s.activation(spec.Activation)}
 	m.router = s.projection(own, model.RouterWeight, model.RouterBias, m.routed(), s.spec.Hidden)
 	m.selectionBias = s.optional(own[model.SelectionBias], model.SelectionBias, m.routed())
 	if m.hash = m.readHashTable(); spec.Router.SqrtSoftplus || spec.Activation.Kind == model.LimitedSwiGLU {
 		s.sparse()
 	}
+	if spec.Latent > 0 {
+		m.latentDown = s.projection(own, model.LatentDown, "", spec.Latent, s.spec.Hidden)
+	}
 	for _, rank := range view.Experts {
 		m.ranks = append(m.ranks, m.share(rank))
 	}
-	shared := kernels.Activation{Kind: kernels.SiLU}
-	if spec.Activation.Kind == model.LimitedSwiGLU {
-		shared = m.activation()
+	if spec.Latent > 0 {
+		m.latentUp = s.projection(own, model.LatentUp, "", s.spec.Hidden, spec.Latent)
 	}
-	m.shared = s.mlp(view.Shared, shared)
+	m.shared = s.mlp(view.Shared, s.activation(spec.SharedActivation()))
 	if spec.SharedScale && len(view.Shared) > 0 {
 		m.sharedScale = s.projection(own, model.SharedScale, "", 1, s.spec.Hidden)
 	}
@@ -74,7 +79,7 @@ func (m *moeBlock) share(rank rankview.ExpertRank) expertShare {
 	stackOf := func(role, bias model.Role, out, in int) *stack {
 		return m.stack(rankview.Copies(rank.Experts, role), rankview.Copies(rank.Experts, bias), role, out, in)
 	}
-	width, hidden := rank.Experts[0][model.Up].Len(0), m.spec.Hidden
+	width, hidden := rank.Experts[0][model.Up].Len(0), m.ExpertInput(m.spec.Hidden)
 	if m.Activation.Gated() {
 		share.gate = stackOf(model.Gate, model.GateBias, width, hidden)
 	}
@@ -146,16 +151,23 @@ func (r *moeRun) run() {
 	if r.Router.ScaleInput {
 		before, after = after, before
 	}
-	r.rows, r.sorted = dispatch.Rows, r.matrix(bounds[r.routed()], hidden)
+	r.rows, r.sorted = dispatch.Rows, r.matrix(bounds[r.routed()], r.ExpertInput(hidden))
 	r.sharedOutput, r.output = r.matrix(tokens-r.unrouted, hidden), r.matrix(tokens, hidden)
 
 	defer r.scope()()
-	gathered := r.matrix(r.sorted.Rows, hidden)
-	r.Gather(gathered, r.x, r.rows, before)
+	input, combined := r.x, r.output
+	if r.Latent > 0 {
+		input, combined = r.latentDown.product(r.x), r.matrix(tokens, r.Latent)
+	}
+	gathered := r.matrix(r.sorted.Rows, input.Cols)
+	r.Gather(gathered, input, r.rows, before)
 	for _, rank := range r.ranks {
 		r.runRank(rank, gathered, bounds)
 	}
-	r.Scatter(r.output, r.sorted, r.rows, after)
+	r.Scatter(combined, r.sorted, r.rows, after)
+	if r.Latent > 0 {
+		r.latentUp.addProduct(r.output, combined, matrix{})
+	}
 
 	r.shared(r.sharedOutput, r.routedRows(r.x))
 	if r.sharedScale != nil {
@@ -187,14 +199,6 @@ func (r *moeRun) dispatch() (d kernels.Dispatch, bounds []int) {
 	return d, padded
 }
 
-var activations = map[model.ActivationKind]kernels.ActivationKind{
-	model.SwiGLU: kernels.SiLU, model.ClampedSwiGLU: kernels.ClampedSwiGLU, model.GELU: kernels.GELU, model.LimitedSwiGLU: kernels.LimitedSwiGLU,
-}
-
-func (m *moeBlock) activation() kernels.Activation {
-	return kernels.Activation{Kind: activations[m.Activation.Kind], Alpha: float32(m.Activation.Alpha), Limit: float32(m.Activation.Limit)}
-}
-
 // runRank adds what one rank computes, from its own run of the gathered rows, to sorted.
 func (r *moeRun) runRank(rank expertShare, gathered matrix, bounds []int) {
 	defer r.scope()()
@@ -216,23 +220,12 @@ func (r *moeRun) runRank(rank expertShare, gathered matrix, bounds []int) {
 	}
 	offsets := r.uploadRow(local)
 
-	f := r.activation()
-	inner := r.matrix(x.Rows, rank.up.out)
-	if rank.gate == nil {
-		rank.up.addProduct(inner, x, offsets)
-		r.Activate(inner, inner, matrix{}, f)
-	} else {
-		gate := r.matrix(x.Rows, rank.up.out)
-		rank.gate.addProduct(gate, x, offsets)
-		rank.up.addProduct(inner, x, offsets)
-		r.Activate(inner, gate, inner, f)
-	}
-	rank.down.addProduct(y, inner, offsets)
+	rank.down.addProduct(y, r.activated(rank.gate, rank.up, x, offsets, r.function), offsets)
 }
 
 // slotOutput returns, for each of the first tokens, the unweighted output of its expert in one slot.
 func (r *moeRun) slotOutput(slot, tokens int) matrix {
-	output := r.matrix(tokens, r.x.Cols)
+	output := r.matrix(tokens, r.sorted.Cols)
 	r.Scatter(output, r.sorted, r.rows.RowRange(0, tokens).ColRange(slot, 1), matrix{})
 	return output
 }
@@ -250,6 +243,7 @@ func routerInputs(b block) located {
 	for _, role := range []model.Role{model.RouterWeight, model.RouterBias, model.SelectionBias} {
 		in.Add(diagnose.StageRouter, role, b.Ranks[0][role])
 	}
+	in.Add(diagnose.StageCombine, model.LatentUp, b.Ranks[0][model.LatentUp])
 	return located{b.place(outcome.Router), in}
 }
 
@@ -261,6 +255,7 @@ func sharedInputs(b block) located {
 
 func expertInputs(b block, expert int) located {
 	in := located{b.place(outcome.MoE), mlpInputs(b.Expert(expert))}
+	in.Add(diagnose.StageFirstGEMM, model.LatentDown, b.Ranks[0][model.LatentDown])
 	in.place.Expert, in.Settings = &expert, b.settings().MoE.Activation
 	return in
 }
@@ -272,5 +267,5 @@ func moeActivations(o *Options, w Workload, layer int) int {
 	// Each side's router has logits, scores, and a copy of those on the host.
 	scores := 3 * sides * (tokens + min(routedForced, forced)) * moe.Experts
 	// Each choice has a row of input, a row of output on each side, and rows of gate and up.
-	return scores + (tokens*moe.Router.TopK+forced)*((1+sides)*spec.Hidden+2*moe.Width)
+	return scores + (tokens*moe.Router.TopK+forced)*((1+sides)*moe.ExpertInput(spec.Hidden)+2*moe.Width)
 }

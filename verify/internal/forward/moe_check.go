@@ -164,6 +164,9 @@ func (m *moePair) judgeRouter(a, b *moeRun) {
 // expertDistances compares each expert's outputs, over the tokens that both sides sent to it.
 func (m *moePair) expertDistances(a, b *moeRun) []outcome.Distance {
 	defer m.scope()()
+	if a.sorted.Cols != b.sorted.Cols { // only one has latent experts
+		return nil
+	}
 	k := a.Router.TopK
 	sums := m.matrix(k*m.shared, 2)
 	for slot := range k {

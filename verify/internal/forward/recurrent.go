@@ -20,11 +20,11 @@ const (
 	stageOutput      = "output projection"
 )
 
-// scanner fails if the device cannot run a block.
-func (s *side) scanner(b block) kernels.Scanner {
+// scanner fails if the device lacks those operations.
+func (s *side) scanner() kernels.Scanner {
 	scanner, ok := s.Device.(kernels.Scanner)
 	if !ok {
-		s.failf("%s cannot run a %s, since it is no kernels.Scanner", s.Device.Name(), b.name())
+		s.failf("%s cannot run this model, since it is no kernels.Scanner", s.Device.Name())
 	}
 	return scanner
 }

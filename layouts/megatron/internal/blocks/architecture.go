@@ -25,6 +25,9 @@ type Architecture struct {
 	Dense     int
 	MoE       model.MoE
 
+	// ChunkLayers, if set, counts the layers of each pipeline chunk, which the pattern of a hybrid model spells out.
+	ChunkLayers []int
+
 	// kinds lists the registered kinds of its blocks as they first appear, and first has the layer in which each does.
 	kinds []*kind
 	first map[model.BlockKind]*model.Layer
@@ -81,6 +84,13 @@ func (a *Reader) Spec() *model.Spec {
 	}
 	spec.ZeroCentredNorms = a.On("layernorm_zero_centered_gamma") || a.On("apply_layernorm_1p")
 	a.refuseUnknownVariant()
+	if a.pattern() != "" {
+		a.readHybrid(spec)
+		return spec
+	}
+	if a.On("is_hybrid_model") {
+		a.Failf("is_hybrid_model is set, but no %s says which layer is of which kind", patternKey)
+	}
 	for _, usual := range []bool{false, true} {
 		for _, name := range slices.Sorted(maps.Keys(kinds)) {
 			if kinds[name].usual == usual {
@@ -94,6 +104,10 @@ func (a *Reader) Spec() *model.Spec {
 
 // SetMTP gives a Spec that many MTP layers. Megatron builds each like the last layer.
 func (a *Reader) SetMTP(spec *model.Spec, count int) {
+	if IsHybrid(spec) && len(spec.MTP) > 0 { // its pattern has spelled one
+		spec.MTP = slices.Repeat(spec.MTP[:1], count)
+		return
+	}
 	spec.MTP = slices.Repeat(spec.Layers[len(spec.Layers)-1:], count)
 	for n := range spec.MTP {
 		for _, b := range spec.MTP[n].Blocks() {
@@ -117,9 +131,14 @@ func (a *Reader) Complete(spec *model.Spec, config *Architecture) {
 
 // Describe is the inverse of Reader.Spec. A size of zero is one that is not known, and is left unset.
 func (arch *Architecture) Describe(s *args.Settings) {
-	s.Add("num_layers", len(arch.Layers))
+	if IsHybrid(arch.Spec) {
+		s.Record("num_layers", len(arch.Layers))
+		arch.describeHybrid(s)
+	} else {
+		s.Add("num_layers", len(arch.Layers))
+	}
 	s.Add("hidden_size", arch.Hidden)
-	s.Add("ffn_hidden_size", cmp.Or(arch.Dense, arch.MoE.Width))
+	s.Add("ffn_hidden_size", cmp.Or(arch.Dense, arch.MoE.Width, arch.Hidden))
 	s.Add("max_position_embeddings", args.If(arch.MaxPositions > 0, arch.MaxPositions))
 	s.Add("normalization", "RMSNorm")
 	s.Add("norm_epsilon", args.If(arch.NormEps > 0, arch.NormEps))
@@ -135,16 +154,15 @@ func (arch *Architecture) Describe(s *args.Settings) {
 	}
 }
 
-// Check refuses a model that GPTModel cannot be.
+// Check refuses a model that neither GPTModel nor HybridModel can be.
 func (arch *Architecture) Check() error {
 	for i, layer := range AllLayers(arch.Spec) {
-		all := layer.Blocks()
-		for _, b := range all {
+		for _, b := range layer.Blocks() {
 			switch k := kinds[b.Kind]; {
 			case k == nil:
 				return fmt.Errorf("layer %d has a block of kind %q, for which moeckpt knows no place in %s", i, b.Kind, arch.Framework.Name)
-			case len(all) == 1:
-				return fmt.Errorf("layer %d has only its %s block, and each layer of GPTModel has a mixer and a feed-forward part", i, b.Kind)
+			case arch.checkLayer(i) != nil:
+				return arch.checkLayer(i)
 			case k.alike == nil && layer.Settings(b) != arch.first[b.Kind].Settings(b), k.alike != nil && !k.alike(arch, layer):
 				return fmt.Errorf("the %s block of layer %d is built unlike the others", b.Kind, i)
 			}

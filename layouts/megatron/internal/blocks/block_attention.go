@@ -217,7 +217,7 @@ func (arch *Architecture) describeHeads(s *args.Settings, sizes func(a *model.At
 	s.AddUnless("softmax_type", cond.Pick(a.Sinks, "learnable", "vanilla"), "vanilla")
 
 	noRope := arch.noRope()
-	s.Add("no_rope_freq", args.If(slices.Contains(noRope, 1), noRope))
+	s.Add("no_rope_freq", args.If(a.Rope.Dim > 0 && slices.Contains(noRope, 1), noRope))
 	windowed := arch.marks(func(l *model.Layer) bool { return l.Attention.Window > 0 })
 	s.Record("window_size", args.If(a.Window > 0, pickle.Tuple{a.Window - 1, 0}))
 	s.Flag("--window-size", args.If(a.Window > 0, fmt.Sprint(a.Window-1, ",0")))
@@ -242,7 +242,7 @@ func checkAttention(arch *Architecture) error {
 	switch a := &arch.Attention; {
 	case a.Bidirectional:
 		return errors.New("its attention is bidirectional (is_causal is false), and GPTModel's is causal")
-	case a.Rope.Dim == 0:
+	case a.Rope.Dim == 0 && !IsHybrid(arch.Spec):
 		return errors.New("it has no rotary positions")
 	}
 	return nil

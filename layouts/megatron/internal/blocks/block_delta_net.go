@@ -50,6 +50,9 @@ func readDeltaNet(a *Reader, spec *model.Spec) {
 	if !a.Has("linear_attention_freq") {
 		a.Failf("linear_attention_freq is not recorded")
 	}
+	if !a.On("swiglu") {
+		a.Reject("swiglu", "True, since the delta net takes the MLPs' activation")
+	}
 	d := model.DeltaNet{
 		KeyHeads: a.Need("linear_num_key_heads", args.MaxHeads), ValueHeads: a.Need("linear_num_value_heads", args.MaxHeads),
 		KeyDim: a.Need("linear_key_head_dim", args.MaxSize), ValueDim: a.Need("linear_value_head_dim", args.MaxSize),
@@ -86,8 +89,9 @@ func (arch *Architecture) describeNoAttention(s *args.Settings, heads int) {
 }
 
 func checkDeltaNet(arch *Architecture) error {
+	notSiLU := arch.MoE.Experts > 0 && arch.MoE.Activation.Kind != model.SwiGLU || arch.Dense > 0 && arch.denseLayer().DenseActivation != ""
 	return cmp.Or(
 		cond.Pick(arch.Attention.OutBias || arch.MoE.Bias, errors.New("add_bias_linear would give its delta net biases too"), nil),
-		cond.Pick(arch.MoE.Experts > 0 && arch.MoE.Activation.Kind != model.SwiGLU, errors.New("its delta net would take the experts' activation, which is not SiLU"), nil),
+		cond.Pick(notSiLU, errors.New("its delta net would take the MLPs' activation, which is not SiLU"), nil),
 	)
 }

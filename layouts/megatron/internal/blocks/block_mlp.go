@@ -11,8 +11,11 @@ import (
 
 func init() {
 	register(model.MLPBlock, &kind{
-		keys: "swiglu quick_geglu glu_linear_offset activation_func_clamp_value",
+		keys: "swiglu squared_relu quick_geglu glu_linear_offset activation_func_clamp_value",
 		read: readMLP, usual: true, describe: describeMLP, place: placeMLP,
+		alike: func(arch *Architecture, l *model.Layer) bool {
+			return l.Dense == arch.Dense && l.DenseActivation == arch.denseLayer().DenseActivation
+		},
 		splits: func(arch *Architecture, _ Dialect, _ int) []split {
 			return []split{{arch.Dense, "channels of the dense MLP"}}
 		},
@@ -20,6 +23,8 @@ func init() {
 }
 
 const quickGELUAlpha = 1.702
+
+func (arch *Architecture) denseLayer() *model.Layer { return arch.first[model.MLPBlock] }
 
 func placeMLP(p *placer, b model.Block) {
 	double := p.settings().Double
@@ -47,20 +52,27 @@ func readMLP(a *Reader, spec *model.Spec) {
 		layer := &spec.Layers[i]
 		if layer.Double || !slices.ContainsFunc(layer.Blocks(), func(b model.Block) bool { return !b.IsMixer() }) {
 			layer.Dense = a.Need("ffn_hidden_size", args.MaxSize)
-			a.needSwiGLU()
+			layer.DenseActivation = a.plainActivation()
 		}
 	}
 }
 
-func (a *Reader) needSwiGLU() {
-	if a.activation().Kind != model.SwiGLU || a.On("add_bias_linear") {
-		a.Failf("dense layers and shared experts need swiglu and no add_bias_linear; moeckpt cannot convert others")
+// plainActivation returns the activation, if dense layers and shared experts can have it.
+func (a *Reader) plainActivation() model.ActivationKind {
+	kind := a.activation().Kind
+	if kind != model.SwiGLU && kind != model.SquaredReLU || a.On("add_bias_linear") {
+		a.Failf("dense layers and shared experts need swiglu or squared_relu, and no add_bias_linear; moeckpt cannot convert others")
 	}
+	return kind
 }
 
 func (a *Reader) activation() model.Activation {
 	limit, offset := a.Number("activation_func_clamp_value", 0), a.Number("glu_linear_offset", 0)
 	switch {
+	case a.On("squared_relu") && (a.On("swiglu") || a.On("quick_geglu") || offset != 0 || limit != 0):
+		a.Reject("squared_relu", "False beside a gated or clamped activation")
+	case a.On("squared_relu"):
+		return model.Activation{Kind: model.SquaredReLU}
 	case a.On("quick_geglu") && offset == 1 && limit > 0:
 		return model.Activation{Kind: model.ClampedSwiGLU, Alpha: quickGELUAlpha, Limit: limit}
 	case a.On("swiglu") && !a.On("quick_geglu") && offset == 0 && limit > 0 && a.hasVariantOf(model.CompressedAttentionBlock):
@@ -75,7 +87,8 @@ func (a *Reader) activation() model.Activation {
 
 // describeMLP leaves the activation to the experts if there are any, since one arg serves both.
 func describeMLP(arch *Architecture, s *args.Settings) {
-	if arch.MoE.Experts == 0 {
-		s.Add("swiglu", true)
+	if kind := arch.denseLayer().MLPActivation().Kind; arch.MoE.Experts == 0 {
+		s.Add("swiglu", kind == model.SwiGLU)
+		s.Add("squared_relu", kind == model.SquaredReLU)
 	}
 }

@@ -18,7 +18,7 @@ import (
 
 func init() {
 	register(model.MoEBlock, &kind{
-		keys: `num_experts num_zero_experts moe_ffn_hidden_size moe_layer_freq first_k_dense_replace n_shared_experts
+		keys: `num_experts num_zero_experts moe_ffn_hidden_size moe_latent_size moe_layer_freq first_k_dense_replace n_shared_experts
 			moe_shared_expert_intermediate_size moe_shared_expert_gate shared_expert_gate moe_apply_probs_on_input norm_topk_prob
 			moe_router_topk moe_router_score_function moe_router_pre_softmax moe_router_enable_expert_bias moe_router_num_groups
 			moe_router_group_topk moe_router_topk_scaling_factor ` + BalancingKey,
@@ -51,6 +51,8 @@ func placeMoE(p *placer, b model.Block) {
 		p.replicate("mlp.router.expert_bias", model.SelectionBias)
 		p.placed[len(p.placed)-1].DType = tensor.F32
 	}
+	p.replicate("mlp.fc1_latent_proj.weight", model.LatentDown)
+	p.replicate("mlp.fc2_latent_proj.weight", model.LatentUp)
 	p.routedExperts(m)
 	if m.Shared > 0 {
 		p.replicate("mlp.shared_experts.gate_weight", model.SharedScale)
@@ -87,7 +89,7 @@ func (p *placer) routedExperts(m *model.MoE) {
 		}
 	case p.Form == LegacyGrouped:
 		// The declared shapes are not those of the memory, which is [experts, in, out].
-		hidden, first, second := p.Spec.Hidden, shard.Transpose(shard.Stack(fc1.weights...)), shard.Transpose(shard.Stack(fc2.weights...))
+		hidden, first, second := m.ExpertInput(p.Spec.Hidden), shard.Transpose(shard.Stack(fc1.weights...)), shard.Transpose(shard.Stack(fc2.weights...))
 		p.add("mlp.experts.weight1", shard.Reshape(first, tensor.Shape{hidden, first.Shape().Elements() / hidden}))
 		p.add("mlp.experts.weight2", shard.Reshape(second, tensor.Shape{second.Shape().Elements() / hidden, hidden}))
 	case p.Form == TEGrouped:
@@ -121,6 +123,7 @@ func readMoE(a *Reader, spec *model.Spec) {
 		Experts:     a.Size("num_experts", 1, args.MaxExperts),
 		ZeroExperts: a.Size("num_zero_experts", 0, args.MaxExperts),
 		Width:       a.Size("moe_ffn_hidden_size", 0, args.MaxSize),
+		Latent:      a.Size("moe_latent_size", 0, args.MaxSize),
 		Activation:  a.activation(),
 		Bias:        a.On("add_bias_linear"),
 		Shared:      a.Size("moe_shared_expert_intermediate_size", 0, args.MaxSize),
@@ -132,11 +135,11 @@ func readMoE(a *Reader, spec *model.Spec) {
 	m.SharedScale = m.Shared > 0 && (a.On("moe_shared_expert_gate") || a.On("shared_expert_gate"))
 	m.Router = a.router(m.Experts + m.ZeroExperts)
 	if m.Shared > 0 && m.Activation.Kind != model.LimitedSwiGLU {
-		a.needSwiGLU()
+		a.plainActivation()
 	}
 	sparse := a.Pattern("moe_layer_freq", len(spec.Layers), true, func(layer, period int) bool { return layer%period == 0 })
 	for i := a.Size("first_k_dense_replace", 0, args.MaxSize); i < len(sparse); i++ {
-		if sparse[i] {
+		if sparse[i] || a.pattern() != "" { // a hybrid model follows its pattern alone
 			m.Router.Hashed = i < a.Size(hashLayersKey, 0, args.MaxLayers)
 			spec.Layers[i].MoE = m
 		}
@@ -211,13 +214,15 @@ func describeMoE(arch *Architecture, s *args.Settings) {
 	s.Add("num_experts", m.Experts)
 	s.Add("moe_ffn_hidden_size", m.Width)
 	sparse := arch.Sparse()
-	s.AddUnless("moe_layer_freq", cond.Pick[any](grid.AllEqual(sparse) && !arch.sharesIndexers(), 1, sparse), 1) // a list keeps the layers apart in torch_dist
+	s.AddUnless("moe_layer_freq", cond.Pick[any](grid.AllEqual(sparse) && !arch.sharesIndexers() || IsHybrid(arch.Spec), 1, sparse), 1) // a list keeps the layers apart in torch_dist
 	if hashed := arch.HashLayers(); hashed > 0 {
 		s.Add(hashLayersKey, hashed)
 	}
 	s.Add("moe_shared_expert_intermediate_size", args.If(m.Shared > 0, m.Shared))
 	s.Add(arch.Framework.SharedGateKey, m.SharedScale)
 	s.Add("swiglu", m.Activation.Kind == model.SwiGLU || m.Activation.Kind == model.LimitedSwiGLU)
+	s.Add("squared_relu", m.Activation.Kind == model.SquaredReLU)
+	s.Add("moe_latent_size", args.If(m.Latent > 0, m.Latent))
 	if m.Activation.Kind == model.ClampedSwiGLU {
 		s.Add("quick_geglu", true)
 		s.Add("glu_linear_offset", 1.0)
@@ -243,7 +248,7 @@ func describeMoE(arch *Architecture, s *args.Settings) {
 
 func checkMoE(arch *Architecture) error {
 	switch m := &arch.MoE; {
-	case (arch.Dense > 0 || m.Shared > 0 && m.Activation.Kind != model.LimitedSwiGLU) && (m.Bias || m.Activation.Kind != model.SwiGLU):
+	case arch.Dense > 0 && (m.Bias || m.Activation != arch.denseLayer().MLPActivation()), m.Shared > 0 && (m.Bias || m.Activation != m.SharedActivation()):
 		return errors.New("its dense or shared MLPs differ from its experts in activation or biases")
 	case m.Router.Groups > 0 && !m.Router.Sigmoid && (m.Router.Renormalise || arch.Framework.HasSoftmaxTopK):
 		return errors.New("its softmax router chooses among groups")

@@ -64,7 +64,10 @@ func Place(s Site) []shard.Placement {
 		}
 	}
 	p.prefix, p.at = "", model.Param{}
-	if withMTP := s.Framework.FinalNormWithMTP; s.FinalNorm {
+	switch withMTP, hybrid := s.Framework.FinalNormWithMTP, IsHybrid(s.Spec); {
+	case hybrid && s.Head:
+		p.replicate(disk.HybridFinalNormName, model.FinalNorm)
+	case !hybrid && s.FinalNorm:
 		p.replicate(cond.Pick(p.found(withMTP) || hasMTP && !p.found(disk.FinalNormName), withMTP, disk.FinalNormName), model.FinalNorm)
 	}
 	if s.MTP {
@@ -183,7 +186,11 @@ func (p *placer) mtpLayer(n int) {
 		p.add("e_proj.weight", p.Dense.rows(p.param(model.MTPEmbeddingProjection)))
 		p.add("h_proj.weight", p.Dense.rows(p.param(model.MTPHiddenProjection)))
 	}
-	p.layer(p.prefix+p.MTPModule+".", layer)
+	if IsHybrid(p.Spec) {
+		p.hybridMTP(p.prefix, layer)
+	} else {
+		p.layer(p.prefix+p.MTPModule+".", layer)
+	}
 	p.prefix, p.at = "", model.Param{Layer: layer}
 	p.replicate(fmt.Sprintf(p.Framework.MTPFinalNorm, n), model.MTPFinalNorm)
 }
@@ -191,12 +198,16 @@ func (p *placer) mtpLayer(n int) {
 func (p *placer) layer(prefix string, number int) {
 	p.prefix = prefix
 	for _, b := range p.Spec.Layer(number).Blocks() {
-		p.at = model.Param{Layer: number, Sublayer: b.Sublayer}
-		first := len(p.placed)
-		kinds[b.Kind].place(p, b)
-		moveFusedNorms(p.placed[first:])
+		p.block(number, b)
 	}
 	p.hyperConnections()
+}
+
+func (p *placer) block(layer int, b model.Block) {
+	p.at = model.Param{Layer: layer, Sublayer: b.Sublayer}
+	first := len(p.placed)
+	kinds[b.Kind].place(p, b)
+	moveFusedNorms(p.placed[first:])
 }
 
 // moveFusedNorms puts each fused norm just before the weight of its linear layer. So a block places a

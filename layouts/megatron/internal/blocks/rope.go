@@ -181,6 +181,10 @@ func scalingGap(s model.RopeScaling, f *Framework, latent bool) string {
 
 func describeRope(s *args.Settings, a *model.Attention, f *Framework) {
 	rope, latent := a.Rope, a.IsLatent()
+	if rope.Dim == 0 {
+		s.Add("position_embedding_type", "none")
+		return
+	}
 	kept := throughFlags(rope.Scaling, f, latent)
 	isYarn := kept.Kind == "yarn"
 	s.Add("position_embedding_type", cond.Pick(isYarn && !latent && !f.OnlyYarn, "yarn", "rope"))

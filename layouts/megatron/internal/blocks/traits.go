@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
 	"github.com/moeckpt/moeckpt/model"
 )
@@ -30,7 +31,7 @@ func (a *Reader) refuseUnknownVariant() {
 
 // StacksLayers reports whether Megatron gives the tensors of torch_dist an axis of layers, as it does if all are alike.
 func (arch *Architecture) StacksLayers() bool {
-	return grid.AllEqual(arch.Sparse()) && !arch.sharesIndexers() && !slices.ContainsFunc(arch.kinds, func(k *kind) bool { return k.numbered })
+	return grid.AllEqual(arch.Sparse()) && !IsHybrid(arch.Spec) && !arch.sharesIndexers() && !slices.ContainsFunc(arch.kinds, func(k *kind) bool { return k.numbered })
 }
 
 // StartsNoStage says why layer i cannot be the first of a later pipeline stage, or returns "".
@@ -50,7 +51,7 @@ func (arch *Architecture) NeedsTE() model.BlockKind {
 			return name
 		}
 	}
-	return ""
+	return cond.Pick[model.BlockKind](IsHybrid(arch.Spec), "layer of one block", "")
 }
 
 // LessOne lists the norms whose weights are plain in the model, and zero-centred in Megatron.

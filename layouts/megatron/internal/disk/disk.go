@@ -69,7 +69,9 @@ func (s *Saved) VocabRows() (rows int, err error) {
 const (
 	EmbeddingName = "embedding.word_embeddings.weight"
 	FinalNormName = "decoder.final_layernorm.weight"
-	HeadName      = "output_layer.weight"
+	// HybridFinalNormName takes its place in a HybridModel.
+	HybridFinalNormName = "decoder.final_norm.weight"
+	HeadName            = "output_layer.weight"
 	// DistExperts begins the names of the global tensors that have an axis of experts.
 	DistExperts = "mlp.experts.experts."
 )

@@ -143,6 +143,9 @@ func appendChunks(chunks []distChunk, global shard.Tensor, outer tensor.Shape) [
 // appendExtraStates adds the empty objects without which a module will not load: those that either
 // layer spec asks for, since surplus ones are ignored.
 func appendExtraStates(objects []dcp.Value, weight string, outer tensor.Shape) []dcp.Value {
+	if weight == HybridFinalNormName { // only that class of model asks for the head's
+		objects = append(objects, dcp.Value{Name: "output_layer._extra_state/shard_0_1", Value: []any{nil}})
+	}
 	// Of a fused tensor's sections, one stands for the module.
 	if strings.HasSuffix(weight, ".in_proj.weight.z") {
 		weight = strings.TrimSuffix(weight, ".z")

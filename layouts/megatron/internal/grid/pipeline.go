@@ -139,6 +139,12 @@ func (p Pipeline) Describe(s *args.Settings, mtpLayers int, layerList bool) {
 	s.Add("account_for_loss_in_pipeline_split", false)
 }
 
+// DescribeByPattern clears the settings that shape a pipeline, for a model whose pattern of layers does that.
+func (p Pipeline) DescribeByPattern(s *args.Settings) {
+	Single(1).Describe(s, 0, false)
+	s.Record("virtual_pipeline_model_parallel_size", args.If(p.VPP > 1, p.VPP))
+}
+
 // layoutText spells out every chunk, as in "Ett|ttt|tmL".
 func (p Pipeline) layoutText(mtpLayers int) string {
 	chunks := make([]string, len(p.ChunkLayers))

@@ -17,7 +17,13 @@ const layoutKey = "pipeline_model_parallel_layout"
 // RecordedChunks returns the ChunkLayers that Megatron's flags describe, or nil if they describe none.
 func (p Pipeline) RecordedChunks(a *args.Args, layers int) (counts []int) {
 	embedding, loss := cond.Pick(a.On("account_for_embedding_in_pipeline_split"), 1, 0), cond.Pick(a.On("account_for_loss_in_pipeline_split"), 1, 0)
+	pattern, _ := a.Values["hybrid_layer_pattern"].(string)
+	pattern, _, _ = strings.Cut(pattern, "/")
 	switch {
+	case strings.Contains(pattern, "|"):
+		for chunk := range strings.SplitSeq(pattern, "|") {
+			counts = append(counts, len(chunk))
+		}
 	case a.On(layoutKey):
 		for _, chunk := range recordedLayout(a) {
 			counts = append(counts, strings.Count(chunk, "t"))

@@ -14,7 +14,7 @@ func denseMLP(l *layer, b model.Block) {
 	}
 	out.MLPNorm = l.group[0].get("pre_mlp_layernorm"+l.suffix(b)+".weight", name+".linear_fc1.layer_norm_weight")
 	for _, m := range l.group {
-		out.Dense = append(out.Dense, mlp(m.child(name), "", true))
+		out.Dense = append(out.Dense, mlp(m.child(name), "", l.spec.MLPActivation().Gated()))
 	}
 }
 

@@ -23,10 +23,11 @@ func moe(l *layer, b model.Block) {
 		addHyperConnection(share, b, first.child("mlp_hyper_connection"))
 		l.give(b, share)
 	}
+	out.LatentDown, out.LatentUp = first.get("mlp.fc1_latent_proj.weight"), first.get("mlp.fc2_latent_proj.weight")
 	if spec.Shared > 0 && (!l.SkipsShared || spec.ZeroExperts == 0) {
 		out.SharedScale = first.get("mlp.shared_experts.gate_weight")
 		for _, m := range l.group {
-			out.Shared = append(out.Shared, mlp(m.child("mlp.shared_experts"), "", true))
+			out.Shared = append(out.Shared, mlp(m.child("mlp.shared_experts"), "", spec.SharedActivation().Gated()))
 		}
 	}
 
@@ -54,7 +55,7 @@ func moe(l *layer, b model.Block) {
 
 // localExpert returns expert j of the count that a rank holds, in whichever form they are stored.
 func (l *layer) localExpert(experts module, j, count int) verify.MLP {
-	hidden, gated := l.Spec.Hidden, l.spec.MoE.Activation.Gated()
+	hidden, gated := l.spec.MoE.ExpertInput(l.Spec.Hidden), l.spec.MoE.Activation.Gated()
 	if l.Global {
 		experts.index = append(slices.Clone(experts.index), j)
 		return mlp(experts.child("experts"), "", gated)

@@ -2,6 +2,7 @@ package rankview
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/verify"
@@ -29,6 +30,18 @@ func (c *Checkpoint) mtpBlocks(i int) []module {
 		}
 	}
 	return ranks
+}
+
+// ownLayers returns the modules that hold block n of a layer. A hybrid model's MTP layer is a stack, with a layer for each block.
+func ownLayers(ranks []module, n int) []module {
+	if !strings.HasSuffix(ranks[0].prefix, "mtp_model_layer.") || !ranks[0].state.HasPrefix(ranks[0].prefix+"layers.") {
+		return ranks
+	}
+	layers := make([]module, len(ranks))
+	for r, m := range ranks {
+		layers[r] = m.child(fmt.Sprint("layers.", n))
+	}
+	return layers
 }
 
 // MTP implements verify.MTPRanks.

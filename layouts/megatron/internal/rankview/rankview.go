@@ -95,7 +95,7 @@ func (c *Checkpoint) Outer() (verify.Outer, error) {
 	for v := range c.Stages[0][0].Chunks {
 		for stage := range c.Stages {
 			last = c.models(stage, v)
-			if norm := last[0].get("decoder.final_layernorm.weight", "final_layernorm.weight"); !norm.Absent() {
+			if norm := last[0].get("decoder.final_layernorm.weight", "final_layernorm.weight", "decoder.final_norm.weight"); !norm.Absent() {
 				o.Norm, o.Collapse = norm, verify.Share{}
 				addCollapse(o.Collapse, model.Collapse(), last[0].child("decoder"))
 			}
@@ -114,8 +114,11 @@ func (c *Checkpoint) Layer(i int) (verify.Layer, error) {
 	if l.ranks == nil {
 		return verify.Layer{}, fmt.Errorf("no pipeline stage holds layer %d", i)
 	}
-	l.group, l.out.Sublayers = l.ranks[:c.TP], make([]verify.Sublayer, l.spec.Sublayers())
-	for _, b := range l.spec.Blocks() {
+	holders := l.ranks
+	l.out.Sublayers = make([]verify.Sublayer, l.spec.Sublayers())
+	for n, b := range l.spec.Blocks() {
+		l.ranks = ownLayers(holders, n)
+		l.group = l.ranks[:c.TP]
 		view := views[b.Kind]
 		if view == nil {
 			return verify.Layer{}, fmt.Errorf("layer %d: moeckpt does not know how Megatron's ranks run a block of kind %q", i, b.Kind)
