@@ -52,6 +52,12 @@ type Edits struct {
 	WithOptimizer bool
 	// MasterWeights takes the weights from the optimizer's float32 copies.
 	MasterWeights bool
+	// Quantize stores the projections as fp8, fp8-ue8m0, fp8-channel, int4, nvfp4, mxfp4 or mxfp8.
+	Quantize string
+	// QuantizeLike is the path of a quantised release whose formats, modules, names and config to take.
+	QuantizeLike string
+	// Keep holds globs of modules that those two leave unquantised.
+	Keep []string
 }
 
 // ErrDifferent is the error of a conversion that failed its verification. The Summary that comes
@@ -71,6 +77,11 @@ func Convert(ctx context.Context, src, dst string, o ConvertOptions) (*Summary, 
 	from, err := source.OpenFor(ctx, src, source.Options(o.OpenOptions), target)
 	if err != nil {
 		return nil, err
+	}
+	if from.BaseConfig == nil && o.Config == "" && o.QuantizeLike != "" { // The release then supplies the config, as --config would.
+		from.Close()
+		o.Config = o.QuantizeLike
+		return Convert(ctx, src, dst, o)
 	}
 	defer from.Close()
 	return o.convert(ctx, from, dst, target, false)
@@ -97,6 +108,9 @@ func (o ConvertOptions) convert(ctx context.Context, from *source.Checkpoint, ds
 		Grid: o.Grid, Dialect: o.Dialect, Set: o.Set, Edits: edit.Options(o.Edits), Reshard: reshard, DryRun: o.DryRun, Jobs: o.Jobs,
 	})
 	if err != nil {
+		return nil, err
+	}
+	if err := from.CheckApart(dst); err != nil { // again, since the edits may have opened more
 		return nil, err
 	}
 	described := describe(from)
@@ -131,6 +145,7 @@ func (o ConvertOptions) convert(ctx context.Context, from *source.Checkpoint, ds
 	if err = summary.write(ctx, c.Plan, writing, o.DryRun); err != nil && !errors.Is(err, ErrDifferent) {
 		return nil, err
 	}
+	summary.Rounding = roundingOf(c.Quantised())
 	return summary, err
 }
 

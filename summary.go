@@ -28,6 +28,8 @@ type Summary struct {
 	Rules    map[string]string `json:"rules,omitempty"`
 	Edits    []string          `json:"edits,omitempty"`
 	Warnings []string          `json:"warnings"`
+	// Rounding has the error of each kind of matrix that was quantised.
+	Rounding []Rounding `json:"rounding,omitempty"`
 
 	DryRun bool `json:"dry_run"`
 	// Written counts the bytes of tensors that this process wrote, in Seconds.

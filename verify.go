@@ -21,6 +21,8 @@ type VerifyOptions struct {
 	Checks []verify.Check
 	// WithOptimizer compares the training state too, which both checkpoints must hold.
 	WithOptimizer bool
+	// Quantized says that b is a cast or quantised copy of a, as in verify.Options.
+	Quantized bool
 	// Device is "auto" (the default), "cpu", "cuda" or "cuda:N".
 	Device string
 	// These have the meanings of their namesakes in verify.Options.
@@ -47,7 +49,7 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 		return nil, err
 	}
 	options := verify.Options{
-		Checks: o.Checks, Tokens: o.Tokens, Seed: o.Seed, Tolerance: o.Tolerance, Expect: o.Expect, Dump: o.Dump,
+		Checks: o.Checks, Tokens: o.Tokens, Seed: o.Seed, Tolerance: o.Tolerance, Expect: o.Expect, Dump: o.Dump, Quantized: o.Quantized,
 		Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: o.Progress.ofChecks(),
 	}
 	if onlyTensors(o.Checks) {

@@ -44,7 +44,11 @@ func (c *Config) WithDType(dtype tensor.DType) *Config {
 // which experts are chosen.
 func (m *Model) Cast(dtype tensor.DType) (*Model, error) {
 	if dtype == tensor.F8E4M3 {
-		return m.quantise(schemes.UsualFP8(m.Config.section(quantisationKey)))
+		q, err := m.Quantise("fp8", nil)
+		if err != nil {
+			return nil, err
+		}
+		return q.Model, nil
 	}
 	if !slices.Contains(castTypes, dtype) {
 		return nil, fmt.Errorf("cannot cast to %v; valid: bf16 f16 f32 fp8", dtype)
@@ -55,9 +59,8 @@ func (m *Model) Cast(dtype tensor.DType) (*Model, error) {
 	}
 	cast := plain.clone()
 	cast.Config = cast.Config.WithDType(dtype)
-	keepsF32 := selectionNames()
 	for name, value := range cast.Values {
-		if slices.ContainsFunc(keepsF32, func(suffix string) bool { return strings.HasSuffix(name, suffix) }) {
+		if isSelection(name) {
 			cast.Values[name] = shard.Cast(value, tensor.F32)
 		} else if value.DType().IsFloat() {
 			cast.Values[name] = shard.Cast(value, dtype)
@@ -66,8 +69,12 @@ func (m *Model) Cast(dtype tensor.DType) (*Model, error) {
 	return cast, nil
 }
 
-// selectionNames returns how the names of selection biases end, in parameters and in carried tensors.
-func selectionNames() []string {
+func isSelection(name string) bool {
+	return slices.ContainsFunc(selectionNames, func(suffix string) bool { return strings.HasSuffix(name, suffix) })
+}
+
+// selectionNames is how the names of selection biases end, in parameters and in carried tensors.
+var selectionNames = func() []string {
 	suffixes := []string{"e_score_correction_bias", "expert_bias"}
 	for _, role := range allRoles {
 		if class := role.Class(); class == ClassSelection || class == ClassFloat32 {
@@ -75,7 +82,7 @@ func selectionNames() []string {
 		}
 	}
 	return suffixes
-}
+}()
 
 // WithScaleFormatOf returns the config with the quantization_config of a release, if that says how
 // FP8 scales must be made. A later cast to FP8 then makes them so. A nil Config stays nil.
@@ -87,54 +94,4 @@ func (c *Config) WithScaleFormatOf(release *Config) *Config {
 	edited := c.edit()
 	edited.root.Set(quantisationKey, settings)
 	return edited
-}
-
-// quantise returns the model with its projections stored in a scheme.
-func (m *Model) quantise(scheme schemes.Encoder) (*Model, error) {
-	if set, _ := m.Config.Schemes(); len(set) == 1 && set[0] == scheme && m.hasCodes() {
-		return m, nil // encoding again could only lose
-	}
-	if m.Spec == nil {
-		return nil, fmt.Errorf("%s needs a known family, which says what the projections are", strings.ToLower(scheme.String()))
-	}
-	plain, err := m.decoded()
-	if err != nil {
-		return nil, err
-	}
-	config, err := ConfigFor(plain.Spec, plain.Config)
-	if err != nil {
-		return nil, err
-	}
-	cast, parts := plain.clone(), scheme.Parts()
-	for p := range m.Spec.Params() {
-		switch weight := plain.Values[p.String()]; p.Role.Class() {
-		case ClassSelection:
-			cast.Values[p.String()] = shard.Cast(weight, tensor.F32)
-		case ClassProjection:
-			for i, value := range shard.Encode(scheme, weight) {
-				cast.Values[p.in(parts[i]).String()] = value
-			}
-			delete(cast.Values, p.String())
-		}
-	}
-	names, _ := config.Names() // ConfigFor has found the family
-	cast.Config = config.WithDType(plain.value(Param{Role: Embedding}, "").DType()).edit()
-	cast.Config.root.Set(quantisationKey, scheme.Config(cast.plainModules(names)))
-	return cast, nil
-}
-
-// plainModules names the linear modules that are not quantised, which loaders must be told.
-func (m *Model) plainModules(names Names) []string {
-	tensors := []string{names.Of(m.Spec, Param{Role: Head})}
-	for p := range m.Spec.Params() {
-		if p.Role.Class() == ClassMatrix && p.Role != Embedding && p.Role != Head {
-			tensors = append(tensors, names.Of(m.Spec, p))
-		}
-	}
-	for _, name := range m.Carried {
-		if strings.HasSuffix(name, ".weight") && len(m.Values[name].Shape()) == 2 {
-			tensors = append(tensors, name)
-		}
-	}
-	return mapped(tensors, func(name string) string { return strings.TrimSuffix(name, ".weight") })
 }

@@ -37,7 +37,7 @@ func (n Names) groupedFrom(spec *Spec, p Param) (_ []Tensor, grouped bool) {
 	return []Tensor{t}, true
 }
 
-var errSpansGroups = errors.New("its rows are grouped by head, and a quantised block would span two groups")
+var errSpansGroups = errors.New("its rows are grouped by head, and a quantised block or a global scale would span two groups")
 
 // groupedExpr states one part of a tensor that has runs.
 func (t Tensor) groupedExpr(part schemes.Part, shape tensor.Shape) shard.Expr {
@@ -59,5 +59,5 @@ func (t Tensor) groupedExpr(part schemes.Part, shape tensor.Shape) shard.Expr {
 	if joined.Err() == nil && !joined.Shape().Equal(shape) {
 		return shard.Invalid(errSpansGroups)
 	}
-	return shard.Reshape(joined, part.Fold(shape))
+	return shard.Reshape(joined, part.Fold(shape, false))
 }

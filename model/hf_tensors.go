@@ -142,11 +142,11 @@ func (t Tensor) expr(part schemes.Part, shape tensor.Shape, packed bool) shard.E
 	leaf := func(p Param) shard.Expr { return shard.Param(p.in(part).String(), shape) }
 	switch {
 	case t.Presence == Unused:
-		return shard.Zeros(part.Fold(shape))
+		return shard.Zeros(part.Fold(shape, false))
 	case t.runs != nil:
 		return t.groupedExpr(part, shape)
 	case t.form == PerExpert:
-		return shard.Reshape(leaf(t.Param), part.Fold(shape))
+		return shard.Reshape(leaf(t.Param), part.Fold(shape, false))
 	}
 	experts := make([]shard.Expr, t.spec.Layer(t.Param.Layer).MoE.Experts)
 	for expert := range experts {
@@ -158,7 +158,7 @@ func (t Tensor) expr(part schemes.Part, shape tensor.Shape, packed bool) shard.E
 		if t.form != Fused && !packed && len(shape) == 2 {
 			joined = shard.Transpose(joined)
 		}
-		experts[expert] = shard.Reshape(joined, part.Fold(joined.Shape()))
+		experts[expert] = shard.Reshape(joined, part.Fold(joined.Shape(), true))
 	}
 	if t.padding > 0 {
 		experts = append(experts, slices.Repeat([]shard.Expr{shard.Zeros(experts[0].Shape())}, t.padding)...)

@@ -12,12 +12,15 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-const quantisationKey = "quantization_config"
+const quantisationKey, olderQuantisationKey = "quantization_config", "compression_config"
+
+// quantisationKeys are true only of quantised weights.
+var quantisationKeys = []string{quantisationKey, olderQuantisationKey, "expert_dtype"}
 
 // Schemes returns the number formats that quantization_config describes, and refuses one that cannot
 // be decoded. A nil Config has none.
 func (c *Config) Schemes() (schemes.Set, error) {
-	settings := c.section(quantisationKey)
+	settings := c.quantisationSettings()
 	if settings == nil {
 		return nil, nil
 	}
@@ -26,6 +29,10 @@ func (c *Config) Schemes() (schemes.Set, error) {
 		return nil, fmt.Errorf("%s: %w", quantisationKey, err)
 	}
 	return set, nil
+}
+
+func (c *Config) quantisationSettings() *pyjson.Object {
+	return cmp.Or(c.section(quantisationKey), c.section(olderQuantisationKey))
 }
 
 func (c *Config) section(key string) *pyjson.Object {
@@ -38,11 +45,10 @@ func (c *Config) section(key string) *pyjson.Object {
 // Unquantised returns the config without its quantization_config and the keys that go with it.
 // A nil Config stays nil.
 func (c *Config) Unquantised() *Config {
-	const olderKey = "compression_config"
-	if c.section(quantisationKey) == nil && c.section(olderKey) == nil {
+	if c.quantisationSettings() == nil {
 		return c
 	}
-	return c.Without(quantisationKey, olderKey, "expert_dtype")
+	return c.Without(quantisationKeys...)
 }
 
 // Without returns the config without some keys. One that has none of them, or is nil, stays as it is.
@@ -82,8 +88,15 @@ func (m *Model) schemeFinder() func(Param) (schemes.Scheme, error) {
 		case len(set) == 1:
 			return set[0], nil
 		}
-		return cmp.Or(set.Of(func(part schemes.Part) tensor.DType { return dtypeOf(m.Values[p.in(part).String()]) }), set[0]), nil
+		return cmp.Or(set.Of(func(part schemes.Part) tensor.Info { return infoOf(m.Values[p.in(part).String()]) }), set[0]), nil
 	}
+}
+
+func infoOf(v shard.Value) tensor.Info {
+	if v == nil {
+		return tensor.Info{}
+	}
+	return tensor.Info{DType: v.DType(), Shape: v.Shape()}
 }
 
 func dtypeOf(v shard.Value) tensor.DType {
@@ -127,25 +140,89 @@ func (m *Model) hasCodes() bool {
 			}
 		}
 	}
-	return slices.ContainsFunc(m.Carried, m.isCarriedCodes)
+	set, _ := m.Config.Schemes()
+	return slices.ContainsFunc(m.Carried, func(name string) bool { return m.isCarriedCodes(set, name) })
 }
 
-// isCarriedCodes knows codes by their type, or by their name and their scheme's other parts.
-func (m *Model) isCarriedCodes(name string) bool {
-	dtype := m.Values[name].DType()
-	return dtype == tensor.F8E4M3 || dtype == tensor.F8E5M2 || !dtype.IsFloat() && m.carriedScheme(schemes.All(), name) != nil
+// isCarriedCodes knows codes by their type, by the name that a scheme of the config gives them, or by the
+// other parts of any scheme.
+func (m *Model) isCarriedCodes(set schemes.Set, name string) bool {
+	if dtype := m.Values[name].DType(); dtype.IsFloat() {
+		return dtype == tensor.F8E4M3 || dtype == tensor.F8E5M2
+	}
+	isCodes := func(s schemes.Scheme) bool {
+		weight, named := s.Parts()[0].Weight(name)
+		return named && s.Parts()[0].Accepts(m.Values[name].DType()) && strings.HasSuffix(weight, ".weight")
+	}
+	scheme, weight := m.carriedScheme(schemes.All(), name)
+	lacks := func(part schemes.Part) bool { return !part.Accepts(dtypeOf(m.Values[part.Name(weight)])) }
+	return slices.ContainsFunc(set, isCodes) || scheme != nil && !slices.ContainsFunc(scheme.Parts(), lacks)
 }
 
-// carriedScheme returns the scheme of which a carried tensor is the codes, if all its parts are there.
-func (m *Model) carriedScheme(set schemes.Set, codes string) schemes.Scheme {
-	for _, scheme := range set {
-		weight, named := scheme.Parts()[0].Weight(codes)
-		lacks := func(part schemes.Part) bool { return !part.Accepts(dtypeOf(m.Values[part.Name(weight)])) }
-		if named && !slices.ContainsFunc(scheme.Parts(), lacks) {
-			return scheme
+// carriedScheme returns the scheme of which a carried tensor is the codes, and the name of their matrix.
+func (m *Model) carriedScheme(set schemes.Set, codes string) (schemes.Scheme, string) {
+	for _, candidate := range set {
+		part := candidate.Parts()[0]
+		if weight, named := part.Weight(codes); named && part.Accepts(m.Values[codes].DType()) {
+			if scheme := set.Of(func(p schemes.Part) tensor.Info { return infoOf(m.Values[p.Name(weight)]) }); scheme != nil {
+				return scheme, weight
+			}
 		}
 	}
-	return nil
+	return nil, ""
+}
+
+// storedMatrix is a quantised matrix. key is its name in Values once it is decoded, and parts are those of its parts.
+type storedMatrix struct {
+	scheme schemes.Scheme
+	key    string
+	parts  []string
+}
+
+// partKeys returns the names in Values of the parts of a parameter or, if p has no Role, of a carried tensor.
+func partKeys(scheme schemes.Scheme, name string, p Param) []string {
+	return mapped(scheme.Parts(), func(part schemes.Part) string {
+		if p.Role == "" {
+			return part.Name(name)
+		}
+		return p.in(part).String()
+	})
+}
+
+// storedMatrices lists the quantised matrices, whether or not all their parts are there.
+func (m *Model) storedMatrices() (stored []storedMatrix, err error) {
+	if !m.hasCodes() {
+		return nil, nil
+	}
+	set, err := m.schemes()
+	if err != nil {
+		return nil, err
+	}
+	if m.Spec != nil {
+		schemeOf := m.schemeFinder()
+		for p := range m.Spec.Params() {
+			if scheme, _ := schemeOf(p); scheme != nil { // The config has been read.
+				stored = append(stored, storedMatrix{scheme, p.String(), partKeys(scheme, "", p)})
+			}
+		}
+	}
+	taken := map[string]bool{}
+	for _, name := range m.Carried {
+		if scheme, weight := m.carriedScheme(set, name); scheme != nil {
+			stored = append(stored, storedMatrix{scheme, weight, partKeys(scheme, weight, Param{})})
+			for _, part := range stored[len(stored)-1].parts {
+				taken[part] = true
+			}
+		}
+	}
+	for _, name := range m.Carried {
+		if !taken[name] && m.isCarriedCodes(set, name) { // codes without their scales
+			scheme := set[max(0, slices.IndexFunc(set, func(s schemes.Scheme) bool { return s.Parts()[0].Accepts(m.Values[name].DType()) }))]
+			weight, _ := scheme.Parts()[0].Weight(name)
+			stored = append(stored, storedMatrix{scheme, weight, partKeys(scheme, weight, Param{})})
+		}
+	}
+	return stored, nil
 }
 
 // Dequantised returns the model with its quantised tensors decoded to BF16, and no
@@ -164,39 +241,22 @@ func (m *Model) decoded() (*Model, error) {
 	if !quantised && (config == m.Config || m.Quantised()) {
 		return m, nil
 	}
-	set, err := m.schemes()
-	if quantised && err != nil {
+	stored, err := m.storedMatrices()
+	if err != nil {
 		return nil, err
 	}
-	plain := m.clone()
-	if plain.Config = config; !quantised {
-		return plain, nil
-	}
-	if m.Spec != nil {
-		schemeOf := m.schemeFinder()
-		for p := range m.Spec.Params() {
-			scheme, err := schemeOf(p)
-			if scheme != nil {
-				err = plain.decode(scheme, p.String(), func(part schemes.Part) string { return p.in(part).String() })
-			}
-			if err != nil {
-				return nil, err
-			}
-		}
-	}
-	for i, name := range m.Carried {
-		if plain.Values[name] == nil || !m.isCarriedCodes(name) {
-			continue
-		}
-		scheme := cmp.Or(m.carriedScheme(set, name), set[0])
-		weight, _ := scheme.Parts()[0].Weight(name)
-		if len(m.Values[name].Shape()) != 2 {
-			return nil, fmt.Errorf("%s: stacked quantised tensors can be decoded only in a known family", name)
-		}
-		if err := plain.decode(scheme, weight, func(part schemes.Part) string { return part.Name(weight) }); err != nil {
+	plain, decodedAs := m.clone(), map[string]string{}
+	plain.Config = config
+	for _, s := range stored {
+		if err := plain.decode(s); err != nil {
 			return nil, err
 		}
-		plain.Carried[i] = weight
+		decodedAs[s.parts[0]] = s.key
+	}
+	for i, name := range plain.Carried {
+		if plain.Carried[i] = cmp.Or(decodedAs[name], name); quantised && schemes.IsCalibration(name) {
+			delete(plain.Values, name)
+		}
 	}
 	plain.Carried = slices.DeleteFunc(plain.Carried, func(name string) bool { return plain.Values[name] == nil })
 	return plain, nil
@@ -220,18 +280,41 @@ func (p Param) in(part schemes.Part) Param {
 }
 
 // decode replaces the parts of a matrix by the matrix.
-func (m *Model) decode(scheme schemes.Scheme, name string, nameOf func(schemes.Part) string) (err error) {
-	var parts []shard.Value
-	for _, part := range scheme.Parts() {
-		stored := nameOf(part)
-		if m.Values[stored] == nil {
-			return fmt.Errorf("%s is %v, but its %s %s are missing", name, scheme, part.State, stored)
-		}
-		parts = append(parts, m.Values[stored])
-		delete(m.Values, stored)
+func (m *Model) decode(s storedMatrix) (err error) {
+	if codes := m.Values[s.parts[0]]; codes != nil && len(codes.Shape()) > 2 {
+		return fmt.Errorf("%s: stacked quantised tensors can be decoded only in a known family", s.parts[0])
 	}
-	if m.Values[name], err = shard.Decode(scheme, parts...); err != nil {
-		return fmt.Errorf("%s: %w", name, err)
+	parts, err := m.partsOf(s)
+	if err != nil {
+		return err
+	}
+	for _, key := range s.parts {
+		delete(m.Values, key)
+	}
+	if m.Values[s.key], err = shard.Decode(s.scheme, parts...); err != nil {
+		return fmt.Errorf("%s: %w", s.key, err)
 	}
 	return nil
+}
+
+// partsOf returns each part as a matrix, which a carried global scale is not.
+func (m *Model) partsOf(s storedMatrix) (parts []shard.Value, err error) {
+	for i, part := range s.scheme.Parts() {
+		value := m.Values[s.parts[i]]
+		if value == nil {
+			return nil, fmt.Errorf("%s is %v, but its %s %s are missing", s.key, s.scheme, part.State, s.parts[i])
+		}
+		if value, err = reshaped(value, part.Unfold(value.Shape())); err != nil {
+			return nil, err
+		}
+		parts = append(parts, value)
+	}
+	return parts, nil
+}
+
+func reshaped(v shard.Value, shape tensor.Shape) (shard.Value, error) {
+	if v.Shape().Equal(shape) {
+		return v, nil
+	}
+	return shard.Compose(shard.Reshape(shard.Param("", v.Shape()), shape), shard.Values{"": v})
 }

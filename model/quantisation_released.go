@@ -1,6 +1,8 @@
 package model
 
 import (
+	"fmt"
+
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/shard"
 )
@@ -31,8 +33,15 @@ func (c *Config) Quantisation() (Quantisation, error) {
 	if len(set) == 0 {
 		return Quantisation{}, err
 	}
-	fp8, _ := set[0].(schemes.FP8)
-	return Quantisation{Method(schemes.Method(c.section(quantisationKey))), fp8.Block}, nil
+	method := Method(schemes.Method(c.quantisationSettings()))
+	if method != FP8 && method != MXFP4 {
+		return Quantisation{}, fmt.Errorf("a Quantisation cannot describe the quant_method %q; Model.Dequantised decodes it", method)
+	}
+	var fp8 schemes.FP8
+	for i := 0; i < len(set) && fp8.Block == [2]int{}; i++ {
+		fp8, _ = set[i].(schemes.FP8)
+	}
+	return Quantisation{method, fp8.Block}, nil
 }
 
 // Quantisation returns how the model's quantised tensors are stored, or the zero value if it has

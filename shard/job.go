@@ -90,8 +90,9 @@ func (p *Plan) measure(job *Job) {
 	var read, written int
 	for number := job.first; number < job.first+job.count; number++ {
 		tile := tileAt(tensor.Whole(g.shape), g.tile, number)
-		read += tile.Size.Elements() * len(g.flows)
 		for _, f := range g.flows {
+			tile := f.under(tile)
+			read += tile.Size.Elements()
 			for i := range f.targets {
 				t := &f.targets[i]
 				if elements := overlapElements(t.box, tile); elements > 0 {
@@ -162,10 +163,10 @@ func (p *Plan) groups(wanted func(file int) bool, shortRunBytes int) []*group {
 			}
 		}
 	}
-	leader := joinOverlapping(flows, append(spans, roundingSpans(flows)...))
+	leader := joinOverlapping(flows, slices.Concat(spans, roundingSpans(flows), encodingSpans(flows)))
 	var groups []*group
 	for _, members := range partition(len(flows), leader) {
-		g := &group{shape: flows[members[0]].value.Shape()}
+		g := &group{shape: flows[members[0]].frame().Shape()}
 		for _, i := range members {
 			g.flows = append(g.flows, flows[i])
 		}
@@ -188,7 +189,7 @@ func joinOverlapping(flows []*flow, spans []span) func(flow int) int {
 		slices.SortStableFunc(indices, func(a, b int) int { return cmp.Compare(spans[a].start, spans[b].start) })
 		for i := 1; i < len(indices); i++ {
 			a, b := spans[indices[i-1]], spans[indices[i]]
-			if b.start < a.end && flows[a.flow].value.Shape().Equal(flows[b.flow].value.Shape()) {
+			if b.start < a.end && flows[a.flow].frame().Shape().Equal(flows[b.flow].frame().Shape()) {
 				parent[leader(b.flow)] = leader(a.flow)
 			}
 		}
@@ -222,11 +223,13 @@ func (g *group) elementBytes() int {
 	for _, f := range g.flows {
 		if stored := uncast(f.value); stored != nil {
 			size += stored.DType().Size()
-		} else {
+		} else if e := f.tiled(); e != nil && e.index == 0 {
+			size += e.Matrix.DType().Size() + 1 // the weights, and at most a byte of codes and scales
+		} else if e == nil {
 			size += f.value.DType().Size()
 		}
 	}
-	return size
+	return cmp.Or(size, tensor.F32.Size()) // A part may write scales alone.
 }
 
 func (g *group) tileBytes() int { return g.tile.Elements() * g.elementBytes() }
@@ -234,20 +237,16 @@ func (g *group) tileBytes() int { return g.tile.Elements() * g.elementBytes() }
 // cut chooses the group's tile and window from the memory orders of its first source and target.
 func (g *group) cut(c cutting) {
 	f := g.flows[0]
-	from, to := storedOrder(f.value), outerFirst(g.shape, f.targets[0].strides)
+	from, to := storedOrder(f.frame()), outerFirst(g.shape, f.targets[0].strides)
 	g.tile = tileShape(g.shape, from, to, g.elementBytes(), windowBytes*g.fanOut(to), c.bandBytes)
 	if read, written := innermost(g.shape, from), innermost(g.shape, to); c.gathered && read != written {
 		// Short writes cost less than short reads, so the band runs the other way.
 		g.tile[read], g.tile[written] = evenly(g.shape[read], c.bandBytes/g.elementBytes()), 1
 		g.tile[written] = evenly(g.shape[written], c.bandBytes/g.tileBytes())
 	}
-	if a, ok := f.value.(aligned); ok {
-		for axis, block := range a.alignment() {
-			g.tile[axis] = ceilDiv(g.tile[axis], block) * block
-		}
-	}
+	encodes := g.alignToSchemes()
 	g.window = g.tile
-	if innermost(g.shape, from) != innermost(g.shape, to) {
+	if innermost(g.shape, from) != innermost(g.shape, to) && !encodes {
 		rowElements := g.tile[innermost(g.shape, to)]
 		g.window = bandShape(g.tile, to, max(windowBytes/g.elementBytes(), minTransposedRows*rowElements))
 	}
@@ -257,7 +256,7 @@ func (g *group) cut(c cutting) {
 // that each rank still gets large reads and writes.
 func (g *group) fanOut(order []int) int {
 	f, axis := g.flows[0], innermost(g.shape, order)
-	if len(g.shape) < 2 || axis == noAxis {
+	if len(g.shape) < 2 || axis == noAxis || f.tiled() != nil {
 		return 1
 	}
 	narrowest := f.targets[0].box.Size[axis]

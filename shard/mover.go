@@ -73,6 +73,7 @@ func (m *Mover) store(g *group, window tensor.Box, sources []loaded) error {
 	var writes []write
 	var views []tensor.View
 	for i, f := range g.flows {
+		window := f.under(window)
 		parts, err := sources[i].window(f, window, &m.decoded)
 		if err != nil {
 			return err

@@ -47,13 +47,18 @@ func (m *Mover) load(g *group, tile tensor.Box) (sources []loaded, err error) {
 	m.in.reset()
 	sources = make([]loaded, len(g.flows))
 	var reads batch
+	encoded := encodings{}
 	for i, f := range g.flows {
-		box, needed := f.needs(tile)
+		box, needed := f.needs(f.under(tile))
 		if !needed {
 			continue
 		}
 		if stored := m.direct(f); stored != nil {
 			sources[i].parts = reads.add(stored, box)
+		} else if f.tiled() != nil {
+			if sources[i].parts, err = encoded.load(f, tile, &m.in); err != nil {
+				return nil, err
+			}
 		} else if packedIn(f.value) != nil {
 			sources[i].packed = f.value.(packed).from(box, func(operand *Stored, box tensor.Box) Value { return held{operand, reads.add(operand, box)} })
 		} else if sources[i].parts, err = f.readPart(f.value, box, &m.in); err != nil {

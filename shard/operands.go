@@ -9,8 +9,6 @@ type (
 	derived interface{ Operands() []Value }
 	// An ordered value is cheapest to read with its axes in some order, the outermost first.
 	ordered interface{ order() []int }
-	// An aligned value is cheapest to read in multiples of some shape.
-	aligned interface{ alignment() tensor.Shape }
 	// A packed value may be several times the size of its stored operands. A tile then holds those,
 	// and each window is computed in the cache from which it is written.
 	packed interface {

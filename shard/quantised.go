@@ -78,62 +78,6 @@ func (d *decoded) from(box tensor.Box, hold func(*Stored, tensor.Box) Value) Val
 	return &decoded{d.scheme, held, d.shape}
 }
 
-// Encode returns the parts in which a scheme stores a matrix. Each reads the matrix by itself.
-func Encode(scheme schemes.Encoder, matrix Value) (parts []Value) {
-	for i, part := range scheme.Parts() {
-		parts = append(parts, &encoded{scheme, matrix, i, part.DTypes[0], part.Shape(matrix.Shape())})
-	}
-	return parts
-}
-
-type encoded struct {
-	scheme schemes.Encoder
-	matrix Value
-	part   int
-	dtype  tensor.DType
-	shape  tensor.Shape
-}
-
-func (e *encoded) DType() tensor.DType { return e.dtype }
-func (e *encoded) Shape() tensor.Shape { return e.shape }
-func (e *encoded) Operands() []Value   { return []Value{e.matrix} }
-
-// alignment returns the cells of one of the scheme's tiles: to read fewer takes as long.
-func (e *encoded) alignment() tensor.Shape {
-	tile := schemes.Tile(e.scheme, e.matrix.Shape())
-	return e.scheme.Parts()[e.part].Box(tensor.Whole(tile[:]), e.matrix.Shape()).Size
-}
-
-func (e *encoded) Read(box tensor.Box, dst tensor.Block) error {
-	memory := scratch.Get().(*arena)
-	defer scratch.Put(memory)
-	shape, order := e.matrix.Shape(), storedOrder(e.matrix)
-	parts, tile := e.scheme.Parts(), schemes.Tile(e.scheme, shape)
-	all := blocksOver(box, [2]int(e.alignment()))
-	row := tensor.Shape{max(1, all.Size[0]), max(1, all.Size[1])} // of tiles, along the stored order
-	row[order[0]] = 1
-	for band := range tiles(all, row) {
-		memory.reset()
-		weights, blocks := elementsUnder(band, tile, shape), make([]tensor.Block, len(parts))
-		values := memory.block(e.matrix.DType(), weights.Size, order)
-		if err := e.matrix.Read(weights, values); err != nil {
-			return err
-		}
-		for i, part := range parts {
-			if i > 0 || e.part == 0 { // the codes cost the most, and no other part needs them
-				blocks[i] = memory.block(part.DTypes[0], part.Box(weights, shape).Size, rowMajor(2))
-			}
-		}
-		if err := e.scheme.Encode(blocks, values); err != nil {
-			return err
-		}
-		if err := copyOverlap(dst, box, blocks[e.part], parts[e.part].Box(weights, shape)); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // blocksOver returns the box of the blocks that a box of elements touches.
 func blocksOver(box tensor.Box, block [2]int) tensor.Box {
 	for axis, size := range block {

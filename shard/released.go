@@ -22,6 +22,6 @@ func DecodeMXFP4(codes, scales Value) (Value, error) { return Decode(schemes.MXF
 
 // EncodeFP8 returns a matrix as FP8 codes, and the F32 scale of each block.
 func EncodeFP8(v Value, block [2]int) (codes, scales Value) {
-	parts := Encode(schemes.FP8{Block: block}, v)
+	parts := Encode(&Encoding{Scheme: schemes.FP8{Block: block}, Matrix: v})[0]
 	return parts[0], parts[1]
 }

@@ -31,6 +31,8 @@ type Report struct {
 	Tensors *TensorTotals  `json:"tensors,omitempty"`
 	Forward *Forward       `json:"forward,omitempty"`
 	Modules []ModuleResult `json:"modules,omitempty"`
+	// Rounding is set if Options.Quantized was.
+	Rounding *Rounding `json:"rounding,omitempty"`
 }
 
 // CheckResult is the verdict of one check.
@@ -79,6 +81,14 @@ type TensorTotals struct {
 	Replicas  int   `json:"replicas"`
 	Bytes     int64 `json:"bytes"`
 	Different int   `json:"different"`
+}
+
+// Rounding measures how far the quantised tensors lie from the originals: all together, and the worst.
+type Rounding struct {
+	Tensors    int     `json:"tensors"`
+	Error      Measure `json:"error"`
+	Worst      string  `json:"worst,omitempty"`
+	WorstError Measure `json:"worst_error"`
 }
 
 // Forward holds the measurements of the forward checks.

@@ -50,6 +50,10 @@ func (r *Report) notes() []string {
 	if len(r.Edited) > 0 {
 		notes = append(notes, "changed by inserting zero experts: "+some(r.Edited))
 	}
+	if rounding := r.Rounding; rounding != nil && rounding.Worst != "" {
+		notes = append(notes, fmt.Sprintf("rounding error of %s: %v; the worst is %s, with %v",
+			display.Count(rounding.Tensors, "quantised tensor"), rounding.Error, rounding.Worst, rounding.WorstError))
+	}
 	if r.Forward == nil {
 		return notes
 	}

@@ -20,6 +20,11 @@ func (r *run) checkTensors(ctx context.Context) error {
 	}
 	r.report.Tensors = new(TensorTotals(totals))
 	r.report.result(CheckTensors).Summary = fmt.Sprintf("%s, %d different", summary, totals.Different)
+	if r.Quantized {
+		rounding := r.models.Rounding
+		r.report.Rounding = &Rounding{rounding.Tensors, Measure(rounding.Error), rounding.Worst, Measure(rounding.WorstError)}
+		r.report.result(CheckTensors).Summary += " beyond rounding"
+	}
 	return err
 }
 

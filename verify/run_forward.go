@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify/internal/forward"
 	"github.com/moeckpt/moeckpt/verify/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
@@ -18,6 +19,9 @@ func (r *run) prepareForward(context.Context) (err error) {
 		Pair: r.models.Pair, MoE: r.runs(CheckMoE), Logits: r.runs(CheckLogits), Tensors: r.runs(CheckTensors),
 		Rounded: r.Cast != 0, AllowRerouting: r.AllowRerouting, Limits: forward.LimitsFor(r.Tolerance, r.Cast, r.subjects[0].Model.Spec),
 		Seed: r.Seed, Record: r.Dump != "", Jobs: r.Jobs, CompareJobs: r.models.Jobs, Log: &r.log,
+	}
+	if r.Quantized && r.Cast == tensor.F8E4M3 {
+		r.pass.Quantised, r.pass.Limits = true, r.pass.Limits.OfQuantised(r.Tolerance)
 	}
 	if r.noDrift {
 		r.pass.Limits.Logits = 0

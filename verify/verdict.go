@@ -45,6 +45,8 @@ func (r *Report) claim() string {
 		return "OK: " + r.A + " is consistent"
 	case r.B == "":
 		return "OK: " + r.A + " matches " + r.Expect
+	case r.Rounding != nil && (r.Forward == nil || !r.Forward.Lossy):
+		return "OK: every weight is within its rounding"
 	case r.Forward == nil && len(r.Modules) == 0:
 		return "OK: the tensors are equal"
 	case r.Forward != nil && r.Forward.Lossy && r.Forward.excused():

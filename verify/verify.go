@@ -10,8 +10,10 @@ package verify
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/kernels"
@@ -62,6 +64,10 @@ type Options struct {
 	// Cast says that the second subject was rounded to this type, and widens the default tolerance
 	// to suit. Leave it unset if the cast lost nothing.
 	Cast tensor.DType
+	// Quantized says that the second subject is a cast or quantised copy of the first. Each weight may then
+	// differ by its own rounding. If any is quantised, the forward checks measure how far the logits and
+	// the routing moved, and fail only a block that is unlike the first subject's.
+	Quantized bool
 	// AllowRerouting says that the second subject's routers were changed on purpose. Rerouted tokens
 	// are then counted, and neither they nor their effects fail.
 	AllowRerouting bool
@@ -123,6 +129,14 @@ func newRun(a, b *Subject, o Options) (*run, error) {
 		return nil, fmt.Errorf("--tokens %d; want 1 to %d", o.Tokens, maxTokens)
 	case !(o.Tolerance >= 0) || math.IsInf(o.Tolerance, 0):
 		return nil, fmt.Errorf("--tolerance %v; want a positive number, such as 2e-5", o.Tolerance)
+	case o.Quantized && b == nil:
+		return nil, errors.New("--quantized needs two checkpoints: the original, then its rounded copy")
+	case o.Quantized && len(o.Checks) > 0 && !slices.Contains(o.Checks, CheckTensors):
+		return nil, errors.New("--quantized judges the weights, so --checks must include tensors")
+	case o.Quantized && b.Model.Quantised():
+		o.Cast = tensor.F8E4M3
+	case o.Quantized:
+		o.Cast = cmp.Or(o.Cast, tensor.BF16)
 	}
 	o.Jobs = cmp.Or(max(o.Jobs, 0), cores.Count())
 	if o.Device == nil {
@@ -132,7 +146,7 @@ func newRun(a, b *Subject, o Options) (*run, error) {
 		o.Progress = func(Check, int64, int64) {}
 	}
 	r := &run{Options: o, subjects: []*Subject{a}, report: &Report{A: a.Name, Expect: o.Expect}}
-	r.models = compare.Models{Pair: rankview.Pair{A: a.view()}, Log: &r.log, Jobs: o.Jobs}
+	r.models = compare.Models{Pair: rankview.Pair{A: a.view()}, Log: &r.log, Jobs: o.Jobs, Rounded: o.Quantized}
 	if b != nil {
 		r.subjects, r.models.B, r.report.B = append(r.subjects, b), b.view(), b.Name
 	}

@@ -54,6 +54,7 @@ func conversionCommand(t *terminal, cmd *cobra.Command, o *moeckpt.ConvertOption
 	flags.dialect(&o.Dialect)
 	flags.training(o)
 	flags.edits(&o.Edits)
+	flags.quantising(&o.Edits)
 	flags.heading("Verification")
 	cmd.Flags().BoolVar(&o.Verify, "verify", false, "compare the output with the source before publishing it")
 	flags.device(&o.Device)

@@ -58,6 +58,7 @@ func writeSummary(w io.Writer, s *moeckpt.Summary) error {
 		t.row("training state", describeTraining(s.Training))
 	}
 	writeOmissions(t, "left out", s.Omitted)
+	writeRounding(t, s.Rounding)
 	size := fmt.Sprintf("%s, %s", count(len(s.Files), "file"), units.Bytes(s.Bytes))
 	speed := fmt.Sprintf("in %.2f s (%s/s)", s.Seconds, units.Bytes(int64(float64(s.Written)/max(s.Seconds, 1e-9))))
 	if s.Shared > 0 {

@@ -63,6 +63,7 @@ Checks:
 	flags.positive(&o.Tokens, "tokens", "the number of random tokens")
 	plain.Uint64Var(&o.Seed, "seed", 0, "the seed of the random input")
 	flags.number("tolerance", "the greatest relative L2 error that passes", func(x float64) { o.Tolerance = x })
+	plain.BoolVar(&o.Quantized, "quantized", false, "B is a cast or quantised copy of A: allow each weight its rounding, and nothing else")
 	plain.StringVar(&o.Dump, "dump", "", "write A's inputs and outputs to `FILE`, for a later --expect")
 	plain.StringVar(&files.junit, "junit", "", "write a JUnit report to `FILE`")
 	plain.StringVar(&files.html, "html", "", "write a self-contained HTML report to `FILE`")

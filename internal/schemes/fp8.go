@@ -2,97 +2,119 @@ package schemes
 
 import (
 	"cmp"
-	"fmt"
 	"math"
 
-	"github.com/moeckpt/moeckpt/internal/pyjson"
+	"github.com/moeckpt/moeckpt/internal/vector"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-func init() { Register(UsualFP8(nil)) }
-
-// FP8 is DeepSeek's format: E4M3 codes, and a scale for each block.
+// FP8 is E4M3 codes, and a float scale for each block, row or matrix.
 type FP8 struct {
+	// Block is the rows and columns that share a scale. 0 is the whole axis.
 	Block [2]int
 	// PowerOfTwo makes each scale one, as scale_fmt ue8m0 promises. Decoding does not depend on it.
 	PowerOfTwo bool
+	Maker      Maker
+	// Axes counts those of a matrix's only scale, which is stored as [], [1] or [1, 1].
+	Axes int
 }
 
-// UsualFP8 returns FP8 in blocks of 128 x 128, with the scale format of a quantization_config, which may be nil.
-func UsualFP8(settings *pyjson.Object) FP8 {
-	return FP8{[2]int{128, 128}, settings.Value("scale_fmt") == "ue8m0"}
+// perTensor returns FP8 with one scale for the matrix, in each of its shapes, the maker's usual one first.
+func perTensor(maker Maker) (set Set) {
+	usual := map[Maker]int{ModelOpt: 0, CompressedTensors: 1, Original: 2}[maker]
+	for i := range 3 {
+		set = append(set, FP8{Maker: maker, Axes: (usual + i) % 3})
+	}
+	return set
 }
 
 func (FP8) String() string { return "FP8" }
 
-// FromConfig implements Scheme.
-func (FP8) FromConfig(settings *pyjson.Object) (Scheme, error) {
-	if Method(settings) != "fp8" {
-		return nil, nil
-	}
-	f := UsualFP8(settings)
-	if block := settings.Value("weight_block_size"); block != nil {
-		sizes, _ := pyjson.ToGo(block).([]any)
-		if len(sizes) == len(f.Block) {
-			f.Block = [2]int{blockSize(sizes[0]), blockSize(sizes[1])}
-		}
-		if len(sizes) != len(f.Block) || f.Block[0] == 0 || f.Block[1] == 0 {
-			return nil, fmt.Errorf("weight_block_size is %s; want two sizes", pyjson.Show(block))
-		}
-	}
-	return f, cmp.Or(require(settings, "fmt", "e4m3"), require(settings, "activation_scheme", "dynamic"))
-}
-
-// blockSize returns 0 for what is no size. Some tools write 128 as 128.0.
-func blockSize(value any) int {
-	size, _ := value.(int)
-	if f, ok := value.(float64); ok && f == math.Trunc(f) && math.Abs(f) < math.MaxInt32 {
-		size = int(f)
-	}
-	if size < 1 || size > math.MaxInt32 {
-		return 0
-	}
-	return size
-}
-
-// Config implements Encoder.
-func (f FP8) Config(plainModules []string) *pyjson.Object {
-	settings := pyjson.New()
-	settings.Set("activation_scheme", "dynamic")
-	settings.Set("fmt", "e4m3")
-	settings.Set("quant_method", "fp8")
-	settings.Set("weight_block_size", f.Block[:])
-	if f.PowerOfTwo {
-		settings.Set("scale_fmt", "ue8m0")
-	}
-	settings.Set("modules_to_not_convert", plainModules)
-	settings.Set("ignored_layers", plainModules) // older releases of vLLM read only this
-	return settings
-}
-
-var (
-	fp8Codes  = []tensor.DType{tensor.F8E4M3}
-	fp8Scales = []tensor.DType{tensor.F32, tensor.BF16, tensor.F16, tensor.F8E8M0, tensor.F8E4M3, tensor.F8E5M2}
-)
+var anyScales = []tensor.DType{tensor.F32, tensor.BF16, tensor.F16, tensor.F8E8M0, tensor.F8E4M3, tensor.F8E5M2}
 
 // Parts implements Scheme.
 func (f FP8) Parts() []Part {
-	return []Part{
-		{State: "codes", DTypes: fp8Codes, Tile: [2]int{1, 1}, Cells: [2]int{1, 1}},
-		{State: "scales", Suffix: "_scale_inv", DTypes: fp8Scales, Tile: f.Block, Cells: [2]int{1, 1}},
+	scales := Part{State: "scales", Suffix: "_scale", DTypes: asBF16, Tile: f.Block, Cells: one}
+	switch f.Maker {
+	case Original:
+		scales.Suffix, scales.DTypes = "_scale_inv", anyScales
+	case DeepSeekV4:
+		scales.State, scales.Suffix, scales.DTypes = "block scales", ".scale", anyScales
 	}
+	if f.global() {
+		scales.State, scales.Fixed = [...]string{"scalar scales", "tensor scales", "matrix scales"}[f.Axes], tensor.Shape{1, 1}[:f.Axes]
+		if f.Maker == Original {
+			scales.State = "inverse " + scales.State
+		}
+	}
+	return []Part{groupedCodes("", asE4M3, 1, 1), scales}
 }
+
+func (f FP8) global() bool { return f.Block == [2]int{} }
 
 // Decode implements Scheme.
 func (f FP8) Decode(dst tensor.Block, parts []tensor.Block, at [2]int) error {
-	return kernels.DecodeFP8(dst, parts[0], parts[1], f.Block, [2]int{at[0] % f.Block[0], at[1] % f.Block[1]})
+	block, origin, scales := f.Block, [2]int{}, parts[1]
+	for axis, size := range block {
+		if size == 0 {
+			block[axis] = max(dst.Shape[axis], 1)
+		} else {
+			origin[axis] = at[axis] % size
+		}
+	}
+	if f.Maker == ModelOpt { // It multiplies in BF16.
+		scales = kernels.FloatBlock([]float32{vector.BF16(first(scales))}, scales.Shape)
+	}
+	return kernels.DecodeFP8(dst, parts[0], scales, block, origin)
 }
 
-// Encode implements Encoder.
+// Encode implements Scheme.
 func (f FP8) Encode(parts []tensor.Block, src tensor.Block) error {
-	if f.PowerOfTwo {
-		return kernels.EncodeFP8PowerOfTwo(parts[0], parts[1], src, f.Block)
+	e := encoder{tile: f.Block, scale: f.scaleIn(parts[1].DType), pack: vector.PackE4M3}
+	// llm-compressor adds a zero point of 0, but not where it writes blocks.
+	e.BF16, e.PlusZero = f.Maker == CompressedTensors || f.Maker == ModelOpt, f.Maker == CompressedTensors && f.Block[1] == 0
+	if !f.global() {
+		return e.encode(parts[0], parts[1], src)
 	}
-	return kernels.EncodeFP8(parts[0], parts[1], src, f.Block)
+	scale := first(parts[1])
+	e.tile, e.scale = [2]int{1, 0}, func(float32) float32 { return scale }
+	return e.encode(parts[0], tensor.NewBlock(tensor.F32, tensor.Shape{src.Shape[0], 1}), src)
 }
+
+// scaleIn returns the rule that gives a block's scale from its greatest magnitude.
+func (f FP8) scaleIn(dtype tensor.DType) func(float32) float32 {
+	switch {
+	case f.PowerOfTwo || dtype == tensor.F8E8M0:
+		return func(largest float32) float32 { return powerAbove(cmp.Or(largest/e4m3.top, 1)) }
+	case f.Maker == CompressedTensors:
+		return func(largest float32) float32 { return positive(largest / e4m3.top) }
+	}
+	return func(largest float32) float32 { return cmp.Or(largest/e4m3.top, 1) }
+}
+
+// powerAbove rounds up to a power of two, and gives at least 2^-126.
+func powerAbove(v float32) float32 {
+	const fraction = 1<<23 - 1
+	return math.Float32frombits((math.Float32bits(v) + fraction) &^ fraction)
+}
+
+// positive replaces a scale of zero, as compressed-tensors does.
+func positive(scale float32) float32 {
+	if vector.BF16(scale) == 0 {
+		return 0x1p-7
+	}
+	return scale
+}
+
+// FillGlobals implements WithGlobals.
+func (f FP8) FillGlobals(parts []tensor.Block, _ tensor.Shape, largest func() (float32, error)) error {
+	most, err := largest()
+	return cmp.Or(err, storeScales(parts[1].Data, parts[1].DType, []float32{f.scaleIn(parts[1].DType)(most)}))
+}
+
+// Reach implements WithGlobals.
+func (FP8) Reach(parts []tensor.Block) float32 { return first(parts[1]) * e4m3.top }
+
+// Steps implements Scheme.
+func (f FP8) Steps(parts []tensor.Block) (Grid, []float32) { return e4m3, kernels.Floats(parts[1]) }

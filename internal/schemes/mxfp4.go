@@ -1,35 +1,48 @@
 package schemes
 
 import (
-	"github.com/moeckpt/moeckpt/internal/pyjson"
+	"cmp"
+
+	"github.com/moeckpt/moeckpt/internal/vector"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-func init() { Register(MXFP4{}) }
-
-// MXFP4 is gpt-oss's format: two E2M1 codes a byte, and a power of two for each 32 weights of a row.
-type MXFP4 struct{}
+// MXFP4 is two E2M1 codes a byte, and a power of two for each 32 weights of a row. DeepSeek-V4 calls it FP4.
+type MXFP4 struct{ Maker Maker }
 
 func (MXFP4) String() string { return "MXFP4" }
 
-// FromConfig implements Scheme.
-func (m MXFP4) FromConfig(settings *pyjson.Object) (Scheme, error) {
-	if Method(settings) != "mxfp4" {
-		return nil, nil
-	}
-	return m, nil
-}
-
-var mxfp4Parts = []Part{
-	{State: "codes", Suffix: "_blocks", DTypes: []tensor.DType{tensor.U8}, Tile: [2]int{1, 32}, Cells: [2]int{1, 16}, Grouped: true},
-	{State: "scales", Suffix: "_scales", DTypes: []tensor.DType{tensor.U8}, Tile: [2]int{1, 32}, Cells: [2]int{1, 1}},
-}
-
 // Parts implements Scheme.
-func (MXFP4) Parts() []Part { return mxfp4Parts }
+func (m MXFP4) Parts() []Part {
+	codes, scales := groupedCodes("_packed", asBytes, mxGroup, mxGroup/2), groupScales("_scale", asU8, mxGroup)
+	switch m.Maker {
+	case Original:
+		codes.Suffix, codes.Grouped, scales.Suffix = "_blocks", true, "_scales"
+	case DeepSeekV4:
+		codes.Suffix, codes.DTypes = "", []tensor.DType{tensor.I8, tensor.U8}
+		scales.State, scales.Suffix, scales.DTypes = "block scales", ".scale", asE8M0
+	}
+	return []Part{codes, scales}
+}
 
 // Decode implements Scheme.
 func (MXFP4) Decode(dst tensor.Block, parts []tensor.Block, _ [2]int) error {
-	return kernels.DecodeMXFP4(dst, parts[0], parts[1])
+	codes, scales := parts[0], parts[1]
+	codes.DType, scales.DType = tensor.U8, tensor.U8
+	return kernels.DecodeMXFP4(dst, codes, scales)
+}
+
+// Encode implements Scheme.
+func (m MXFP4) Encode(parts []tensor.Block, src tensor.Block) error {
+	e := encoder{tile: [2]int{1, mxGroup}, scale: func(largest float32) float32 { return powerNear(largest, 2) }, pack: vector.TiesToEven.PackE2M1}
+	if m.Maker == DeepSeekV4 {
+		e.scale, e.pack = func(largest float32) float32 { return powerAbove(cmp.Or(largest/e2m1.top, 1)) }, vector.TiesToZero.PackE2M1
+	}
+	return e.encode(parts[0], parts[1], src)
+}
+
+// Steps implements Scheme.
+func (MXFP4) Steps(parts []tensor.Block) (Grid, []float32) {
+	return e2m1.saturating(8), kernels.Floats(asFloat(parts[1]))
 }

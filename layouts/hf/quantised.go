@@ -21,7 +21,12 @@ func (d stateDict) dtype(name string) tensor.DType {
 
 // schemeOf returns how a tensor is stored, or nil: a quantised model keeps some of its tensors plain.
 func (d stateDict) schemeOf(set schemes.Set, name string) schemes.Scheme {
-	return set.Of(func(part schemes.Part) tensor.DType { return d.dtype(part.Name(name)) })
+	return set.Of(func(part schemes.Part) (info tensor.Info) {
+		if stored := d[part.Name(name)]; stored != nil {
+			info = infoOf(stored)
+		}
+		return info
+	})
 }
 
 func (d stateDict) lookQuantised() bool {

@@ -76,7 +76,7 @@ func isLenient(config *model.Config) bool {
 	return slices.ContainsFunc(model.Families(), func(f model.Family) bool { return f.Lenient && f.Name == config.Family() })
 }
 
-// refuseForeign refuses LoRA adapters, AWQ and GPTQ, which show in their tensors' names.
+// refuseForeign refuses LoRA adapters, AWQ, GPTQ and reordered groups, which show in their tensors' names.
 func (s *source) refuseForeign() error {
 	var first, cause string
 	for name := range s.tensors {
@@ -84,6 +84,8 @@ func (s *source) refuseForeign() error {
 		case first != "" && name > first:
 		case strings.Contains(name, ".lora_A"):
 			first, cause = name, loraAdvice
+		case strings.HasSuffix(name, ".weight_g_idx"):
+			first, cause = name, "assigns columns to groups out of order (actorder), which cannot be read; use the model's unquantised weights"
 		case strings.HasSuffix(name, ".qweight"):
 			first, cause = name, "is quantised with AWQ or GPTQ, which cannot be read; use the model's unquantised weights"
 		}
@@ -199,6 +201,7 @@ func (s *source) carry(left map[string]*shard.Stored) error {
 		case usual[numbersHidden(name)] && stored.Shape().Elements() > 0, m.Values[name] != nil:
 			return fmt.Errorf("%s: %s has no place in the model that %s describes; is it the right config?", s.where, name, s.configName)
 		case s.names.MTP.Carried && s.names.LayerOf(name) >= len(s.spec.Layers):
+		case s.schemes != nil && schemes.IsCalibration(name):
 		case s.names.LayerOf(name) >= 0:
 			strangers = append(strangers, name)
 		}

@@ -52,9 +52,12 @@ func startOf(asset layouts.Asset) []byte {
 	return data
 }
 
+// ModelOptFile repeats ModelOpt's quantization_config.
+const ModelOptFile = "hf_quant_config.json"
+
 var (
 	quantiserFiles = []string{
-		"hf_quant_config.json", "quant_config.json", "quantize_config.json", "quantization_config.json",
+		ModelOptFile, "quant_config.json", "quantize_config.json", "quantization_config.json",
 		"quant_model_description.json", "quant_log.csv", "angelslim_config.json",
 	}
 	quantiserRecipe = regexp.MustCompile(`(Quantization|GPTQ|AWQ|AutoRound)Modifier`)
@@ -84,12 +87,12 @@ func quantisationWarnings(m *model.Model, form model.ExpertForm) (warnings []str
 	for layer := range len(m.Spec.Layers) + len(m.Spec.MTP) {
 		for role, kind := range map[model.Role]string{model.DenseUp: "dense", model.SharedUp: "shared", model.Up: "expert"} {
 			up := model.Param{Role: role, Layer: layer}
-			scheme, _ := m.Scheme(up) // Placements reports the error
-			if scheme == nil || schemes.Packed(scheme) {
+			scheme, _ := m.Scheme(up)                         // Placements reports the error
+			if scheme == nil || scheme == (schemes.MXFP4{}) { // gpt-oss's own form
 				continue
 			}
 			shape := m.Spec.Shape(up)
-			if rows := schemes.Tile(scheme, shape)[0]; shape[0]%rows != 0 {
+			if rows := schemes.Tile(scheme, shape)[0]; shape[0]%rows != 0 && !schemes.Packed(scheme) {
 				warning := fmt.Sprintf("%v blocks of %d rows do not divide the %s width %d; vLLM refuses such a model at any TP", scheme, rows, kind, shape[0])
 				if role == model.Up && form != model.PerExpert {
 					warning += ", and few engines expect the scales of gate_up_proj to start afresh at its up rows"
@@ -105,6 +108,8 @@ func quantisationWarnings(m *model.Model, form model.ExpertForm) (warnings []str
 	switch {
 	case experts == nil || form == model.PerExpert:
 		return warnings
+	case schemes.Packed(experts):
+		return append(warnings, fmt.Sprintf("no library defines %v for stacked experts; check that your engine reads %s", experts, experts.Parts()[1].Name(gateUpName)))
 	case form == model.Fused:
 		return append(warnings, fmt.Sprintf(
 			"without a GPU, transformers 5.17 loads fused %v experts but ignores their scales; it reads one tensor for each expert correctly", experts))

@@ -31,17 +31,22 @@ const (
 )
 
 // leaves pairs the last part of an expert's tensor name with the suffix of the fused tensor.
-// The scales of a scheme are among them if its codes keep the weight's name.
+// The parts of schemes are among them, but for those that stayWithExpert.
 func leaves() [][2]string {
 	pairs := [][2]string{weightLeaf, {"bias", "_bias"}}
 	for _, scheme := range schemes.All() {
 		for _, part := range scheme.Parts() {
-			if pair := [2]string{part.Name("weight"), part.Suffix}; codesName(scheme, "") == "" && !slices.Contains(pairs, pair) {
+			if pair := [2]string{part.Name(".weight")[1:], part.Suffix}; !part.Global() && !slices.Contains(pairs, pair) {
 				pairs = append(pairs, pair)
 			}
 		}
 	}
 	return pairs
+}
+
+// staysWithExpert reports whether a tensor is left out of the stacks: it has no rows by which to join gate and up.
+func staysWithExpert(name string, value shard.Value) bool {
+	return schemes.IsCalibration(name) || strings.Contains(name, ".weight_") && len(value.Shape()) < 2
 }
 
 var weightLeaf = [2]string{"weight", ""}
@@ -100,7 +105,7 @@ func (s *source) readPlain(asStored bool) error {
 	var placements []shard.Placement
 	for _, name := range slices.Sorted(maps.Keys(s.tensors)) {
 		s.checkpoint.Tensors = append(s.checkpoint.Tensors, shard.Views(s.tensors[name])...)
-		if module, ok := strings.CutSuffix(name, gateUpName); ok && strings.HasSuffix(module, "experts.") {
+		if module, ok := strings.CutSuffix(strings.TrimSuffix(name, "_packed"), gateUpName); ok && strings.HasSuffix(module, "experts.") {
 			if s.metadata[styleKey] != "" || stackedForm(s.tensors, module) == model.Fused {
 				s.checkpoint.Layout = Fused.Name()
 				placements = append(placements, s.unfuse(module)...)
@@ -182,7 +187,7 @@ func (s *source) bindPlain(placements []shard.Placement) (shard.Values, error) {
 func fusePlain(m *model.Model) ([]shard.Placement, style, error) {
 	f := fuser{values: m.Values, fused: map[string]bool{}}
 	for _, name := range m.Carried {
-		if match := expertTensor.FindStringSubmatch(name); match != nil && !f.fused[name] {
+		if match := expertTensor.FindStringSubmatch(name); match != nil && !f.fused[name] && !staysWithExpert(name, m.Values[name]) {
 			if err := f.fuse(match[1], match[2]); err != nil {
 				return nil, "", fmt.Errorf("%s: %w", name, err)
 			}
@@ -234,15 +239,19 @@ func (f *fuser) fuse(module, part string) error {
 
 func (f *fuser) stack(module string) error {
 	groups, experts := f.style.groups(), 0
-	for f.values[expertName(module, experts, groups[1][0], weightLeaf)] != nil {
+	weight := weightLeaf
+	if packed := [2]string{"weight_packed", "_packed"}; f.values[expertName(module, 0, groups[1][0], packed)] != nil {
+		weight = packed
+	}
+	for f.values[expertName(module, experts, groups[1][0], weight)] != nil {
 		experts++
 	}
 	for _, parts := range groups {
-		for i, leaf := range leaves() {
+		for _, leaf := range leaves() {
 			first := f.values[expertName(module, 0, parts[0], leaf)]
-			if first == nil && i == 0 {
+			if first == nil && leaf == weight {
 				return fmt.Errorf("%s is missing", expertName(module, 0, parts[0], leaf))
-			} else if first == nil {
+			} else if first == nil || staysWithExpert(expertName(module, 0, parts[0], leaf), first) {
 				continue
 			}
 			f.placements = append(f.placements, fusedPlacement(module, parts, leaf, experts, first.Shape()))

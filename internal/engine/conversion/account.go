@@ -19,6 +19,9 @@ func (c *Conversion) Carried() []string {
 	return c.Output.Aside
 }
 
+// Quantised lists the matrices that the plan encodes.
+func (c *Conversion) Quantised() []model.QuantisedMatrix { return c.model.Matrices }
+
 // Edits describes each edit.
 func (c *Conversion) Edits() (notes []string) {
 	if c.replacedDType != 0 {

@@ -181,6 +181,9 @@ func (c *Conversion) settings() string {
 		config = c.model.Base.Bytes()
 	}
 	text, _ := json.Marshal([]any{c.manifest, c.source.Layout, config, o.Set, e.DType, e.AddZeroExperts, e.ZeroBias, e.RemoveZeroExperts, e.Drop})
+	if e.Quantize != "" || e.QuantizeLike != "" || len(e.Keep) > 0 {
+		text = fmt.Appendf(text, " quantised %q %v %q", e.Quantize, e.QuantizeLike != "", e.Keep)
+	}
 	if e.MasterWeights {
 		return string(text) + " master weights"
 	}

@@ -28,5 +28,8 @@ func (c *Conversion) Verify(ctx context.Context, dir, dst string, o verify.Optio
 		a.Model, a.Ranks = c.model.Model, nil
 	}
 	o.Cast, o.AllowRerouting = c.rounding(), len(c.model.Lossy) > 0 || c.Output.Lossy
+	if c.model.Unrounded != nil { // To encode again would repeat any fault of the encoder.
+		a.Edited, o.Quantized = c.model.Unrounded, true
+	}
 	return verify.Run(ctx, a, b, o)
 }

@@ -21,10 +21,6 @@ func (m *Result) cast(dtype tensor.DType) error {
 			m.RoundedTo = dtype
 		}
 	}
-	// FP8 in blocks of another size keeps its names and its type, and is rounded all the same.
-	if dtype == tensor.F8E4M3 && m.Model != before {
-		m.RoundedTo = dtype
-	}
 	m.Notes = append(m.Notes, "cast to "+dtype.String())
 	return nil
 }
@@ -40,4 +36,5 @@ func (m *Result) leaveQuantiserFiles(src *source.Checkpoint) {
 		m.Dropped = append(m.Dropped, layouts.Omission{Rule: "describes another quantisation", Name: asset.Path, Bytes: asset.File.Size()})
 		return true
 	})
+	src.Assets = append(src.Assets, m.quantiserFiles...)
 }

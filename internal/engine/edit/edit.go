@@ -17,15 +17,17 @@ import (
 
 // Options is moeckpt.Edits.
 type Options struct {
-	DType             tensor.DType
-	AddZeroExperts    int
-	ZeroBias          *float64
-	RemoveZeroExperts bool
-	Drop              []string
-	WeightsOnly       bool
-	AllowLossy        bool
-	WithOptimizer     bool
-	MasterWeights     bool
+	DType                  tensor.DType
+	AddZeroExperts         int
+	ZeroBias               *float64
+	RemoveZeroExperts      bool
+	Drop                   []string
+	WeightsOnly            bool
+	AllowLossy             bool
+	WithOptimizer          bool
+	MasterWeights          bool
+	Quantize, QuantizeLike string
+	Keep                   []string
 }
 
 // Result is a model after its edits, with an account of them.
@@ -37,8 +39,13 @@ type Result struct {
 	Notes   []string
 	// Lossy says how the function was changed, other than by rounding.
 	Lossy []string
-	// RoundedTo is the type of a cast that lost precision.
+	// RoundedTo is the type of a cast that lost precision. F8E4M3 stands for any quantisation.
 	RoundedTo tensor.DType
+	// Matrices are those being quantised, and Unrounded is then the model before that.
+	Matrices  []model.QuantisedMatrix
+	Unrounded *model.Model
+
+	quantiserFiles []layouts.Asset
 }
 
 // Check refuses options that contradict each other or the target.
@@ -50,12 +57,10 @@ func (e Options) Check(target layouts.Layout) error {
 		return errors.New("--add-zero-experts and --remove-zero-experts exclude each other")
 	case e.ZeroBias != nil && e.AddZeroExperts == 0:
 		return errors.New("--zero-bias needs --add-zero-experts")
-	case e.DType == tensor.F8E4M3 && !target.Traits().Published:
-		return fmt.Errorf("--dtype fp8 is for serving, and %s holds no scales; use --to hf or --to hf-fused", target.Name())
 	case e.DType != 0 && e.DType != tensor.F8E4M3 && e.DType != tensor.BF16 && e.DType != tensor.F16 && e.DType != tensor.F32:
 		return fmt.Errorf("--dtype %v: valid: bf16 f16 f32 fp8", e.DType)
 	}
-	return nil
+	return e.checkQuantising(target)
 }
 
 // ChangeWeights reports whether any option asks for other weights than the source's.
@@ -97,8 +102,13 @@ func (e Options) Apply(ctx context.Context, src *source.Checkpoint, target layou
 	if err := m.editZeroExperts(e); err != nil {
 		return nil, err
 	}
-	if e.DType != 0 {
+	if e.DType != 0 && e.DType != tensor.F8E4M3 {
 		if err := m.cast(e.DType); err != nil {
+			return nil, err
+		}
+	}
+	if e.quantiser() != "" {
+		if err := m.quantise(ctx, e, src, target); err != nil {
 			return nil, err
 		}
 	}
@@ -106,6 +116,7 @@ func (e Options) Apply(ctx context.Context, src *source.Checkpoint, target layou
 		return nil, err
 	}
 	m.leaveQuantiserFiles(src)
+	m.accountForCalibration(src.Model)
 	if !traits.Published {
 		m.Base = m.Base.WithScaleFormatOf(src.BaseConfig)
 	}

@@ -25,7 +25,7 @@ func (c *Checkpoint) files() []tensor.File {
 	for _, view := range c.Tensors {
 		seen[view.File] = true
 	}
-	for _, file := range c.trainingFiles {
+	for _, file := range slices.Concat(c.trainingFiles, c.otherFiles) {
 		seen[file] = true
 	}
 	for _, asset := range c.Assets {

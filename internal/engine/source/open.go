@@ -45,6 +45,9 @@ type Checkpoint struct {
 	dir layouts.Dir
 	// givenConfig is where --config led, if it was given.
 	givenConfig string
+	// otherPaths are those of the adapters and the release that are read with it, from otherFiles.
+	otherPaths []string
+	otherFiles []tensor.File
 	// absentModel is the model that the checkpoint names as its origin, if that was not found.
 	absentModel string
 	// stateDict is the checkpoint as it was before it was given a Spec, if it has modules to run.

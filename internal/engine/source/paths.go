@@ -31,8 +31,10 @@ func Locate(path string) (string, error) {
 
 // CheckApart refuses a destination whose writing or replacing would change the source.
 func (c *Checkpoint) CheckApart(dst string) error {
-	if store.FirstWithin(c.Path, dst) != "" {
-		return fmt.Errorf("%s is, or lies inside, the source %s, which is never changed; choose another destination", dst, c.Path)
+	for _, path := range append([]string{c.Path}, c.otherPaths...) {
+		if store.FirstWithin(path, dst) != "" {
+			return fmt.Errorf("%s is, or lies inside, the source %s, which is never changed; choose another destination", dst, path)
+		}
 	}
 	var names []string
 	for _, file := range c.files() {

@@ -1,8 +1,9 @@
 // Command convert writes the AVX2 loops of package kernels: moves, transposes, casts, CRC-32 and the
-// quantised formats.
+// quantised formats. With -rows it writes those of package vector.
 package main
 
 import (
+	"flag"
 	"fmt"
 
 	. "github.com/mmcloughlin/avo/build"
@@ -14,6 +15,16 @@ type vector = reg.VecVirtual
 
 func main() {
 	ConstraintExpr("!purego")
+	rows := flag.Bool("rows", false, "write the loops of package vector")
+	if flag.Parse(); *rows {
+		rowLoops()
+	} else {
+		matrixLoops()
+	}
+	Generate()
+}
+
+func matrixLoops() {
 	copyShortRows()
 	gatherHalves()
 	scatterHalves()
@@ -32,7 +43,6 @@ func main() {
 	largestF32()
 	expandE2M1()
 	foldCRC()
-	Generate()
 }
 
 // begin opens a function whose first parameters describe two matrices.

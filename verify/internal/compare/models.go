@@ -18,6 +18,9 @@ type Models struct {
 	Log *outcome.Log
 	// Jobs is the number of goroutines that may compare at once.
 	Jobs int
+	// Rounded allows each of B's weights its rounding. Tensors then sets Rounding.
+	Rounded  bool
+	Rounding Rounding
 
 	// Edited names the parameters that Align changed by inserting zero experts.
 	Edited []string

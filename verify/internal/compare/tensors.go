@@ -39,6 +39,7 @@ func (m *Models) Tensors(ctx context.Context, progress func(done, total int64)) 
 			m.Log.Add(c.describe())
 		}
 	}
+	m.sumRounding(pairs)
 	if m.B != nil {
 		err = m.comparePadding(ctx)
 	}
@@ -90,7 +91,7 @@ func (m *Models) pairTensors() []*comparison {
 		case want.DType() != got.DType() && (!want.DType().IsFloat() || !got.DType().IsFloat()):
 			m.Log.Add(place.At(shard.Views(got)).Saying("dtype %v, want %v", got.DType(), want.DType()))
 		default:
-			pairs = append(pairs, &comparison{finding: place, want: want, got: got, box: tensor.Whole(shape)})
+			pairs = append(pairs, &comparison{finding: place, want: want, got: got, box: tensor.Whole(shape), mayRound: m.Rounded})
 		}
 	}
 	for _, place := range places(m.got) {

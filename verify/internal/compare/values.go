@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -26,6 +27,9 @@ type comparison struct {
 	// original is set if got is a replica.
 	original *tensor.View
 	result   shard.Difference
+	// mayRound allows got its rounding, which is then measured in rounded.
+	mayRound bool
+	rounded  schemes.Error
 }
 
 // FirstUnequal returns the index of the first pair of values, each of one shape, that differ, or -1.
@@ -54,15 +58,24 @@ func compareAll(ctx context.Context, jobs int, all []*comparison, progress func(
 	var done int64
 	return total, workers.Each(ctx, jobs, len(tasks), func(i int) error {
 		t := tasks[i]
-		difference, err := shard.Compare(t.want, t.got, t.part)
+		difference, rounded, err := t.compare(t.part)
 		mu.Lock()
 		defer mu.Unlock()
 		t.merge(difference)
+		t.rounded.Add(rounded)
 		if done += t.bytes(t.part); progress != nil {
 			progress(done, total)
 		}
 		return err
 	})
+}
+
+func (c *comparison) compare(box tensor.Box) (d shard.Difference, rounded schemes.Error, err error) {
+	if c.mayRound {
+		return shard.CompareRounded(c.want, c.got, box)
+	}
+	d, err = shard.Compare(c.want, c.got, box)
+	return d, rounded, err
 }
 
 func (c *comparison) bytes(box tensor.Box) int64 {
@@ -100,6 +113,9 @@ func (c *comparison) describe() outcome.Finding {
 	f := c.finding.At(rankview.ViewsIn(c.got, element)).Saying("%d of %d elements differ, one at %v", d.Count, c.box.Size.Elements(), d.First)
 	if d.MaxAbs > 0 {
 		f.Message += fmt.Sprintf(", by up to %.3g", d.MaxAbs)
+	}
+	if c.mayRound {
+		f.Cause = "more than rounding explains"
 	}
 	if c.original != nil {
 		f.Cause = fmt.Sprintf("%s: this should be a copy of %v", outcome.CauseReplicas, c.original)

@@ -25,7 +25,9 @@ type Options struct {
 	// Tensors says that the tensors check has run, and Rounded that B is a cast of A.
 	Tensors, Rounded bool
 	AllowRerouting   bool
-	Limits           Limits
+	// Quantised lets B choose its own experts on its own stream, and counts how often they are not A's.
+	Quantised bool
+	Limits    Limits
 	Workload
 	Seed uint64
 	// Expect is optional. Record asks for Result.Recording.

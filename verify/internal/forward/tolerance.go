@@ -25,6 +25,15 @@ type Limits struct {
 	Score                   float64 // absolute, in a router's biased scores; also the margin of a near-tie
 }
 
+// OfQuantised widens the limits for weights that the tensors check has judged one by one, unless a tolerance
+// was given. Four bits move a block by up to half, and unrelated outputs are 1.4 apart.
+func (l Limits) OfQuantised(tolerance float64) Limits {
+	if tolerance == 0 {
+		l.Block, l.Logits = 1, 1
+	}
+	return l
+}
+
 // LimitsFor takes the Tolerance and the Cast of verify.Options.
 func LimitsFor(tolerance float64, cast tensor.DType, spec *model.Spec) Limits {
 	if t := tolerance; t > 0 {
