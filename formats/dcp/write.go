@@ -15,8 +15,6 @@ import (
 type Part struct {
 	Tensor tensor.Info // the whole
 	Box    tensor.Box
-	// If Block is not 0, a gap before the chunk makes its data begin at an offset of Phase modulo Block.
-	Block, Phase int64
 }
 
 // Value is an object to be written: anything that pickle.Encode takes.
@@ -37,13 +35,19 @@ type Writer struct {
 
 // File lays out a data file that holds parts and then values. The image's Offsets are the parts'.
 func (w *Writer) File(path string, parts []Part, values []Value) (formats.Image, error) {
+	return w.AlignedFile(path, parts, values, 0, nil)
+}
+
+// AlignedFile is File with a gap before each part whose index is in phases, which makes its data begin at
+// that offset modulo block.
+func (w *Writer) AlignedFile(path string, parts []Part, values []Value, block int64, phases map[int]int64) (formats.Image, error) {
 	if err := checkPath(path); err != nil {
 		return formats.Image{}, err
 	}
 	if w.keys == nil {
 		w.keys, w.chunkImages, w.objectImages = map[string]*Tensor{}, map[string]*formats.Image{}, map[string]*formats.Image{}
 	}
-	file := &dataFile{path: path, items: make([]*formats.Image, 0, len(parts)+len(values)), offsets: make([]int64, 0, len(parts))}
+	file := &dataFile{path: path, block: block, phases: phases, items: make([]*formats.Image, 0, len(parts)+len(values)), offsets: make([]int64, 0, len(parts))}
 	for _, part := range parts {
 		if err := w.addPart(file, part); err != nil {
 			return formats.Image{}, fmt.Errorf("%s: %q: %w", path, part.Tensor.Name, err)
@@ -81,9 +85,7 @@ func (w *Writer) addPart(file *dataFile, part Part) error {
 	}
 	item, err := sharedImage(w.chunkImages, id, torchzip.Tensor(0), tensor.Info{Name: t.Name, DType: t.DType, Shape: part.Box.Size})
 	if err == nil {
-		if part.Block > 0 {
-			file.skip(((part.Phase-file.size-item.Offsets[0])%part.Block + part.Block) % part.Block)
-		}
+		file.align(item)
 		t.Chunks = append(t.Chunks, Chunk{part.Box, file.add(item)})
 	}
 	return err
@@ -143,6 +145,8 @@ type dataFile struct {
 	items   []*formats.Image
 	offsets []int64
 	size    int64
+	block   int64
+	phases  map[int]int64
 }
 
 func (f *dataFile) add(item *formats.Image) Location {
@@ -155,9 +159,13 @@ func (f *dataFile) add(item *formats.Image) Location {
 	return where
 }
 
-// skip leaves a gap of zeros, which belongs to no item.
-func (f *dataFile) skip(size int64) {
-	if size > 0 {
+// align leaves the gap that the next part needs: zeros, which belong to no item.
+func (f *dataFile) align(part *formats.Image) {
+	phase, wanted := f.phases[len(f.offsets)]
+	if !wanted || f.block < 1 {
+		return
+	}
+	if size := ((phase-f.size-part.Offsets[0])%f.block + f.block) % f.block; size > 0 {
 		f.add(&formats.Image{Size: size, Frame: func([]uint32) []formats.Patch { return []formats.Patch{{Data: make([]byte, size)}} }})
 	}
 }

@@ -67,15 +67,17 @@ func DistFiles(directory string, root *pickle.Dict, values, cloned shard.Values,
 	for i, group := range groups {
 		name := fmt.Sprintf("__%d_0.distcp", i)
 		file, parts := shard.File{Path: path.Join(directory, name)}, make([]dcp.Part, len(group))
+		phases := map[int]int64{}
 		for j, c := range group {
 			if cloned != nil {
 				if phase, ok := cloned.ClonePhase(c.tensor); ok {
-					c.part.Block, c.part.Phase = shard.CloneBlock, phase
+					phases[j] = phase
 				}
 			}
 			parts[j], file.Tensors = c.part, append(file.Tensors, c.tensor)
 		}
-		if file.Image, err = writer.File(name, parts, objects[i*len(objects)/len(groups):(i+1)*len(objects)/len(groups)]); err != nil {
+		own := objects[i*len(objects)/len(groups) : (i+1)*len(objects)/len(groups)]
+		if file.Image, err = writer.AlignedFile(name, parts, own, shard.CloneBlock, phases); err != nil {
 			return nil, err
 		}
 		files = append(files, file)
