@@ -2,6 +2,7 @@ package fsdp
 
 import (
 	"context"
+	"fmt"
 	"io/fs"
 	"path/filepath"
 	"regexp"
@@ -15,10 +16,11 @@ import (
 
 // A save is the directory that holds the weights, and what the trainer put around it.
 type save struct {
-	dir     layouts.Dir
-	read    func(context.Context, layouts.Dir, *stateDict) error
-	step    int
-	omitted []layouts.Omission
+	dir      layouts.Dir
+	read     func(context.Context, layouts.Dir, *stateDict) error
+	step     int
+	omitted  []layouts.Omission
+	warnings []string
 }
 
 var (
@@ -50,10 +52,14 @@ func find(dir layouts.Dir) *save {
 	}
 	// torchtitan itself goes on from the highest step that was finished.
 	var latest *save
-	for _, folder := range matching(dir, titanStep) {
+	steps := matching(dir, titanStep)
+	for _, folder := range steps {
 		if found := saveAt(dir.Sub(folder)); found != nil && found.dir.Has(dcp.MetadataName) && (latest == nil || found.step > latest.step) {
 			latest = found
 		}
+	}
+	if latest != nil && len(steps) > 1 {
+		latest.warnings = []string{fmt.Sprintf("of %d steps, the latest that was finished is read: %s", len(steps), latest.dir.Path("."))}
 	}
 	return latest
 }

@@ -70,6 +70,7 @@ func (l *layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints)
 		c.Warnings = append(c.Warnings, s.lossy)
 	}
 	c.Layout, c.Iteration, c.Lossy = name, found.step, s.lossy
+	c.Warnings = slices.Concat(c.Warnings, s.warnings, found.warnings)
 	c.Omitted = slices.Concat(c.Omitted, s.omitted, found.omitted)
 	return c, nil
 }

@@ -161,3 +161,23 @@ func TestATrainedExpertBiasIsLossy(t *testing.T) {
 		t.Errorf("warnings: %q", summary.Warnings)
 	}
 }
+
+func TestTheLatestFinishedStepIsRead(t *testing.T) {
+	const name = "qwen3_moe-titan-main"
+	run := fixtures.Copy(t, "fsdp/"+name)
+	for _, step := range []string{"/step-9", "/step-10", "/step-11"} {
+		must.Do(os.CopyFS(run+step, os.DirFS(run+"/step-1")))
+	}
+	must.Do(os.Remove(run + "/step-11/.metadata"))
+	if in := must.Get(moeckpt.Inspect(t.Context(), run, moeckpt.OpenOptions{})); in.Iteration != 10 {
+		t.Errorf("step %d was read", in.Iteration)
+	}
+}
+
+func TestAComparisonLendsItsConfig(t *testing.T) {
+	const name = "deepseek_v3-titan-main"
+	report, err := moeckpt.Verify(t.Context(), fixtures.Path(t, "fsdp/"+name), twinOf(t, name), moeckpt.VerifyOptions{Device: "cpu", Tokens: 8})
+	if must.OK(t, err); !report.OK() || report.Forward == nil {
+		t.Errorf("%+v", report)
+	}
+}

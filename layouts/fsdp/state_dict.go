@@ -29,10 +29,11 @@ func omission(rule, name string, bytes int64) layouts.Omission {
 
 // A stateDict is the whole tensors that the ranks' pieces make up.
 type stateDict struct {
-	where   string
-	config  *model.Config
-	tensors map[string]*shard.Stored
-	omitted []layouts.Omission
+	where    string
+	config   *model.Config
+	tensors  map[string]*shard.Stored
+	omitted  []layouts.Omission
+	warnings []string
 	// lossy is Checkpoint.Lossy.
 	lossy string
 	// unproved says what only a known family could prove, and advice what to suspect if that proof fails.
@@ -74,6 +75,7 @@ func (s *stateDict) toHuggingFace() error {
 	}
 	for _, head := range []string{"score.weight", "classifier.weight", "v_head.summary.weight"} {
 		if s.tensors[head] != nil {
+			s.warnings = append(s.warnings, head+" is the value head of a critic or reward model")
 			s.advice = "; " + head + " is the value head of a critic or reward model, which is no language model; name the actor's checkpoint"
 		}
 	}

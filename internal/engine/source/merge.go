@@ -37,7 +37,9 @@ func (c *Checkpoint) merge(own, given sideFiles) error {
 	if added := c.carry(given.carried); added > 0 {
 		c.Warnf("%d tensors that %s does not hold are taken from --config", added, c.Path)
 	}
-	c.Warnings = append(c.Warnings, given.warnings...)
+	if len(c.Model.Carried) == 0 { // They are about a tower that could not be given back.
+		c.Warnings = append(c.Warnings, given.warnings...)
+	}
 	if traits := c.Format.Traits(); !traits.Published && !traits.AnyFamily {
 		c.mergeCopies(own, given)
 	}

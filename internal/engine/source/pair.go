@@ -41,6 +41,18 @@ func OpenPair(ctx context.Context, a, b string, o Options) (_ Pair, err error) {
 		}
 		p = append(p, c)
 	}
+	// FSDP saves no config, so the other side lends its own. Only the file: its tensors could hide lost ones.
+	for i, c := range p {
+		if other := p[len(p)-1-i]; c.Format.Traits().AnyFamily && c.BaseConfig == nil && other.configFile() != "" {
+			options[i].Config = other.configFile()
+			described, err := Open(ctx, paths[i], options[i])
+			if err != nil {
+				return p, err
+			}
+			c.Close()
+			p[i] = described
+		}
+	}
 	// A state dict that came from a rule file is compared under the other side's stored names.
 	if slices.ContainsFunc(p, func(c *Checkpoint) bool { return c.Format.Traits().Plain }) &&
 		slices.ContainsFunc(p, func(c *Checkpoint) bool { return c.Model.Spec == nil }) {
@@ -54,6 +66,14 @@ func OpenPair(ctx context.Context, a, b string, o Options) (_ Pair, err error) {
 		}
 	}
 	return p, nil
+}
+
+// configFile returns the path of the config with which the checkpoint was read, or "".
+func (c *Checkpoint) configFile() string {
+	if c.Format.Traits().Published && c.dir.Has("config.json") {
+		return c.dir.Path("config.json")
+	}
+	return c.ConfigPath
 }
 
 // optionsForEach keeps --from and its --set for the paths that look like that layout, or for the last if none does.

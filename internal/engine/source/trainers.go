@@ -33,11 +33,10 @@ func enterVerl(dir layouts.Dir) layouts.Dir {
 			dir = dir.Sub(fmt.Sprint("global_step_", step))
 		}
 	}
-	if dir.Has("actor") && !dir.Has(trackerFile) {
-		dir = dir.Sub("actor")
-	}
-	if dir.Has("dist_ckpt") && !dir.Has(trackerFile) {
-		dir = dir.Sub("dist_ckpt")
+	for _, inner := range []string{"actor", "dist_ckpt"} {
+		if dir.Has(inner) && detect(dir, nil) == nil {
+			dir = dir.Sub(inner)
+		}
 	}
 	return dir
 }
