@@ -168,8 +168,11 @@ func (m *MoE) normalise(hidden int) error {
 	default:
 		m.Activation = Activation{Kind: m.Activation.Kind}
 	}
-	if r := m.Router; r.SqrtSoftplus && (r.Sigmoid || m.ZeroExperts > 0) || r.Hashed && !r.SqrtSoftplus {
-		return errors.New("a hash table needs sqrt(softplus) scores, and those go with neither sigmoid scores nor zero experts")
+	switch r := m.Router; {
+	case r.SqrtSoftplus && m.ZeroExperts > 0:
+		return errors.New("a router with sqrt(softplus) scores cannot have zero experts")
+	case r.SqrtSoftplus && r.Sigmoid, r.Hashed && !r.SqrtSoftplus:
+		return errors.New("a hash table needs sqrt(softplus) scores, which exclude sigmoid scores")
 	}
 	if m.Latent != 0 && (m.Bias || m.ZeroExperts > 0) {
 		return errors.New("latent experts go with neither biases nor zero experts")

@@ -16,6 +16,7 @@ import (
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify"
+	"github.com/moeckpt/moeckpt/verify/internal/recording"
 )
 
 const v32, glm, v4 = "sparse/hf/deepseek_v32", "sparse/hf/glm_moe_dsa", "sparse/hf/deepseek_v4"
@@ -174,4 +175,20 @@ func TestADeviceWithoutSparseOperationsIsRefused(t *testing.T) {
 		_, err := verify.Run(t.Context(), fixture(t, twin), nil, verify.Options{Device: on(plain), Tokens: 3})
 		must.Fail(t, err, "kernels.SparseDevice")
 	}
+}
+
+func TestARecordingSettlesAnIndexersTies(t *testing.T) {
+	a := open(t, synth(t, editedConfig(t, v32, keys{"num_nextn_predict_layers": 0}), 1, 1), "")
+	own := filepath.Join(t.TempDir(), "own.safetensors")
+	wantOK(t, run(t, a, nil, verify.Options{Dump: own}))
+	rec, keyless := must.Get(recording.Read(own)), filepath.Join(t.TempDir(), "keyless.safetensors")
+	clear(rec.Keys)
+	must.OK(t, rec.Write(keyless))
+
+	silent := withShares(a, 0, inRole(model.IndexerHeadWeights, func(w verify.Weight) verify.Weight { return rewritten(w, scaled(0)) }))
+	wantOK(t, run(t, silent, nil, verify.Options{Expect: own})) // all its keys tie
+	wantText(t, run(t, silent, nil, verify.Options{Expect: keyless}), false, "recorded")
+
+	negated := withShares(a, 0, inRole(model.IndexerHeadWeights, func(w verify.Weight) verify.Weight { return rewritten(w, scaled(-1)) }))
+	wantText(t, run(t, negated, nil, verify.Options{Expect: own}), false, "recorded")
 }

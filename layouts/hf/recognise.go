@@ -11,6 +11,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/hashtable"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -129,6 +130,7 @@ func (s *source) readTensors() error {
 	if err != nil {
 		return fmt.Errorf("%s: %w", s.where, err)
 	}
+	maps.Copy(values, hashtable.As(tensor.I64, s.spec, values))
 	s.checkpoint.Model = &model.Model{Spec: s.spec, Config: s.config, Values: values}
 	s.checkpoint.Ranks = &ranks{s.spec, s.names, s.schemes, s.tensors}
 	if err := s.takeCopies(left); err != nil {
@@ -223,9 +225,11 @@ func (s *source) carryAs(name string, stored *shard.Stored) {
 // usualNames returns the names that the family could give to a parameter, with their numbers hidden.
 // A tensor so named that is left over, such as a ninth expert of eight, contradicts the config.
 func (s *source) usualNames() map[string]bool {
-	usual := map[string]bool{}
+	usual, indexed := map[string]bool{}, slices.ContainsFunc(s.spec.Layers, func(l model.Layer) bool { return l.Attention.HasIndexer() })
 	for _, role := range model.Roles() {
-		usual[numbersHidden(s.names.Of(s.spec, model.Param{Role: role}))] = true
+		// An indexer only narrows attention, so a config may run the model without it.
+		name := s.names.Of(s.spec, model.Param{Role: role})
+		usual[numbersHidden(name)] = indexed || !strings.Contains(name, ".indexer.")
 	}
 	for _, name := range []string{gateUpName, downName} {
 		usual[numbersHidden(s.names.ExpertModule(0)+name)] = true

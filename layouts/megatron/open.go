@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/hashtable"
 	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/blocks"
@@ -104,7 +105,7 @@ func (r *reading) checkpoint(dir layouts.Dir, saved *disk.Saved, hints layouts.H
 	if err := r.restoreVectors(values, readNote(hints.Note).Vectors); err != nil {
 		return nil, err
 	}
-	maps.Copy(values, r.arch().HashTablesAs(tensor.I64, values))
+	maps.Copy(values, hashtable.As(tensor.I64, r.spec, values))
 	m := &model.Model{Spec: r.spec, Values: values, Padding: padding.Take(values), Unknown: r.unknown}
 	if r.On("fp8") {
 		saved.Omitted.NameFP8State()

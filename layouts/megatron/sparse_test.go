@@ -1,6 +1,7 @@
 package megatron_test
 
 import (
+	"bytes"
 	"encoding/json"
 	"maps"
 	"os"
@@ -84,5 +85,14 @@ func TestOtherKindsOfSparseAttentionAreRefused(t *testing.T) {
 		editTorch(rankFiles(out)[0], func(root *pickle.Dict) { argsIn(root).Set(c.key, c.value) })
 		_, err := moeckpt.Open(t.Context(), out, moeckpt.OpenOptions{})
 		must.Fail(t, err, c.key)
+	}
+}
+
+func TestAnIndexerThatTheConfigDoesNotNameIsCarried(t *testing.T) {
+	dir := fixtures.Copy(t, "sparse/hf/deepseek_v32")
+	path := filepath.Join(dir, "config.json")
+	must.Do(os.WriteFile(path, bytes.Replace(must.Get(os.ReadFile(path)), []byte("deepseek_v32"), []byte("deepseek_v3"), 1), 0o644))
+	if m := open(t, dir, "").Model; m.Spec == nil || len(m.Carried) != 15 {
+		t.Errorf("carried %q, want the five tensors of each of three indexers", m.Carried)
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/hashtable"
 	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/blocks"
@@ -125,7 +126,7 @@ func (l *layout) newPlan(m *model.Model, target layouts.Target) (*plan, error) {
 	p.warnings, _ = p.arch.Gaps()
 	p.own, p.noted = shard.Values{}, map[string]notedVector{}
 	maps.Copy(p.own, p.fill.Values)
-	maps.Copy(p.own, p.arch.HashTablesAs(tensor.I32, m.Values))
+	maps.Copy(p.own, hashtable.As(tensor.I32, m.Spec, m.Values))
 	if err := p.restateVectors(nativeOf(target.Source) != nil); err != nil {
 		return nil, err
 	}

@@ -7,6 +7,7 @@ import (
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
+	"github.com/moeckpt/moeckpt/verify/internal/recording"
 )
 
 func init() { kinds[model.SparseAttentionBlock] = indexedKind((*attention).latent) }
@@ -104,11 +105,30 @@ func (a *attention) bestKeys(scores table) selection {
 		keys, row := span(0, a.keysBefore(token)), scores.Row(token)
 		if len(keys) > a.Indexer.TopK {
 			slices.SortStableFunc(keys, func(i, j int) int { return cmp.Compare(row[j], row[i]) })
-			keys = slices.Sorted(slices.Values(keys[:a.Indexer.TopK]))
+			keys = slices.Sorted(slices.Values(a.probes.settleTies(token, row[:len(keys)], keys[:a.Indexer.TopK])))
 		}
 		best[token] = keys
 	}
 	return best
+}
+
+// settleTies returns the recording's choice for a token, unless the scores rule that out. Then it returns best.
+// Ties are common: every key for which all heads' products are negative scores 0.
+func (ps *probes) settleTies(token int, scores []float32, best []int) []int {
+	if token >= ps.recorded.Rows() {
+		return best
+	}
+	recorded := slices.Compact(slices.Sorted(slices.Values(recording.Integers(ps.recorded.Row(token)))))
+	if len(recorded) != len(best) || recorded[0] < 0 || recorded[len(recorded)-1] >= len(scores) {
+		return best
+	}
+	least, margin := scores[best[len(best)-1]], ps.margin*max(slices.Max(scores), -slices.Min(scores))
+	for key, score := range scores {
+		if _, chosen := slices.BinarySearch(recorded, key); chosen && score < least-margin || !chosen && score > least+margin {
+			return best
+		}
+	}
+	return recorded
 }
 
 // keysBefore counts the tokens of a token's sequence up to it, or the whole pools of them.
@@ -135,18 +155,24 @@ func offset(numbers []int, by int) []int {
 	return moved
 }
 
-// uploadLists returns a matrix of lists of rows. The shorter ones end in -1.
+// uploadLists returns a matrix of lists of rows.
 func (m *device) uploadLists(count int, list func(i int) []int) matrix {
-	all, longest := make([][]int, count), 1
+	all := make(selection, count)
 	for i := range all {
 		all[i] = list(i)
-		longest = max(longest, len(all[i]))
 	}
-	t := table{Values: slices.Repeat([]float32{-1}, count*longest), Cols: longest}
-	for i, rows := range all {
-		for j, row := range rows {
-			t.Row(i)[j] = float32(row)
-		}
+	return m.upload(all.table())
+}
+
+// table ends the shorter lists in -1.
+func (s selection) table() table {
+	longest := 1
+	for _, keys := range s {
+		longest = max(longest, len(keys))
 	}
-	return m.upload(t)
+	t := table{Values: slices.Repeat([]float32{-1}, len(s)*longest), Cols: longest}
+	for i, keys := range s {
+		copy(t.Row(i), recording.Floats(keys))
+	}
+	return t
 }

@@ -25,12 +25,18 @@ type probes struct {
 	// chosen is the choice of A's indexer, which keeps topK keys.
 	chosen selection
 	topK   int
+	// recorded is the choice in the recording, if it has one. It settles gaps up to this share of a token's largest score.
+	recorded table
+	margin   float32
 }
 
 // withProbes returns a kind whose computations may call block.probes.see.
 func withProbes(k kind) kind {
 	k.pair = func(p *pass, result *outcome.Layer, sides []block) computation {
-		shared := &probes{}
+		shared := &probes{margin: float32(p.Limits.Recorded)}
+		if ids := p.recordedIDs(); len(ids) > 0 && p.Expect.Keys[result.Layer].Rows() == len(ids) {
+			shared.recorded = p.Expect.Keys[result.Layer]
+		}
 		for i := range sides {
 			sides[i].probes = shared
 		}
@@ -69,6 +75,9 @@ func (ps *probes) see(name string, roles []model.Role, got table) {
 func (ps *probes) judge(p *pass, result *outcome.Layer, sides []block) {
 	for _, probe := range ps.all {
 		p.judge(lists.Map(sides, func(_ int, b block) located { return b.partInputs(probe.name, probe.roles) }), &result.Blocks, probe.worst)
+	}
+	if p.result.Recording != nil && ps.chosen != nil {
+		p.result.Recording.Keys[result.Layer] = ps.chosen.table()
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"regexp"
 	"strconv"
+	"strings"
 
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -25,15 +26,19 @@ type Recording struct {
 	MoE       map[int]*MoE
 	// Streams has the residual stream after each layer, with a row for each id. It is optional.
 	Streams map[int]Table
+	// Keys has the keys that each indexer chose for each id, numbered within its sequence. It is optional.
+	Keys map[int]Table
 }
 
 // MoE has a row for each token that went through one block. The choice of experts is optional.
 type MoE struct{ Input, Output, Choice Table }
 
 // New returns a recording with nothing in it.
-func New() *Recording { return &Recording{MoE: map[int]*MoE{}, Streams: map[int]Table{}} }
+func New() *Recording {
+	return &Recording{MoE: map[int]*MoE{}, Streams: map[int]Table{}, Keys: map[int]Table{}}
+}
 
-var layerRecordName = regexp.MustCompile(`^layers\.(\d{1,6})\.(?:moe\.(input|output|topk_ids)|residual)$`)
+var layerRecordName = regexp.MustCompile(`^layers\.(\d{1,6})\.(?:moe\.(input|output|topk_ids)|residual|indexer\.topk)$`)
 
 // Read reads a recording, and checks that its tensors fit one another.
 func Read(path string) (*Recording, error) {
@@ -72,6 +77,10 @@ func (rec *Recording) set(name string, block tensor.Block) error {
 		rec.IDs, rec.Length = Integers(t.Values), t.Cols
 	default:
 		layer, _ := strconv.Atoi(match[1]) // six digits always parse
+		if strings.HasSuffix(name, ".indexer.topk") {
+			rec.Keys[layer] = t
+			return nil
+		}
 		if match[2] == "" {
 			rec.Streams[layer] = t
 			return nil
@@ -124,6 +133,9 @@ func (rec *Recording) Write(path string) error {
 		for name, t := range m.parts() {
 			tensors[fmt.Sprintf("layers.%d.moe.%s", layer, name)] = t.block()
 		}
+	}
+	for layer, keys := range rec.Keys {
+		tensors[fmt.Sprintf("layers.%d.indexer.topk", layer)] = keys.block()
 	}
 	for layer, stream := range rec.Streams {
 		tensors[fmt.Sprintf("layers.%d.residual", layer)] = stream.block()
