@@ -8,6 +8,7 @@ package moeckpt
 import (
 	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/internal/store/hub"
+	"github.com/moeckpt/moeckpt/internal/store/s3"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/fsdp"
 	"github.com/moeckpt/moeckpt/layouts/hf"
@@ -22,6 +23,7 @@ func init() {
 		layouts.Register(layout)
 	}
 	store.Register("hf", new(hub.Store))
+	store.Register("s3", new(s3.Store))
 }
 
 // Progress is told how many bytes of a stage ("writing", "verifying", "checking") are done.

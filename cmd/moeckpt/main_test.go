@@ -16,6 +16,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/internal/store/hub/hubtest"
+	"github.com/moeckpt/moeckpt/internal/store/s3/s3test"
 	"github.com/moeckpt/moeckpt/internal/store/storetest"
 )
 
@@ -33,12 +34,17 @@ func TestScripts(t *testing.T) {
 	hub := hubtest.New(new(storetest.Network).Wrap)
 	t.Cleanup(hub.Close)
 	hub.Add("org/qwen", fixtures.Path(t, "hf/qwen3_moe"))
+	objects := s3test.New(new(storetest.Network).Wrap)
+	t.Cleanup(objects.Close)
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata",
 		Setup: func(env *testscript.Env) error {
 			env.Setenv("FIXTURES", root)
 			env.Setenv("QWEN", filepath.Join(root, "hf/qwen3_moe"))
 			env.Setenv("HF_ENDPOINT", hub.Hub.URL)
+			for name, value := range s3test.Environment(objects.URL) {
+				env.Setenv(name, value)
+			}
 			env.Setenv("CUDA_VISIBLE_DEVICES", "")
 			env.Setenv("GORACE", "atexit_sleep_ms=0")
 			return nil

@@ -69,7 +69,7 @@ func For(path string) (Store, error) {
 	} else if s, ok := registry.Load(scheme); ok {
 		return s.(Store), nil
 	}
-	return nil, fmt.Errorf("%s: moeckpt takes local paths and hf://, but no other URL; copy the checkpoint, or mount its storage", path)
+	return nil, fmt.Errorf("%s: moeckpt takes local paths, hf:// and s3://, but no other URL; copy the checkpoint, or mount its storage", path)
 }
 
 func call[T any](path string, method func(Store, string) (T, error)) (none T, _ error) {

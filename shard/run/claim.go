@@ -67,6 +67,8 @@ func (r *runner) join() error {
 		return r.errSourceChanged()
 	case !fits:
 		return errkind.Errorf(ErrUnfinished, "%s was begun in %d parts; give --part I/%d, or %s", staging, begun.Parts, begun.Parts, startAgain)
+	case begun.BareMarker && r.verifies:
+		return errkind.Errorf(ErrUnfinished, "%s was begun without --verify, which an object store must know from the start; go on without it, and run moeckpt verify afterwards", staging)
 	case !current:
 		if err := r.upgrade(begun); err != nil {
 			return err
@@ -109,5 +111,8 @@ func (r *runner) errSourceChanged() error {
 }
 
 func (r *runner) errBusy() error {
+	if store.IsRemote(r.dst) {
+		return errkind.Errorf(ErrBusy, "another run is writing %s; wait for it or stop it; one that died on another machine counts for 30 seconds more", r.dst)
+	}
 	return errkind.Errorf(ErrBusy, "another run is writing %s; wait for it or stop it", r.dst)
 }

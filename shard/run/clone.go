@@ -107,7 +107,7 @@ func (k *worker) copyRange(s sharedRange, start, end int64) error {
 		if _, err := s.source.ReadAt(data, s.at+start); err != nil {
 			return err
 		}
-		if err := k.out.WriteAt(k.name(s.file), data, s.offset+start); err != nil {
+		if err := k.queue.writeAt(s.file, data, s.offset+start); err != nil {
 			return err
 		}
 	}

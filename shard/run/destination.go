@@ -69,11 +69,13 @@ func (r *runner) checkAgain(ctx context.Context, aside string, interrupted bool)
 // earlierOutput returns the manifest of the output that DST holds, or nil if DST is absent or empty.
 // Anything else in DST is an error, since it is never ours to replace.
 func (r *runner) earlierOutput() (*manifest.Manifest, error) {
-	if !store.Exists(r.dst) {
-		return nil, nil
+	if absent, err := store.Absent(r.dst); absent || err != nil {
+		return nil, err
 	}
 	entries, err := store.List(r.dst)
-	if err != nil {
+	if err != nil && store.IsRemote(r.dst) && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	} else if err != nil {
 		return nil, errkind.Errorf(ErrExists, "%s exists and is not a directory that can be written; choose another destination", r.dst)
 	}
 	if !slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !store.Bystander(e.Name()) }) {
@@ -90,7 +92,8 @@ func (r *runner) earlierOutput() (*manifest.Manifest, error) {
 func (r *runner) checkHoldsNoInput() error {
 	names := map[store.Version]string{}
 	for _, input := range r.Inputs {
-		if file, ok := input.File.(*store.File); ok && !input.Replaceable {
+		// An object store removes the old output before the inputs are last checked.
+		if file, ok := input.File.(*store.File); ok && (!input.Replaceable || store.IsRemote(r.dst)) {
 			names[file.Version()] = file.Name()
 		}
 	}
@@ -113,8 +116,10 @@ func (r *runner) checkHoldsNoInput() error {
 
 // checkReplaceable refuses to replace an output that somebody has added to, or in whose share a file has changed.
 func (r *runner) checkReplaceable(ctx context.Context, old *manifest.Manifest, share Part) error {
-	if old == nil || !store.Exists(r.dst) {
+	if old == nil {
 		return nil
+	} else if absent, err := store.Absent(r.dst); absent || err != nil {
+		return err
 	}
 	unlisted, err := unlistedFiles(r.dst, old)
 	if err != nil {

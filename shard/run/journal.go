@@ -31,6 +31,10 @@ type identity struct {
 	BandBytes int `json:"band_bytes"`
 	// Gathered says that they are the jobs for slow storage.
 	Gathered bool `json:"gathered,omitempty"`
+	// WaveBytes, for a store.PartSink, bounds the files that a job writes to, by the size of a part of each.
+	WaveBytes int64 `json:"wave_bytes,omitempty"`
+	// BareMarker says that such a sink was not told to hold the marker, so that the output cannot be verified.
+	BareMarker bool `json:"bare_marker,omitempty"`
 }
 
 // journal is part-I.json: what one part has made durable. It is replaced whole, after the data
@@ -47,6 +51,8 @@ type journal struct {
 	Unaudited []int `json:"unaudited,omitempty"`
 	// Sums holds pairs: the number of a stretch of the source that was read whole, and its CRC terms.
 	Sums []uint32 `json:"sums,omitempty"`
+	// Uploaded holds, for each file of a store.PartSink, the CRC-32 of each of its parts that is stored.
+	Uploaded map[int]map[int]uint32 `json:"uploaded,omitempty"`
 	// Checksums holds the CRC-32 of each of the part's files, once all are whole.
 	Checksums map[int]uint32 `json:"checksums"`
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/internal/manifest"
 	"github.com/moeckpt/moeckpt/internal/store"
+	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/shard"
 )
 
@@ -25,7 +26,7 @@ func (r *runner) publish(ctx context.Context, journals []*journal) (published bo
 	case store.Idle:
 		return false, nil
 	case store.Writing:
-		err = store.InOrder(func() error { return r.writeManifest(journals) }, func() error { return r.audit.checkFiles(ctx, r.Workers, r.Warn) })
+		err = store.InOrder(func() error { return r.writeManifest(ctx, journals) }, func() error { return r.audit.checkFiles(ctx, r.Workers, r.Warn) })
 		if err != nil {
 			return false, err
 		}
@@ -40,7 +41,7 @@ func (r *runner) publish(ctx context.Context, journals []*journal) (published bo
 }
 
 // writeManifest adds moeckpt.json to the files of all parts. The caller holds the publish lock.
-func (r *runner) writeManifest(journals []*journal) error {
+func (r *runner) writeManifest(ctx context.Context, journals []*journal) error {
 	now, err := r.loadJournals(r.identity.Parts)
 	if err != nil {
 		return err
@@ -54,10 +55,15 @@ func (r *runner) writeManifest(journals []*journal) error {
 		maps.Copy(checksums, j.Checksums)
 	}
 	// A journal says what its part wrote, not that a purge of scratch space has spared it since.
-	for i, owner := range owners(r.plan.Files, len(now)) {
+	owner := owners(r.plan.Files, len(now))
+	err = workers.Each(ctx, r.Workers, len(owner), func(i int) error {
 		if file := r.plan.Files[i]; !r.sink.Has(file.Path, file.Image.Size) {
-			return fmt.Errorf("%s has gone or changed since part %d wrote it; run that part again", file.Path, owner)
+			return fmt.Errorf("%s has gone or changed since part %d wrote it; run that part again", file.Path, owner[i])
 		}
+		return nil
+	})
+	if err != nil {
+		return err
 	}
 	data, err := encodeManifest(r.Manifest, r.plan, checksums)
 	if err != nil {

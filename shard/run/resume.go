@@ -37,8 +37,8 @@ func (r *runner) writePart(ctx context.Context, part Part) (int64, error) {
 
 // reusable returns the journal to go on from, or nil if the part must begin again.
 func (r *runner) reusable(ctx context.Context, w *writer, saved *journal) (*journal, error) {
-	if !w.fits(saved) {
-		return nil, nil
+	if fits, err := w.fits(ctx, saved); !fits {
+		return nil, err
 	}
 	if saved.Inputs == r.inputs {
 		r.audit.inherit(saved)

@@ -70,6 +70,7 @@ type Options struct {
 	Warn func(warning string)
 
 	shared          bool // Part was given
+	verifies        bool // Verify was given
 	workersGiven    bool
 	store           store.Store // stands in for that of the destination
 	checkpointEvery time.Duration
@@ -114,6 +115,7 @@ func Run(ctx context.Context, plan *shard.Plan, dst string, o Options) (*Result,
 		Parts: r.Part.Count, FirstTask: r.Part.firstTask, BandBytes: r.bandBytes(),
 	}
 	r.hideLatency()
+	r.planUploads()
 	defer func() {
 		if err := r.sink.Close(); err != nil {
 			r.Warn(err.Error())
@@ -167,7 +169,7 @@ func (o *Options) setDefaults() {
 	if o.Warn == nil {
 		o.Warn = func(string) {}
 	}
-	if o.Verify == nil {
+	if o.verifies = o.Verify != nil; !o.verifies {
 		o.Verify = func(string) error { return nil }
 	}
 }

@@ -20,7 +20,8 @@ var errWriteBack = errors.New("the disk did not take data")
 // A worker runs one job at a time.
 type worker struct {
 	*writer
-	turn cores.Turn
+	queue dispatcher
+	turn  cores.Turn
 	// Of the job in hand:
 	terms   map[[2]int]uint32 // by file and tensor
 	written map[int]extent    // by file
@@ -28,21 +29,60 @@ type worker struct {
 	behind  []map[int]extent
 }
 
-// work runs jobs until none is left. Its buffer is mapped outside Go's heap, where it would let
-// as much garbage again pile up, and takes memory only as far as it is used.
-func (w *writer) work(ctx context.Context, queue *schedule, bufferSize int) error {
-	buffer, err := unix.Mmap(-1, 0, bufferSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+// A dispatcher hands jobs to the workers, and takes what they make.
+type dispatcher interface {
+	// eachJob gives one worker jobs until none is left or one fails.
+	eachJob(ctx context.Context, do func(job int) error) error
+	writeAt(file int, data []byte, offset int64) error
+	// finished is given a job's CRC terms, by file and tensor.
+	finished(job int, terms map[[2]int]uint32)
+}
+
+// direct is the dispatcher for a sink that takes ranges in any order.
+type direct struct {
+	*writer
+	*schedule
+}
+
+func (d direct) eachJob(_ context.Context, do func(job int) error) error {
+	for job, lane := d.next(nil); lane != nil; job, lane = d.next(lane) {
+		if err := do(job); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d direct) writeAt(file int, data []byte, offset int64) error {
+	return d.out.WriteAt(d.name(file), data, offset)
+}
+
+func (d direct) finished(job int, terms map[[2]int]uint32) { d.commit(job, terms) }
+
+// mapBuffer maps zeros outside Go's heap, where they would let as much garbage again pile up. They
+// take memory only as far as they are used.
+func mapBuffer(size int) ([]byte, error) {
+	buffer, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
 	if err != nil {
-		return fmt.Errorf("allocating a buffer of %d bytes: %w", bufferSize, err)
+		return nil, fmt.Errorf("allocating a buffer of %d bytes: %w", size, err)
+	}
+	preferHugePages(buffer)
+	return buffer, nil
+}
+
+// work runs jobs until none is left.
+func (w *writer) work(ctx context.Context, queue dispatcher, bufferSize int) error {
+	buffer, err := mapBuffer(bufferSize)
+	if err != nil {
+		return err
 	}
 	defer unix.Munmap(buffer) //nolint:errcheck // it cannot fail for what Mmap returned
-	preferHugePages(buffer)
-	k := &worker{writer: w, terms: map[[2]int]uint32{}}
+	k := &worker{writer: w, queue: queue, terms: map[[2]int]uint32{}}
 	mover := w.plan.NewMover(k.write, buffer)
 	if _, dry := w.out.(discard); w.Clone && !dry {
 		mover.OnCopy(k.share)
 	}
-	for job, lane := queue.next(nil); lane != nil; job, lane = queue.next(lane) {
+	return queue.eachJob(ctx, func(job int) error {
 		clear(k.terms)
 		k.written = map[int]extent{}
 		if err := mover.Run(ctx, k.jobs[job]); err != nil {
@@ -51,17 +91,17 @@ func (w *writer) work(ctx context.Context, queue *schedule, bufferSize int) erro
 		if err := k.cloneShared(); err != nil {
 			return err
 		}
-		k.commit(job)
+		queue.finished(job, k.terms)
 		k.report(k.jobs[job].Bytes)
 		if err := k.writeBehind(); err != nil {
 			return fmt.Errorf("%w: %w", errWriteBack, err)
 		}
-	}
-	return nil
+		return nil
+	})
 }
 
 func (k *worker) write(file, tensor int, offset int64, data []byte) error {
-	return k.out.WriteAt(k.name(file), data, k.sum(file, tensor, offset, data))
+	return k.queue.writeAt(file, data, k.sum(file, tensor, offset, data))
 }
 
 // sum accounts for data of a tensor, and returns its offset in the file.
@@ -79,14 +119,14 @@ func (k *worker) sum(file, tensor int, offset int64, data []byte) int64 {
 }
 
 // commit adds a job's terms all at once, so that a job that is cut short can simply run again.
-func (k *worker) commit(job int) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	for at, t := range k.terms {
-		k.journal.Terms[at[0]][at[1]] ^= t
-		k.dirty[at[0]] = true
+func (w *writer) commit(job int, terms map[[2]int]uint32) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for at, t := range terms {
+		w.journal.Terms[at[0]][at[1]] ^= t
+		w.dirty[at[0]] = true
 	}
-	k.journal.markDone(job)
+	w.journal.markDone(job)
 }
 
 func (k *worker) writeBehind() error {

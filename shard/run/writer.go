@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -47,6 +48,9 @@ func (r *runner) newWriter(wanted func(file int) bool) *writer {
 	case r.Sparse:
 	case r.identity.Gathered:
 		w.jobs = r.plan.GatheredJobs(wanted, r.identity.BandBytes)
+		if sink, inParts := r.sink.(store.PartSink); inParts {
+			w.inWaves(sink)
+		}
 	default:
 		w.jobs = r.plan.Jobs(wanted, r.identity.BandBytes)
 	}
@@ -78,15 +82,38 @@ func (w *writer) begin(ctx context.Context) error {
 	for _, file := range w.files {
 		w.journal.Terms[file] = make([]uint32, len(w.plan.Files[file].Tensors))
 	}
-	return forEach(ctx, w.Workers, w.files, func(file int) error { return w.out.Create(w.name(file), w.plan.Files[file].Image.Size) })
+	sink, inParts := w.out.(store.PartSink)
+	if !inParts {
+		return forEach(ctx, w.Workers, w.files, func(file int) error { return w.out.Create(w.name(file), w.plan.Files[file].Image.Size) })
+	}
+	w.journal.Uploaded = map[int]map[int]uint32{}
+	for _, file := range w.files {
+		w.journal.Uploaded[file] = map[int]uint32{}
+	}
+	return forEach(ctx, w.Workers, w.files, func(file int) error {
+		return sink.Begin(w.name(file), w.plan.Files[file].Image.Size, w.name(file) == w.Manifest.Marker && !w.identity.BareMarker)
+	})
 }
 
 // fits reports whether a journal is of these files and jobs, and the files are still there.
-func (w *writer) fits(j *journal) bool {
-	return j != nil && len(j.Done) == (len(w.jobs)+7)/8 && !slices.ContainsFunc(w.files, func(file int) bool {
-		planned := w.plan.Files[file]
-		return len(j.Terms[file]) != len(planned.Tensors) || !w.out.Has(planned.Path, planned.Image.Size)
+func (w *writer) fits(ctx context.Context, j *journal) (bool, error) {
+	if j == nil || len(j.Done) != (len(w.jobs)+7)/8 {
+		return false, nil
+	}
+	var misfit atomic.Bool
+	err := forEach(ctx, w.Workers, w.files, func(file int) (err error) {
+		planned, there := w.plan.Files[file], false
+		if sink, inParts := w.out.(store.PartSink); inParts && !j.finished() {
+			there, err = holdsUploaded(sink, planned, j.Uploaded[file])
+		} else {
+			there = w.out.Has(planned.Path, planned.Image.Size)
+		}
+		if !there || len(j.Terms[file]) != len(planned.Tensors) {
+			misfit.Store(true)
+		}
+		return err
 	})
+	return err == nil && !misfit.Load(), err
 }
 
 // reproduces reports whether the source, as it is now, gives the bytes that a journal records.
@@ -150,7 +177,7 @@ func (w *writer) finish(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	w.journal.Checksums, w.journal.Unaudited, w.journal.Sums = checksums, nil, w.audit.sums()
+	w.journal.Checksums, w.journal.Unaudited, w.journal.Uploaded, w.journal.Sums = checksums, nil, nil, w.audit.sums()
 	return w.save(w.journal)
 }
 
@@ -159,10 +186,21 @@ func (w *writer) move(ctx context.Context) error {
 	defer w.audit.watch()()
 	w.done, w.total = w.bytes()
 	w.report(0)
-	queue := newSchedule(w.jobs, len(w.plan.Files), w.journal.done)
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	group, workCtx := errgroup.WithContext(ctx)
+	var queue dispatcher = direct{w, newSchedule(w.jobs, len(w.plan.Files), w.journal.done)}
+	if sink, inParts := w.out.(store.PartSink); inParts {
+		uploads := newUploader(w, sink)
+		defer uploads.close()
+		for range store.InFlight {
+			group.Go(func() error {
+				defer crash.Catch()
+				return uploads.send(workCtx)
+			})
+		}
+		queue = uploads
+	}
 	count, bufferSize := w.concurrency()
 	for range count {
 		group.Go(func() error {
@@ -225,6 +263,10 @@ func (w *writer) checkpoint(ctx context.Context) error {
 	for file, terms := range w.journal.Terms {
 		snapshot.Terms[file] = slices.Clone(terms)
 	}
+	snapshot.Uploaded = maps.Clone(w.journal.Uploaded)
+	for file, parts := range snapshot.Uploaded {
+		snapshot.Uploaded[file] = maps.Clone(parts)
+	}
 	dirty := slices.Sorted(maps.Keys(w.dirty))
 	clear(w.dirty)
 	w.mu.Unlock()
@@ -255,15 +297,16 @@ func (w *writer) frame(index int) (uint32, error) {
 	file, terms := w.plan.Files[index], w.journal.Terms[index]
 	size, covered := file.Image.Size, int64(0)
 	var whole uint32
-	crcs := make([]uint32, len(file.Tensors))
+	sink, inParts := w.out.(store.PartSink) // It has had its frame with its parts.
 	for i, t := range file.Tensors {
-		crcs[i] = checksum(terms[i], t.Size())
 		whole ^= shift(terms[i], size-file.Image.Offsets[i]-t.Size())
 		covered += t.Size()
 	}
-	for _, patch := range file.Image.Frame(crcs) {
-		if err := w.out.WriteAt(file.Path, patch.Data, patch.Offset); err != nil {
-			return 0, err
+	for _, patch := range file.Image.Frame(tensorChecksums(file, terms)) {
+		if !inParts {
+			if err := w.out.WriteAt(file.Path, patch.Data, patch.Offset); err != nil {
+				return 0, err
+			}
 		}
 		whole ^= term(patch.Data, size-patch.Offset-int64(len(patch.Data)))
 		covered += int64(len(patch.Data))
@@ -271,7 +314,18 @@ func (w *writer) frame(index int) (uint32, error) {
 	if covered != size {
 		return 0, fmt.Errorf("%s: its tensors and frame make %d bytes, but %d were planned", file.Path, covered, size)
 	}
-	return checksum(whole, size), nil
+	if whole = checksum(whole, size); inParts {
+		return whole, w.checkUploaded(sink, index, whole)
+	}
+	return whole, nil
+}
+
+func tensorChecksums(file shard.File, terms []uint32) []uint32 {
+	crcs := make([]uint32, len(file.Tensors))
+	for i, t := range file.Tensors {
+		crcs[i] = checksum(terms[i], t.Size())
+	}
+	return crcs
 }
 
 func forEach[T any](ctx context.Context, limit int, items []T, do func(T) error) error {

@@ -1,0 +1,45 @@
+package s3
+
+import (
+	"cmp"
+	"strings"
+
+	"github.com/moeckpt/moeckpt/internal/store"
+)
+
+// A view shows an output as one directory while it is verified, though its large files lie at their
+// final keys and the others in the staging.
+type view struct {
+	tree  store.Tree
+	paths map[string]string // by name
+}
+
+func (v *view) add(name string, size int64, path string) {
+	v.tree.Add(name, size)
+	v.paths[name] = path
+}
+
+// showing calls use while this process sees a view at dir.
+func (s *Store) showing(dir string, v *view, use func(dir string) error) error {
+	s.views.Store(dir, v)
+	defer s.views.Delete(dir)
+	return use(dir)
+}
+
+// viewOf returns the view in which a path lies, if any, and its name there.
+func (s *Store) viewOf(path string) (*view, string) {
+	const dataDir = "/" + store.InsideStaging + "/" + store.DataDir
+	dst, name, inside := strings.Cut(store.Clean(path)+"/", dataDir+"/")
+	if v, shown := s.views.Load(dst + dataDir); inside && shown {
+		return v.(*view), cmp.Or(strings.TrimSuffix(name, "/"), ".")
+	}
+	return nil, ""
+}
+
+// behind returns the path of the object that a path stands for.
+func (s *Store) behind(path string) string {
+	if v, name := s.viewOf(path); v != nil && v.paths[name] != "" {
+		return v.paths[name]
+	}
+	return store.Clean(path)
+}
