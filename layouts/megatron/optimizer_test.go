@@ -35,7 +35,7 @@ func runs(t *testing.T) (names []string) {
 	for _, dir := range fixtures.Glob(t, "optimizer/*/latest_checkpointed_iteration.txt") {
 		names = append(names, path.Dir(dir))
 	}
-	if len(names) < 12 {
+	if len(names) < 14 {
 		t.Fatalf("only %d fixtures were found", len(names))
 	}
 	return names
@@ -392,6 +392,51 @@ func TestStateThatCannotBeCarriedIsRefusedByName(t *testing.T) {
 		_, err := tryConvert(t, fixtures.Path(t, inTorch), options{Dialect: d})
 		must.Fail(t, err, want)
 	}
+}
+
+// places lists a way to replace each value that lies inside another.
+func places(value any) (all []func(any)) {
+	if list, ok := value.(*pickle.List); ok {
+		for i, item := range list.Items {
+			all = append(append(all, func(v any) { list.Items[i] = v }), places(item)...)
+		}
+	} else if dict, ok := value.(*pickle.Dict); ok {
+		for i, entry := range dict.Entries {
+			all = append(append(all, func(v any) { dict.Entries[i].Value = v }), places(entry.Value)...)
+		}
+	}
+	return all
+}
+
+func FuzzOptimizerSettings(f *testing.F) {
+	loop := &pickle.List{}
+	loop.Items = []any{loop}
+	junk := []any{nil, -1, 0, 3, 1 << 62, 0.5, "x", true, &pickle.List{}, loop, &pickle.Dict{}, pickle.Tuple{1, 2, 3}}
+	keys := strings.Fields(`tensor_model_parallel_size pipeline_model_parallel_size expert_model_parallel_size expert_tensor_parallel_size
+		virtual_pipeline_model_parallel_size ddp_bucket_size ddp_num_buckets data_parallel_size consumed_train_samples decoupled_lr lr optimizer`)
+	for seed := range uint16(24) {
+		f.Add(seed%2 == 0, seed*7, uint8(seed))
+	}
+	sources := map[bool]string{}
+	for buckets, form := range map[bool]string{true: "buckets", false: "named"} {
+		sources[buckets] = foreign(convert(f, fixtures.Path(f, "optimizer/mixtral-buckets-dp3"), options{Grid: grid{EP: 2}, Dialect: dialect{OptimizerForm: form}}))
+	}
+	f.Fuzz(func(t *testing.T, buckets bool, place uint16, kind uint8) {
+		dir := filepath.Join(t.TempDir(), "edited")
+		must.Do(os.CopyFS(dir, os.DirFS(sources[buckets])))
+		editTorch(commonOf(dir), func(root *pickle.Dict) {
+			all := places(root)
+			for _, key := range keys {
+				all = append(all, func(v any) { argsIn(root).Set(key, v) })
+			}
+			all[int(place)%len(all)](junk[int(kind)%len(junk)])
+		})
+		o := options{}
+		o.DryRun = true
+		if _, err := tryConvert(t, dir, o); err != nil && !strings.Contains(err.Error(), dir) && !strings.Contains(err.Error(), "--") {
+			t.Errorf("the error names neither the checkpoint nor a flag: %v", err)
+		}
+	})
 }
 
 func TestWeightsAloneUnderAnIteration(t *testing.T) {

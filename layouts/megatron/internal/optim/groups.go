@@ -10,6 +10,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
+	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
 )
 
@@ -86,12 +87,10 @@ func (r *Run) addGroups(saved any) error {
 	}
 	// The plain optimizer goes by position, and this is its order from release 0.16 on.
 	slices.SortStableFunc(r.groups, func(a, b group) int {
-		return cmp.Or(cmp.Compare(b.number("wd_mult"), a.number("wd_mult")), compareBools(r.classOf(a).decoupled, r.classOf(b).decoupled))
+		return cmp.Or(cmp.Compare(b.number("wd_mult"), a.number("wd_mult")), cond.Pick(r.classOf(a).decoupled, 1, 0)-cond.Pick(r.classOf(b).decoupled, 1, 0))
 	})
 	return nil
 }
-
-func compareBools(a, b bool) int { return cmp.Compare(fmt.Sprint(a), fmt.Sprint(b)) }
 
 // A class is what Megatron's own rules sort parameters into groups by.
 type class struct{ decays, decoupled bool }
@@ -104,7 +103,7 @@ func (r *Run) classOf(g group) class {
 
 // members returns the parameters that belong to a group, in its order.
 func (r *Run) members(g group, chunks [][]parameter) []parameter {
-	want, normsDecay := r.classOf(g), r.args["apply_wd_to_qk_layernorm"] == true
+	want, normsDecay := r.classOf(g), r.args["apply_wd_to_qk_layernorm"] == true || r.args["no_weight_decay_cond_type"] != nil
 	return slices.DeleteFunc(slices.Concat(chunks...), func(p parameter) bool {
 		decays := len(p.Expr.Shape()) > 1 && !strings.HasSuffix(p.Name, ".bias") ||
 			normsDecay && (strings.Contains(p.Name, "q_layernorm.") || strings.Contains(p.Name, "k_layernorm."))

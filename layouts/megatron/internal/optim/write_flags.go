@@ -14,8 +14,8 @@ import (
 const runSettings = `seed=1234 seq_length global_batch_size rampup_batch_size step_batch_size_schedule train_iters train_samples
 	lr min_lr=0 decoupled_lr decoupled_min_lr lr_decay_style lr_decay_iters lr_decay_samples
 	lr_wsd_decay_style=exponential lr_wsd_decay_iters lr_wsd_decay_samples
-	lr_warmup_iters=0 lr_warmup_samples=0 lr_warmup_fraction lr_warmup_init=0
-	weight_decay weight_decay_incr_style=constant start_weight_decay end_weight_decay apply_wd_to_qk_layernorm=false
+	lr_warmup_iters=0 lr_warmup_samples=0 lr_warmup_fraction lr_warmup_init=0 use_checkpoint_opt_param_scheduler=false
+	weight_decay weight_decay_incr_style=constant start_weight_decay end_weight_decay apply_wd_to_qk_layernorm=false no_weight_decay_cond_type
 	adam_beta1 adam_beta2 adam_eps clip_grad
 	loss_scale initial_loss_scale=4294967296 min_loss_scale=1 loss_scale_window=1000 hysteresis=2`
 
