@@ -2,8 +2,10 @@ package nanotron_test
 
 import (
 	"bytes"
+	"encoding/binary"
 	"encoding/json"
 	"fmt"
+	"hash/crc32"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -188,6 +190,31 @@ func TestDiffNamesTheStateThatDiffers(t *testing.T) {
 	}
 	if got := strings.Join(found, ", "); got != "consumed_train_samples, layer 0 attention norm exp_avg_sq" {
 		t.Errorf("found %s", got)
+	}
+}
+
+func TestStateReplicasThatDisagreeNeedAllowLossy(t *testing.T) {
+	src := fixtures.Copy(t, zero1)
+	// One tensor rank gets another bit in a norm's moment, in a file that is sound.
+	const name = "optimizer/optimizer_pp-0-of-1_dp-0-of-2_tp-1-of-2_exp-0-of-1.pt"
+	state, _ := pickle.Get[*pickle.Dict](must.Get(torchzip.Read(openFile(t, src, name))), "state")
+	moment, _ := pickle.Get[tensor.View](state.Entries[1].Value, "exp_avg")
+	data := []byte(read(t, src, name))
+	data[moment.Offset] ^= 1
+	crc := func(sum uint32) []byte { return binary.LittleEndian.AppendUint32(nil, sum) }
+	data = bytes.ReplaceAll(data, crc(moment.Storage.CRC32), crc(crc32.ChecksumIEEE(data[moment.Storage.Offset:][:moment.Storage.Size])))
+	write(t, filepath.Join(src, name), string(data))
+
+	options := on(1, 1, 1)
+	if _, err := reshard(t, src, options); err == nil || !strings.Contains(err.Error(), "replicas disagree") || !strings.Contains(err.Error(), "--allow-lossy") {
+		t.Errorf("got %v", err)
+	}
+	var warnings []string
+	options.AllowLossy, options.Verify, options.Device, options.Warn = true, true, "cpu", func(w string) { warnings = append(warnings, w) }
+	dst := must.Get(reshard(t, src, options))
+	wantWarning(t, warnings, "the first rank's copy is taken")
+	if report := diffWithOptimizer(t, fixtures.Path(t, zero1), dst); !report.OK() {
+		t.Errorf("%+v", report.Findings)
 	}
 }
 

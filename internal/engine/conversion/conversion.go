@@ -43,28 +43,33 @@ type Conversion struct {
 	options  Options
 	model    *edit.Result
 	manifest manifest.Manifest
+	// weights are the source's own, and states what is taken of its optimizer.
+	weights, states shard.Values
 	// replacedDType is that of the weights whose masters were taken instead, if they were.
 	replacedDType tensor.DType
 }
 
 // New plans a conversion.
 func New(ctx context.Context, src *source.Checkpoint, target layouts.Layout, o Options) (*Conversion, error) {
-	c := &Conversion{source: src, target: target, options: o}
+	c := &Conversion{source: src, target: target, options: o, weights: src.Model.Values}
 	if err := c.place(ctx); err != nil {
 		return nil, src.WithAbsentModel(err)
 	}
-	return c, c.makePlan()
+	if err := c.makePlan(); err != nil {
+		return nil, err
+	}
+	return c, c.warnOfStateReplicas(ctx)
 }
 
 // Prepare tells a run what it writes from, so that it can refuse to mix two conversions or two sources.
 func (c *Conversion) Prepare(ctx context.Context, o *run.Options) {
 	o.Manifest, o.Settings, o.Clone = c.manifest, c.settings(), c.Output.Dialect.Reflink
-	read := c.source.Model.Values
-	if c.Training != nil {
-		read = c.source.TrainingValues()
-		maps.Copy(read, c.source.Model.Values)
+	o.CheckSource = func(part run.Part) error {
+		if err := source.ReplicaCheck(ctx, c.weights, c.options.Jobs)(part); err != nil || c.options.Edits.AllowLossy {
+			return err
+		}
+		return c.checkStateReplicas(ctx, part)
 	}
-	o.CheckSource = source.ReplicaCheck(ctx, read, c.options.Jobs)
 	c.source.Watch(o)
 }
 

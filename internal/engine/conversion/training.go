@@ -11,10 +11,12 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/shard/run"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -32,7 +34,7 @@ func (c *Conversion) takeTraining(ctx context.Context) error {
 		if err == nil {
 			err = src.ReadTraining(ctx)
 		}
-		c.Training = src.Training
+		c.Training, c.states = src.Training, src.TrainingValues()
 		return c.offerWeightsOnly(err)
 	case c.options.Dialect.OptimizerForm != "":
 		return errFormWithoutState
@@ -96,6 +98,8 @@ func (c *Conversion) takeMasters(ctx context.Context) (err error) {
 	if err := src.ReadTraining(ctx); err != nil {
 		return fmt.Errorf("--master-weights: %w", err)
 	}
+	c.states = src.TrainingValues()
+	maps.DeleteFunc(c.states, func(name string, _ shard.Value) bool { return !strings.HasSuffix(name, model.Master.Of("")) })
 	m := *src.Model
 	m.Values, m.Padding = maps.Clone(m.Values), maps.Clone(m.Padding)
 	for name, weight := range m.Values {
@@ -131,6 +135,29 @@ func plus(v shard.Value, offset float32) (shard.Value, error) {
 		binary.LittleEndian.PutUint32(block.Data[4*i:], math.Float32bits(x+offset))
 	}
 	return shard.Constant(block), err
+}
+
+// checkStateReplicas requires the copies of a state to agree. Unlike weights they are never synchronised,
+// so kernels that are not deterministic can part them.
+func (c *Conversion) checkStateReplicas(ctx context.Context, part run.Part) error {
+	err := source.ReplicaCheck(ctx, c.states, c.options.Jobs)(part)
+	if disagreement, ok := errors.AsType[*source.Disagreement](err); ok {
+		return fmt.Errorf("in the optimizer's state, %w; --allow-lossy takes the first rank's copy", disagreement)
+	}
+	return err
+}
+
+// warnOfStateReplicas makes that check in advance if it may fail.
+func (c *Conversion) warnOfStateReplicas(ctx context.Context) error {
+	if !c.options.Edits.AllowLossy || c.options.DryRun {
+		return nil
+	}
+	err := c.checkStateReplicas(ctx, run.Part{Count: 1})
+	if disagreement, ok := errors.AsType[*source.Disagreement](err); ok {
+		c.source.Warnf("in the optimizer's state, %v; wherever they do, the first rank's copy is taken", disagreement)
+		return nil
+	}
+	return err
 }
 
 // addTraining adds the carried state to the values of a plan. Each master then proves, as it is

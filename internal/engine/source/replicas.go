@@ -34,11 +34,20 @@ func ReplicaCheck(ctx context.Context, values shard.Values, jobs int) func(run.P
 	}
 }
 
+// A Disagreement is the error of two copies that differ.
+type Disagreement struct {
+	replica    shard.Replica
+	difference shard.Difference
+}
+
+func (d *Disagreement) Error() string {
+	return fmt.Sprintf("replicas disagree: %v differs from %v in %d of its elements", d.replica.Copy, d.replica.Original, d.difference.Count)
+}
+
 func compareReplica(r shard.Replica) error {
 	difference, err := r.Compare()
 	if err == nil && difference.Count > 0 {
-		err = fmt.Errorf("replicas disagree: %v differs from %v in %d of its elements; they should be copies, so use a checkpoint whose ranks were saved together",
-			r.Copy, r.Original, difference.Count)
+		err = fmt.Errorf("%w; they should be copies, so use a checkpoint whose ranks were saved together", &Disagreement{r, difference})
 	}
 	return err
 }

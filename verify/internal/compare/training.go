@@ -16,21 +16,20 @@ import (
 type TrainingTotals struct{ Compared, Replicas, Masters, Counters, Different int }
 
 // Training compares the states of A and B by parameter, and their counters; b is nil if there is no B.
-// It also compares each replica with its original and, unless a conversion has done so, each of A's
-// masters with its weight.
+// It also compares each replica with its original, and each of A's masters with its weight. A conversion
+// has done both for its source.
 func (m *Models) Training(ctx context.Context, a, b *model.Training, progress func(done, total int64)) (totals TrainingTotals, err error) {
 	before := len(m.Log.Findings)
-	var pairs, masters []*comparison
-	replicas := stateReplicas(m.A.Model, a)
+	var pairs, replicas, masters []*comparison
+	if m.A.Edited == nil {
+		replicas, masters = stateReplicas(m.A.Model, a), roundedMasters(m.A.Model, a)
+	}
 	if b != nil {
 		if pairs, err = m.pairStates(a, b); err != nil {
 			return totals, err
 		}
 		replicas = append(replicas, stateReplicas(m.B.Model, b)...)
 		totals.Counters = m.compareCounters(a.Counters, b.Counters)
-	}
-	if m.A.Edited == nil {
-		masters = roundedMasters(m.A.Model, a)
 	}
 	all := slices.Concat(pairs, replicas, masters)
 	if _, err := compareAll(ctx, m.Jobs, all, progress); err != nil {
