@@ -8,6 +8,7 @@
 //	go run ./bench -python python3 -run '^hf:(megatron|hf-fused)$'
 //	go run ./bench -disk -dir /scratch -run '^(hf|megatron|dist):'
 //	go run ./bench -dir /scratch -run large
+//	go run ./bench -remote -rclone rclone
 //
 // The default cases need 16 GB in the directory, and the large ones 40 GB. On a machine without Go,
 // run a built bench with -moeckpt.
@@ -29,10 +30,10 @@ import (
 )
 
 type options struct {
-	moeckpt, python, dir string
-	pattern              *regexp.Regexp
-	repeats              int
-	disk, small          bool
+	moeckpt, python, rclone, dir string
+	pattern                      *regexp.Regexp
+	repeats                      int
+	disk, small, remote          bool
 }
 
 func main() {
@@ -43,6 +44,8 @@ func main() {
 	flag.IntVar(&o.repeats, "repeats", 3, "runs of each contestant")
 	flag.BoolVar(&o.disk, "disk", false, "start each run with a cold cache, and time its sync too")
 	flag.BoolVar(&o.small, "small", false, "shrink the models, to try the benchmark itself")
+	flag.BoolVar(&o.remote, "remote", false, "run the cases of the Hub and S3, against servers on loopback")
+	flag.StringVar(&o.rclone, "rclone", "", "the `command` of rclone, with any flags, to run beside those")
 	flag.Func("run", "run the cases that match this `regexp` (default: all but large:*)", func(text string) (err error) {
 		o.pattern, err = regexp.Compile(text)
 		return err
@@ -66,7 +69,7 @@ func main() {
 
 func run(ctx context.Context, o options, out io.Writer) error {
 	chosen := slices.DeleteFunc(slices.Clone(cases), func(c benchCase) bool { return !c.chosenBy(o.pattern) })
-	if len(chosen) == 0 || o.repeats < 1 {
+	if len(chosen) == 0 && !o.remote || o.repeats < 1 {
 		return errors.New("nothing to run; -list names the cases, and -repeats is at least 1")
 	}
 	w, err := newWorkspace(o)
@@ -87,6 +90,9 @@ func run(ctx context.Context, o options, out io.Writer) error {
 		}
 	}
 
+	if o.remote {
+		return w.measureRemote(ctx, out)
+	}
 	printHeading(out, o)
 	var results []*result
 	var failures []error

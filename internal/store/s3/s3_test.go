@@ -13,6 +13,8 @@ import (
 	"testing"
 	"time"
 
+	sdk "github.com/aws/aws-sdk-go-v2/service/s3"
+
 	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/internal/store/s3/s3test"
@@ -49,7 +51,13 @@ func TestConformanceOfAServer(t *testing.T) {
 	for name, value := range s3test.Environment("http://127.0.0.1:" + port) {
 		t.Setenv(name, value)
 	}
-	store.Register("s3", new(Store))
+	s := new(Store)
+	store.Register("s3", s)
+	// The retries wait for a server that is still starting.
+	must.OK(t, s.do(s3test.Bucket, func(r request) error {
+		_, err := r.CreateBucket(r.ctx, &sdk.CreateBucketInput{Bucket: r.bucket})
+		return err
+	}))
 	storetest.Run(t, newDir)
 }
 

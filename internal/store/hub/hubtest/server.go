@@ -125,7 +125,8 @@ func (s *Server) resolve(w http.ResponseWriter, r *http.Request, dir string) {
 
 // download refuses a token, which must never reach it.
 func (s *Server) download(w http.ResponseWriter, r *http.Request) {
-	if r.FormValue("signature") != fmt.Sprint("secret", s.Signature.Load()) || r.Header.Get("Authorization") != "" {
+	signed := r.FormValue("signature")
+	if valid := fmt.Sprint("secret", s.Signature.Load()); signed != valid && signed != valid+r.Header.Get("Range") || r.Header.Get("Authorization") != "" {
 		w.WriteHeader(http.StatusForbidden)
 		return
 	}

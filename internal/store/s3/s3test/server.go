@@ -89,6 +89,13 @@ func (s *Server) Uploads() int {
 	return len(s.uploads)
 }
 
+// Put adds an object at no cost. Its ETag is no MD5, as that of an upload in parts is not.
+func (s *Server) Put(key string, data []byte) {
+	defer s.locked()()
+	s.serial++
+	s.objects[key] = &object{pieces: pieces{data}, etag: fmt.Sprintf(`"%032x-1"`, s.serial), modified: time.Now()}
+}
+
 // Remove removes the objects and the uploads whose keys have a prefix.
 func (s *Server) Remove(prefix string) {
 	defer s.locked()()
