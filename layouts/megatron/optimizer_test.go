@@ -20,6 +20,7 @@ import (
 	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/megatron"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -65,8 +66,8 @@ func wantTruth(t *testing.T, dir, twin string) {
 	t.Helper()
 	files := layouts.OpenDir(twin)
 	defer files.Close()
-	c, training := open(t, dir, twin), stateOf(t, dir)
-	got := shard.Values{}
+	c := open(t, dir, twin)
+	training, got := must.Get(c.Optimizer.Read(t.Context())), shard.Values{}
 	for _, state := range model.OptimizerStates() {
 		m := *c.Model
 		m.Values = shard.Values{}
@@ -132,11 +133,12 @@ func randomTarget(random *rand.Rand) options {
 // randomStep converts to a random grid and form that the weights alone could take.
 func randomStep(t *testing.T, random *rand.Rand, src string) string {
 	t.Helper()
-	for range 200 {
+	m := open(t, src, "").Model
+	for range 500 {
 		o := randomTarget(random)
-		weights := o
-		weights.WithOptimizer, weights.Dialect.OptimizerForm, weights.DryRun = false, "", true
-		if _, err := tryConvert(t, src, weights); err == nil {
+		weights := layouts.Target{Grid: o.Grid, Dialect: o.Dialect, Reshard: true}
+		weights.Dialect.OptimizerForm = ""
+		if _, err := map[string]layouts.Layout{"megatron": megatron.Torch, "megatron-dist": megatron.Dist}[o.To].Place(m, weights); err == nil {
 			t.Logf("%s %v %+v", o.To, o.Grid, o.Dialect)
 			return foreign(convert(t, src, o))
 		}
@@ -159,7 +161,7 @@ func TestStateSurvivesChainsOfGridsAndForms(t *testing.T) {
 }
 
 func TestEveryKindOfBlockHasState(t *testing.T) {
-	for seed, name := range []string{"hf/deepseek_v3-mtp", "hf/gpt_oss", "dense/hf/qwen2", "linear/hf/qwen3_next", "sparse/hf/deepseek_v32", "sparse/hf/deepseek_v4"} {
+	for seed, name := range []string{"hf/deepseek_v3-mtp", "hf/gpt_oss", "dense/hf/qwen2", "linear/hf/qwen3_next", "linear/hf/nemotron_h", "sparse/hf/deepseek_v32", "sparse/hf/deepseek_v4"} {
 		t.Run(path.Base(name), func(t *testing.T) {
 			t.Parallel()
 			random, start := rand.New(rand.NewPCG(uint64(seed), 2)), filepath.Join(t.TempDir(), "start")
