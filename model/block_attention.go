@@ -36,6 +36,7 @@ type Attention struct {
 	Compressed  Compressed
 	// Indexer makes latent attention sparse, and chooses among the pooled keys of compressed attention.
 	Indexer Indexer
+	Hybrid  Hybrid
 }
 
 // QKNorm is the kind of RMS norm applied to queries and keys.
@@ -76,7 +77,7 @@ var attentionDef = blockDef{
 	kind:  AttentionBlock,
 	mixer: true,
 	in: func(l *Layer) bool {
-		return l.Attention != Attention{} && !l.Attention.IsLatent() && !l.Attention.IsCompressed()
+		return l.Attention != Attention{} && !l.Attention.IsLatent() && !l.Attention.IsCompressed() && !l.Attention.IsHybrid()
 	},
 	field: func(l *Layer) any { return &l.Attention },
 	normalise: func(l *Layer, _ int) error {
@@ -84,12 +85,16 @@ var attentionDef = blockDef{
 		return l.Attention.normalise()
 	},
 	splits: func(l *Layer) Splits { return Splits{TP: l.Attention.Heads} },
-	params: slices.Concat([]paramDef{
-		{AttentionNorm, ClassNorm, inAttentionNorm, "weight", hiddenVector},
-		{Query, ClassProjection, inAttention, "q_proj.weight", func(s sizes) tensor.Shape { return shape(s.Attention.QueryRows(), s.hidden) }},
-		{Key, ClassProjection, inAttention, "k_proj.weight", func(s sizes) tensor.Shape { return shape(s.Attention.keys(), s.hidden) }},
+	params: slices.Concat(queryKeyParams, []paramDef{
 		{Value, ClassProjection, inAttention, "v_proj.weight", func(s sizes) tensor.Shape { return shape(s.Attention.keys(), s.hidden) }},
 	}, headParams),
+}
+
+// queryKeyParams are those that hybrid attention has too.
+var queryKeyParams = []paramDef{
+	{AttentionNorm, ClassNorm, inAttentionNorm, "weight", hiddenVector},
+	{Query, ClassProjection, inAttention, "q_proj.weight", func(s sizes) tensor.Shape { return shape(s.Attention.QueryRows(), s.hidden) }},
+	{Key, ClassProjection, inAttention, "k_proj.weight", func(s sizes) tensor.Shape { return shape(s.Attention.keys(), s.hidden) }},
 }
 
 // headParams are those that latent attention has too.
@@ -125,6 +130,9 @@ func (a *Attention) normShape(allHeads int) tensor.Shape {
 func (a *Attention) normalise() error {
 	if a.Temperature.Scale == 0 {
 		a.Temperature = Temperature{}
+	}
+	if !a.IsHybrid() {
+		a.Hybrid = Hybrid{}
 	}
 	a.Rope.normalise(a.IsLatent())
 	if err := cmp.Or(

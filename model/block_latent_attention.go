@@ -29,7 +29,7 @@ func (a *Attention) ValueDim() int {
 	if a.IsLatent() {
 		return a.Latent.ValueDim
 	}
-	return a.HeadDim
+	return cmp.Or(a.Hybrid.ValueDim, a.HeadDim)
 }
 
 // The roles that latent attention has in place of Key and Value.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -44,6 +45,7 @@ const (
 	SwiGLU        ActivationKind = "swiglu"         // silu(gate) * up
 	ClampedSwiGLU ActivationKind = "clamped-swiglu" // g*sigmoid(Alpha*g) * (u+1), g = min(gate, Limit), u = clamp(up, ±Limit)
 	LimitedSwiGLU ActivationKind = "limited-swiglu" // silu(g) * u, with the same g and u; shared experts have it too
+	GeGLU         ActivationKind = "geglu-tanh"     // gelu(gate) * up; shared experts have it too
 	GELU          ActivationKind = "gelu-tanh"      // gelu(up), with no gate
 	SquaredReLU   ActivationKind = "squared-relu"   // relu(up)², with no gate; shared experts have it too
 )
@@ -53,7 +55,7 @@ func (a Activation) Gated() bool { return a.Kind != GELU && a.Kind != SquaredReL
 
 // SharedActivation returns the activation of the shared experts.
 func (m *MoE) SharedActivation() Activation {
-	if m.Activation.Kind == LimitedSwiGLU || m.Activation.Kind == SquaredReLU {
+	if m.Activation.Kind == LimitedSwiGLU || m.Activation.Kind == SquaredReLU || m.Activation.Kind == GeGLU {
 		return m.Activation
 	}
 	return Activation{Kind: SwiGLU}
@@ -124,7 +126,7 @@ var moeDef = blockDef{
 	field:     func(l *Layer) any { return &l.MoE },
 	normalise: func(l *Layer, hidden int) error { return l.MoE.normalise(hidden) },
 	splits:    func(l *Layer) Splits { return l.MoE.splits() },
-	params: append([]paramDef{
+	params: slices.Concat([]paramDef{
 		{MLPNorm, ClassNorm, inMLPNorm, "weight", func(s sizes) tensor.Shape { return shapeIf(!s.Double, s.hidden) }},
 		{RouterWeight, ClassMatrix, inRouter, "weight", func(s sizes) tensor.Shape { return shape(s.MoE.routed(), s.hidden) }},
 		{RouterBias, ClassVector, inRouter, "bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Router.LogitBias, s.MoE.routed()) }},
@@ -142,7 +144,7 @@ var moeDef = blockDef{
 		{GateBias, ClassVector, inExpert, "gate_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Bias && s.MoE.Activation.Gated(), s.MoE.Width) }},
 		{UpBias, ClassVector, inExpert, "up_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Bias, s.MoE.Width) }},
 		{DownBias, ClassVector, inExpert, "down_proj.bias", func(s sizes) tensor.Shape { return shapeIf(s.MoE.Bias, s.hidden) }},
-	}, MLPHyper().params(inLayer, "hc_ffn_", blockHyperSizes)...),
+	}, MLPHyper().params(inLayer, "hc_ffn_", blockHyperSizes), sandwichParams),
 }
 
 // HasSelectionBias reports whether the router has that parameter.

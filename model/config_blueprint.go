@@ -8,10 +8,11 @@ import (
 // Blueprint is a Spec as configs state one: a single layer that has everything, and lists of the
 // layers that lack a part of it.
 type Blueprint struct {
-	Hidden, Vocab, MaxPositions int
-	Tied                        bool
-	NormEps                     float64
-	ZeroCentredNorms            bool
+	Hidden, Vocab, MaxPositions       int
+	Tied                              bool
+	NormEps                           float64
+	ZeroCentredNorms, ScaledEmbedding bool
+	LogitCap                          float64
 	// Depth counts the layers, and MTP the multi-token-prediction layers after them, which have
 	// everything.
 	Depth, MTP int
@@ -23,6 +24,8 @@ type Blueprint struct {
 	Without map[BlockKind][]int
 
 	sparse sparseLayers
+	// global is the attention of the GlobalLayers, if that is hybrid.
+	global Attention
 }
 
 func (b *Blueprint) spec() (*Spec, error) {
@@ -31,8 +34,8 @@ func (b *Blueprint) spec() (*Spec, error) {
 	}
 	spec := &Spec{
 		Hidden: b.Hidden, Vocab: b.Vocab, Tied: b.Tied, NormEps: b.NormEps, MaxPositions: b.MaxPositions,
-		ZeroCentredNorms: b.ZeroCentredNorms,
-		Layers:           make([]Layer, b.Depth), MTP: make([]Layer, b.MTP),
+		ZeroCentredNorms: b.ZeroCentredNorms, ScaledEmbedding: b.ScaledEmbedding, LogitCap: b.LogitCap,
+		Layers: make([]Layer, b.Depth), MTP: make([]Layer, b.MTP),
 	}
 	for i := range b.Depth + b.MTP {
 		*spec.Layer(i) = b.layer(i)
@@ -56,6 +59,7 @@ func (b *Blueprint) layer(i int) Layer {
 		layer.MoE = MoE{}
 	}
 	if slices.Contains(b.GlobalLayers, i) {
+		*attention = cmp.Or(b.global, *attention)
 		attention.Window, attention.Chunk = 0, 0
 	}
 	if !slices.Contains(b.NoRopeLayers, i) {
@@ -72,9 +76,9 @@ func (b *Blueprint) layer(i int) Layer {
 // absorb is the inverse of spec. A part that no layer has stays as it was.
 func (b *Blueprint) absorb(spec *Spec) {
 	b.Hidden, b.Vocab, b.Tied, b.NormEps, b.MaxPositions = spec.Hidden, spec.Vocab, spec.Tied, spec.NormEps, spec.MaxPositions
-	b.ZeroCentredNorms = spec.ZeroCentredNorms
+	b.ZeroCentredNorms, b.ScaledEmbedding, b.LogitCap = spec.ZeroCentredNorms, spec.ScaledEmbedding, spec.LogitCap
 	b.Depth, b.MTP = len(spec.Layers), len(spec.MTP)
-	plainRope := b.Attention.Rope
+	plainRope, windowed := b.Attention.Rope, b.Attention
 	for i := b.Depth + b.MTP - 1; i >= 0; i-- {
 		layer, before := spec.Layer(i), b.Attention
 		b.Double, b.Hyper = layer.Double, cmp.Or(layer.Hyper, b.Hyper)
@@ -97,6 +101,7 @@ func (b *Blueprint) absorb(spec *Spec) {
 	if b.sparse.absorb(spec, &plainRope); b.Attention.IsCompressed() {
 		b.Attention.Rope.Theta, b.Attention.Rope.Scaling = plainRope.Theta, plainRope.Scaling
 	}
+	b.absorbHybrid(spec, windowed)
 	b.Without = map[BlockKind][]int{}
 	for _, def := range blockDefs {
 		b.Without[def.kind] = b.layersWhere(func(i int) bool { return !def.in(&spec.Layers[i]) })

@@ -97,12 +97,15 @@ func (k *Keys) GroupedRouter(b *Blueprint) {
 
 // groupedExperts is GroupedRouter less the keys that say which layers have the block.
 func (k *Keys) groupedExperts(b *Blueprint, expertsKey, sharedKey string) {
-	router := &b.MoE.Router
+	k.sigmoidRouter(&b.MoE.Router)
+	k.Require("moe_layer_freq", 1)
+	k.expertSizes(b, expertsKey, sharedKey)
+}
+
+func (k *Keys) sigmoidRouter(router *Router) {
 	router.Sigmoid, router.SelectionBias = true, true
 	k.Require("scoring_func", "sigmoid")
 	k.Require("topk_method", "noaux_tc")
-	k.Require("moe_layer_freq", 1)
-	k.expertSizes(b, expertsKey, sharedKey)
 	k.Bool("norm_topk_prob", &router.Renormalise)
 	k.Float("routed_scaling_factor", &router.Scale)
 	k.groups(router)
@@ -115,8 +118,12 @@ func (k *Keys) expertSizes(b *Blueprint, expertsKey, sharedKey string) {
 	k.Size("moe_intermediate_size", &moe.Width)
 	k.Size(expertsKey, &moe.Experts)
 	k.Size("num_experts_per_tok", &moe.Router.TopK)
+	k.sharedExperts(sharedKey, moe)
+}
+
+func (k *Keys) sharedExperts(key string, moe *MoE) {
 	shared := moe.Shared / max(moe.Width, 1)
-	k.Count(sharedKey, &shared)
+	k.Count(key, &shared)
 	moe.Shared = shared * moe.Width
 }
 

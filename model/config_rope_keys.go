@@ -42,13 +42,18 @@ func (k *Keys) rotatedChannels(headDim int, rotated *int) {
 		*rotated = headDim
 		return
 	}
-	// transformers rounds the product down, so a quotient that falls short is raised a little.
-	share := float64(*rotated) / float64(max(headDim, 1))
-	if int(share*float64(headDim)) < *rotated {
-		share += 1e-9
-	}
+	share := shareOf(*rotated, headDim)
 	k.ropeFloat(key, &share)
 	*rotated = int(min(share, 2) * float64(headDim))
+}
+
+// shareOf raises a quotient a little if it falls short, since transformers rounds its product with headDim down.
+func shareOf(rotated, headDim int) float64 {
+	share := float64(rotated) / float64(max(headDim, 1))
+	if int(share*float64(headDim)) < rotated {
+		share += 1e-9
+	}
+	return share
 }
 
 func (k *Keys) rope(b *Blueprint) {

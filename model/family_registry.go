@@ -21,6 +21,7 @@ var (
 		qwen35MoEText, qwen35MoE, qwen35Text, qwen35, qwen3Next,
 		deepseekV32, glmMoEDSA, deepseekV4,
 		nemotronH,
+		ernie45MoE, mimoV2Flash, gemma4Text, gemma4,
 	}
 )
 

@@ -52,6 +52,8 @@ type Names struct {
 	// EmptyShared says that an MoE block without a shared expert has one of width 0, and
 	// EmptySharedScale that this lies behind a gate.
 	EmptyShared, EmptySharedScale bool
+	// SelectionBiasAsRow says that it is stored as a matrix of one row.
+	SelectionBiasAsRow bool
 
 	// depth counts the layers before the MTP layers. It is 0 if that is not known.
 	depth int

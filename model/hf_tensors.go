@@ -33,6 +33,7 @@ type Tensor struct {
 
 	spec  *Spec
 	shape tensor.Shape // if it is not that of Param
+	asRow bool         // a vector that is stored as [1, n]
 	form  ExpertForm
 	// A stacked tensor holds these roles of every expert, then the padding of so many more.
 	roles   []Role
@@ -65,7 +66,7 @@ func (n Names) tensorsFrom(spec *Spec, p Param) []Tensor {
 			return tensors
 		}
 	}
-	tensors := []Tensor{{Name: n.Of(spec, p), Param: p}}
+	tensors := []Tensor{{Name: n.Of(spec, p), Param: p, asRow: n.SelectionBiasAsRow && p.Role == SelectionBias}}
 	switch moe := &spec.Layer(p.Layer).MoE; {
 	case p.Role == Embedding && spec.Tied:
 		tensors = append(tensors, n.tiedHead(spec))
@@ -145,6 +146,8 @@ func (t Tensor) expr(part schemes.Part, shape tensor.Shape, packed bool) shard.E
 		return shard.Zeros(part.Fold(shape, false))
 	case t.runs != nil:
 		return t.groupedExpr(part, shape)
+	case t.asRow:
+		return shard.Stack(leaf(t.Param))
 	case t.form == PerExpert:
 		return shard.Reshape(leaf(t.Param), part.Fold(shape, false))
 	}

@@ -19,10 +19,12 @@ type Layer struct {
 	// Double marks a layer of two sublayers, each with attention and a dense MLP. Its Join is JoinShortcut.
 	Double bool
 	Hyper  Hyper
+	// Sandwich makes its Join JoinSandwich.
+	Sandwich bool
 }
 
 // blockDefs lists the kinds of block in the order in which they run.
-var blockDefs = []*blockDef{&attentionDef, &latentAttentionDef, &sparseAttentionDef, &compressedAttentionDef, &deltaNetDef, &mambaDef, &mlpDef, &moeDef}
+var blockDefs = []*blockDef{&attentionDef, &latentAttentionDef, &sparseAttentionDef, &compressedAttentionDef, &hybridAttentionDef, &deltaNetDef, &mambaDef, &mlpDef, &moeDef}
 
 // Join says how a layer's blocks read and write the residual stream.
 type Join string
@@ -40,6 +42,9 @@ const (
 func (l *Layer) Join() Join {
 	if l.Hyper.Streams > 0 {
 		return JoinHyper
+	}
+	if l.Sandwich {
+		return JoinSandwich
 	}
 	if l.Double && moeDef.in(l) {
 		return JoinShortcut
@@ -101,5 +106,5 @@ func (l *Layer) normalise(hidden int) error {
 	case len(l.Blocks()) == 0:
 		return errors.New("it has neither attention nor an MLP")
 	}
-	return nil
+	return l.checkSandwich()
 }

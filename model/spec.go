@@ -26,8 +26,11 @@ type Spec struct {
 	NormEps float64
 	// ZeroCentredNorms says that the norms multiply by 1 + weight. See ZeroCentred.
 	ZeroCentredNorms bool
-	MaxPositions     int
-	Layers           []Layer
+	// ScaledEmbedding multiplies embedded tokens by sqrt(Hidden). LogitCap, unless 0, makes the logits LogitCap * tanh(logits / LogitCap).
+	ScaledEmbedding bool
+	LogitCap        float64
+	MaxPositions    int
+	Layers          []Layer
 	// MTP lists the multi-token-prediction layers, which are numbered after Layers.
 	MTP []Layer
 }
@@ -59,6 +62,7 @@ func (s *Spec) Normalise() error {
 		inRange("the vocabulary", s.Vocab, 1, maxSize),
 		inRange("the context length", s.MaxPositions, 0, maxLength),
 		finite("the norm's epsilon", s.NormEps),
+		finite("the cap on the logits", s.LogitCap),
 	); err != nil {
 		return err
 	}

@@ -20,7 +20,9 @@ func (s State) Of(weight string) string { return weight + " " + string(s) }
 func (s State) Expr(e shard.Expr) shard.Expr { return shard.Rename(e, s.Of) }
 
 // Trained reports whether the optimizer updates the parameters in this role, and so keeps their states.
-func (r Role) Trained() bool { return r.Class() != ClassSelection && r.Class() != ClassIndex }
+func (r Role) Trained() bool {
+	return r.Class() != ClassSelection && r.Class() != ClassIndex && r != LayerScale
+}
 
 // Training is what a run needs, besides the weights, to go on where it stopped. It lies beside a
 // Model and not in it, so that no cast or edit can touch it.

@@ -30,7 +30,7 @@ var (
 // twins lists, by family, the models with outputs that a real framework recorded. The first is the plain one.
 func twins(t *testing.T) map[string][]string {
 	byFamily := map[string][]string{}
-	for _, name := range slices.Concat(fixtures.Glob(t, "hf/*"), fixtures.Glob(t, "dense/hf/*"), fixtures.OfFamilies(t, "hf/*"),
+	for _, name := range slices.Concat(fixtures.Glob(t, "hf/*"), fixtures.Glob(t, "dense/hf/*"), fixtures.OfFamilies(t, "hf/*"), fixtures.Glob(t, "bridged/hf/*"),
 		[]string{"nanotron/llamoe-logical", "nanotron/qwen2moe-tied-hf"}) {
 		dir := fixtures.Path(t, name)
 		if _, err := os.Stat(filepath.Join(dir, "expected.safetensors")); err != nil || strings.HasSuffix(name, "-fused") {

@@ -187,6 +187,7 @@ func TestEverySettingSurvivesOrIsNamed(t *testing.T) {
 	for _, name := range []string{
 		"hf/qwen3_moe", "hf/qwen3_moe-tied-yarn", "hf/deepseek_v3", "hf/gpt_oss", "hf/llama4_text", "hf/longcat_flash",
 		"nanotron/qwen2moe-tied-hf", "nanotron/llamoe-logical", "dense/hf/llama", "sparse/hf/glm_moe_dsa", "sparse/hf/deepseek_v4", "linear/hf/qwen3_5_moe_text", "linear/hf/nemotron_h",
+		"bridged/hf/mimo_v2_flash", "bridged/hf/gemma4_text",
 	} {
 		config := must.Get(model.ParseConfig(must.Get(os.ReadFile(filepath.Join(fixtures.Path(t, name), "config.json")))))
 		spec := must.Get(config.Spec())

@@ -59,7 +59,7 @@ func (r *ranks) Layer(i int) (verify.Layer, error) {
 		case model.MLPBlock:
 			sublayer.Dense = []verify.MLP{{Gate: w[model.DenseGate], Up: w[model.DenseUp], Down: w[model.DenseDown]}}
 		case model.MoEBlock:
-			if layer.MoE = r.moe(i, w); spec.Join() == model.JoinHyper || spec.MoE.Router.Hashed {
+			if layer.MoE = r.moe(i, w); spec.Join() == model.JoinHyper || spec.Sandwich || spec.MoE.Router.Hashed {
 				layer.Blocks[block] = []verify.Share{w}
 			}
 		default:
@@ -109,6 +109,9 @@ func (r *ranks) moe(layer int, w verify.Share) verify.MoE {
 		Router: w[model.RouterWeight], RouterBias: w[model.RouterBias], SelectionBias: w[model.SelectionBias],
 		Ranks: []verify.ExpertRank{rank}, SharedScale: w[model.SharedScale],
 		LatentDown: w[model.LatentDown], LatentUp: w[model.LatentUp],
+	}
+	if r.names.SelectionBiasAsRow {
+		moe.SelectionBias = moe.SelectionBias.Select(0, 0)
 	}
 	if spec.Shared > 0 {
 		moe.Shared = []verify.MLP{{Gate: w[model.SharedGate], Up: w[model.SharedUp], Down: w[model.SharedDown]}}

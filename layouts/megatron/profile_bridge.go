@@ -128,7 +128,7 @@ func bridgeActivation(a *args.Args, function any) {
 		a.Values["swiglu"] = true
 	case gated && base == "quick_gelu":
 		a.Values["swiglu"], a.Values["quick_geglu"] = false, true
-	case !gated && base == "gelu":
+	case !gated && base == "gelu", gated && base == "fast_gelu" && a.Has(blocks.GemmaKey):
 		a.Values["swiglu"] = false
 	default:
 		a.Failf("model.activation_func is %s with gated_linear_unit %v; want a gated silu or quick_gelu, or a plain gelu", args.Show(name), gated)

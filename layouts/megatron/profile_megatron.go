@@ -28,7 +28,7 @@ func megatronRefusal(arch *blocks.Architecture, _ blocks.Dialect) string {
 	return cmp.Or(
 		cond.Text(arch.MoE.ZeroExperts > 0, "it has zero experts"+advice),
 		cond.Text(arch.Layers[0].Double, "its blocks have two sublayers"+advice),
-		cond.Text(arch.MoE.Router.SelectionBias && blocks.Scoring(&arch.MoE.Router) == "softmax", "its softmax router has a selection bias"+advice),
+		cond.Text(arch.MoE.Router.SelectionBias && blocks.Scoring(&arch.MoE.Router) == "softmax" && !arch.IsErnie(), "its softmax router has a selection bias"+advice),
 	)
 }
 

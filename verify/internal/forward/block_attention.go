@@ -23,6 +23,7 @@ func attentionKind(prepare func(*attention, []rankview.Share) computation) kind 
 			return func(dst, x matrix) {
 				defer s.scope()()
 				cos, sin := ropeTables(a.Rope, s.length)
+				a.holdStill(cos, sin)
 				a.cos, a.sin = s.upload(cos), s.upload(sin)
 				run(dst, x)
 			}
@@ -95,10 +96,10 @@ func (a *attention) grouped(views []rankview.Share) computation {
 		heads, keyHeads = heads+ranks[i].heads, keyHeads+ranks[i].keyHeads
 	}
 	for i, view := range views {
-		ranks[i].output = a.projection(view, model.Output, model.OutputBias, a.spec.Hidden, ranks[i].heads*a.HeadDim)
+		ranks[i].output = a.projection(view, model.Output, model.OutputBias, a.spec.Hidden, ranks[i].heads*a.ValueDim())
 	}
 	return func(dst, x matrix) {
-		q, k, v := a.matrix(x.Rows, heads*a.HeadDim), a.matrix(x.Rows, keyHeads*a.HeadDim), a.matrix(x.Rows, keyHeads*a.HeadDim)
+		q, k, v := a.matrix(x.Rows, heads*a.HeadDim), a.matrix(x.Rows, keyHeads*a.HeadDim), a.matrix(x.Rows, keyHeads*a.ValueDim())
 		var queryNorm, keyNorm []float32
 		gates := make([]matrix, len(ranks))
 		for i, rank := range ranks {
@@ -113,10 +114,11 @@ func (a *attention) grouped(views []rankview.Share) computation {
 			q, k = a.normalised(q, queryNorm, a.spec.NormEps), a.normalised(k, keyNorm, a.spec.NormEps)
 		}
 		a.position(q.Heads(heads, a.HeadDim), k.Heads(keyHeads, a.HeadDim), v)
+		a.treatValues(v.Heads(keyHeads, a.ValueDim()))
 		for i, rank := range ranks {
 			in := a.headsOf(rank, q, k, v)
 			in.Sinks = a.uploadRow(rank.sinks)
-			mixed := a.mixed(in, 1)
+			mixed := a.mixed(in, a.scoreScale())
 			if a.Gated {
 				a.Activate(mixed, gates[i], mixed, kernels.Activation{Kind: kernels.Sigmoid})
 			}
@@ -131,13 +133,17 @@ func (a *attention) groupedRank(view rankview.Share) groupedRank {
 	}
 	heads, keyHeads, hidden := view[model.Query].Len(0)/a.HeadDim, view[model.Key].Len(0)/a.HeadDim, a.spec.Hidden
 	queries, keys := heads*a.HeadDim, keyHeads*a.HeadDim
+	value := model.Value
+	if a.Hybrid.ValueFromKey {
+		value = model.Key
+	}
 	rank := groupedRank{
 		heads: heads, keyHeads: keyHeads,
 		norm:  a.vector(view[model.AttentionNorm], model.AttentionNorm, hidden),
 		sinks: a.optional(view[model.Sinks], model.Sinks, heads),
 		query: a.projection(view, model.Query, model.QueryBias, queries, hidden),
 		key:   a.projection(view, model.Key, model.KeyBias, keys, hidden),
-		value: a.projection(view, model.Value, model.ValueBias, keys, hidden),
+		value: a.projection(view, value, model.ValueBias, keyHeads*a.ValueDim(), hidden),
 	}
 	if a.Gated {
 		rank.gate = a.projection(view, attentionGate, attentionGateBias, queries, hidden)
@@ -171,11 +177,12 @@ func (a *attention) gatesApart(view rankview.Share) rankview.Share {
 
 // headsOf returns a rank's columns of the queries, keys and values of all ranks.
 func (a *attention) headsOf(rank groupedRank, q, k, v matrix) kernels.Attention {
-	cut := func(m matrix, first, n int) kernels.Heads {
-		return m.ColRange(first*a.HeadDim, n*a.HeadDim).Heads(n, a.HeadDim)
+	cut := func(m matrix, first, n, width int) kernels.Heads {
+		return m.ColRange(first*width, n*width).Heads(n, width)
 	}
 	return kernels.Attention{
-		Q: cut(q, rank.firstHead, rank.heads), K: cut(k, rank.firstKeyHead, rank.keyHeads), V: cut(v, rank.firstKeyHead, rank.keyHeads),
+		Q: cut(q, rank.firstHead, rank.heads, a.HeadDim), K: cut(k, rank.firstKeyHead, rank.keyHeads, a.HeadDim),
+		V: cut(v, rank.firstKeyHead, rank.keyHeads, a.ValueDim()),
 	}
 }
 

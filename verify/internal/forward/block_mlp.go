@@ -75,7 +75,7 @@ func (s *side) activated(gate, up *stack, x, offsets matrix, f kernels.Activatio
 
 var activations = map[model.ActivationKind]kernels.ActivationKind{
 	model.SwiGLU: kernels.SiLU, model.ClampedSwiGLU: kernels.ClampedSwiGLU, model.GELU: kernels.GELU,
-	model.LimitedSwiGLU: kernels.LimitedSwiGLU, model.SquaredReLU: kernels.SquaredReLU,
+	model.LimitedSwiGLU: kernels.LimitedSwiGLU, model.SquaredReLU: kernels.SquaredReLU, model.GeGLU: kernels.GELU,
 }
 
 func (s *side) activation(a model.Activation) kernels.Activation {

@@ -24,6 +24,7 @@ type moeBlock struct {
 	router        *stack
 	selectionBias []float32
 	hash          hashTable
+	sandwich      sandwich
 	ranks         []expertShare
 	shared        computation
 	sharedScale   *stack
@@ -49,6 +50,7 @@ func (s *side) moe(view block) *moeBlock {
 	if spec.Latent > 0 {
 		m.latentDown = s.projection(own, model.LatentDown, "", spec.Latent, s.spec.Hidden)
 	}
+	m.sandwich = m.readSandwich()
 	for _, rank := range view.Experts {
 		m.ranks = append(m.ranks, m.share(rank))
 	}
@@ -103,12 +105,14 @@ type moeRun struct {
 	// sorted has the experts' outputs, unweighted, and rows the place in it of each token's choices.
 	sorted, rows         matrix
 	sharedOutput, output matrix
+	// recorded is what a recording has: the output, or with sandwich norms that of the routed experts before theirs.
+	recorded matrix
 }
 
 func (m *moeBlock) route(x matrix, unrouted int) *moeRun {
 	spec := m.Router
 	r := &moeRun{moeBlock: m, x: x, unrouted: unrouted}
-	r.logits = m.router.product(r.routedRows(x))
+	r.logits = m.router.product(m.normedBy(model.RouterNorm, r.routedRows(x)))
 	r.rule = kernels.Router{
 		Sigmoid: spec.Sigmoid, SqrtSoftplus: spec.SqrtSoftplus, SelectionBias: m.uploadRow(m.selectionBias), Groups: spec.Groups, TopGroups: spec.TopGroups,
 		Renormalise: spec.Renormalise, Scale: float32(spec.Scale),
@@ -153,9 +157,12 @@ func (r *moeRun) run() {
 	}
 	r.rows, r.sorted = dispatch.Rows, r.matrix(bounds[r.routed()], r.ExpertInput(hidden))
 	r.sharedOutput, r.output = r.matrix(tokens-r.unrouted, hidden), r.matrix(tokens, hidden)
+	if r.recorded = r.output; r.sandwich != nil {
+		r.recorded = r.matrix(tokens, hidden)
+	}
 
 	defer r.scope()()
-	input, combined := r.x, r.output
+	input, combined := r.normedBy(model.MLPNorm, r.x), r.recorded
 	if r.Latent > 0 {
 		input, combined = r.latentDown.product(r.x), r.matrix(tokens, r.Latent)
 	}
@@ -164,18 +171,22 @@ func (r *moeRun) run() {
 	for _, rank := range r.ranks {
 		r.runRank(rank, gathered, bounds)
 	}
+	r.scaleExperts(bounds)
 	r.Scatter(combined, r.sorted, r.rows, after)
 	if r.Latent > 0 {
 		r.latentUp.addProduct(r.output, combined, matrix{})
 	}
+	if r.sandwich != nil {
+		r.Add(r.output, r.normedBy(model.PostRoutedNorm, r.recorded), 1)
+	}
 
-	r.shared(r.sharedOutput, r.routedRows(r.x))
+	r.shared(r.sharedOutput, r.normedBy(model.SharedNorm, r.routedRows(r.x)))
 	if r.sharedScale != nil {
 		scale := r.sharedScale.product(r.routedRows(r.x))
 		r.Activate(scale, scale, matrix{}, kernels.Activation{Kind: kernels.Sigmoid})
 		r.ScaleRows(r.sharedOutput, scale)
 	}
-	r.Add(r.routedRows(r.output), r.sharedOutput, 1)
+	r.Add(r.routedRows(r.output), r.normedBy(model.PostSharedNorm, r.sharedOutput), 1)
 }
 
 // dispatch sorts the tokens by expert. Expert e gets rows [bounds[e], bounds[e+1]), padding included.
@@ -244,12 +255,15 @@ func routerInputs(b block) located {
 		in.Add(diagnose.StageRouter, role, b.Ranks[0][role])
 	}
 	in.Add(diagnose.StageCombine, model.LatentUp, b.Ranks[0][model.LatentUp])
+	b.addSandwichInputs(&in, diagnose.StageRouter, model.RouterNorm)
+	b.addSandwichInputs(&in, diagnose.StageCombine, model.PostRoutedNorm, model.PostSharedNorm, model.PostMLPNorm, model.LayerScale)
 	return located{b.place(outcome.Router), in}
 }
 
 func sharedInputs(b block) located {
 	in := mlpInputs(b.Shared)
 	in.Add(diagnose.StageCombine, model.SharedScale, b.Ranks[0][model.SharedScale])
+	b.addSandwichInputs(&in, diagnose.StageNorm, model.SharedNorm)
 	return located{b.place(outcome.SharedExpert), in}
 }
 
@@ -257,6 +271,8 @@ func expertInputs(b block, expert int) located {
 	in := located{b.place(outcome.MoE), mlpInputs(b.Expert(expert))}
 	in.Add(diagnose.StageFirstGEMM, model.LatentDown, b.Ranks[0][model.LatentDown])
 	in.place.Expert, in.Settings = &expert, b.settings().MoE.Activation
+	b.addSandwichInputs(&in.Inputs, diagnose.StageNorm, model.MLPNorm)
+	b.addSandwichInputs(&in.Inputs, diagnose.StageCombine, model.ExpertScale)
 	return in
 }
 

@@ -61,6 +61,7 @@ func (p *pass) embedded(embeddings []rankview.Weight, ids []int) matrix {
 			if err := row.Read(tensor.Whole(row.Shape()), kernels.FloatBlock(rows.Row(i*p.Tokens+t), row.Shape())); err != nil {
 				p.loader.Fail(err)
 			}
+			p.sides[i].scaleEmbedded(rows.Row(i*p.Tokens + t))
 		}
 	}
 	return p.upload(rows)

@@ -38,7 +38,7 @@ func (p *pass) head() step {
 		for n, stacks := range runs {
 			end := p.scope()
 			p.measureLogits(&d, n*headRows, lists.Map(stacks, func(i int, head *stack) matrix {
-				logits := head.product(inputs[i])
+				logits := p.sides[i].capped(head.product(inputs[i]))
 				if meters[i] != nil {
 					meters[i].add(logits)
 				}

@@ -36,6 +36,8 @@ type prepared struct {
 	norm, run computation
 	// hyper gives the coefficients of the block's hyper-connection, if it has one.
 	hyper computation
+	// finish adds the block's output to the stream in a layer with sandwich norms.
+	finish computation
 }
 
 func (p *pass) normed(b prepared, x matrix) matrix {
@@ -106,6 +108,9 @@ func (p *pass) prepare(result *outcome.Layer, sides []block) prepared {
 	if p.Logits && sides[0].normedApart() {
 		b.norm = p.compared(result, sides, (*side).norm, block.normInputs)
 	}
+	if p.Logits && sides[0].settings().Sandwich {
+		b.finish = p.sandwichEnd(result, sides)
+	}
 	if k.pair != nil {
 		b.run = k.pair(p, result, sides)
 	} else {
@@ -115,7 +120,7 @@ func (p *pass) prepare(result *outcome.Layer, sides []block) prepared {
 }
 
 // normedApart reports whether the block's norm is run and judged on its own.
-func (b block) normedApart() bool { return b.Norm != "" && !b.IsMixer() }
+func (b block) normedApart() bool { return b.Norm != "" && !b.IsMixer() && !b.settings().Sandwich }
 
 func (s *side) norm(b block) computation {
 	weight := s.vector(b.Ranks[0][b.Norm], b.Norm, s.spec.Hidden)

@@ -52,7 +52,7 @@ func (p *pass) moe(result *outcome.Layer, sides []block) computation {
 		if p.result.Recording != nil {
 			a := m.runs[0]
 			choice := table{Values: recording.Floats(a.choice[m.streamStart*a.Router.TopK:]), Cols: a.Router.TopK}
-			p.result.Recording.MoE[result.Layer] = &recording.MoE{Input: p.download(p.own(a.x)), Output: p.download(p.own(a.output)), Choice: choice}
+			p.result.Recording.MoE[result.Layer] = &recording.MoE{Input: p.download(p.own(a.x)), Output: p.download(p.own(a.recorded)), Choice: choice}
 		}
 		p.addOutputs(dst, lists.Map(m.runs, func(_ int, r *moeRun) matrix { return r.output }))
 	}
@@ -231,7 +231,7 @@ func (m *moePair) judgeRecording() {
 		return
 	}
 	want := m.upload(m.record.Output)
-	distances := lists.Map(m.runs, func(_ int, r *moeRun) outcome.Distance { return m.distance(want, r.output.RowRange(m.forced, rows)) })
+	distances := lists.Map(m.runs, func(_ int, r *moeRun) outcome.Distance { return m.distance(want, r.recorded.RowRange(m.forced, rows)) })
 	place := m.place
 	place.Block = outcome.RecordedMoE
 	m.judgeRecorded(place, &m.layer.Blocks, distances, m.Limits.Recorded)

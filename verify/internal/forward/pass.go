@@ -106,7 +106,7 @@ func SideBySide(a, b *model.Spec) bool {
 }
 
 func alike(x, y model.Layer) bool {
-	return slices.Equal(x.Blocks(), y.Blocks()) && x.Hyper.Streams == y.Hyper.Streams &&
+	return slices.Equal(x.Blocks(), y.Blocks()) && x.Sandwich == y.Sandwich && x.Hyper.Streams == y.Hyper.Streams &&
 		x.Attention.Compressed.Pool == y.Attention.Compressed.Pool && x.Attention.HasIndexer() == y.Attention.HasIndexer() &&
 		x.MoE.Experts == y.MoE.Experts && x.MoE.Router.TopK == y.MoE.Router.TopK
 }

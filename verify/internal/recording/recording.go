@@ -38,7 +38,7 @@ func New() *Recording {
 	return &Recording{MoE: map[int]*MoE{}, Streams: map[int]Table{}, Keys: map[int]Table{}}
 }
 
-var layerRecordName = regexp.MustCompile(`^layers\.(\d{1,6})\.(?:moe\.(input|output|topk_ids)|residual|indexer\.topk)$`)
+var layerRecordName = regexp.MustCompile(`^layers\.(\d{1,6})\.(?:moe\.(input|router_input|output|topk_ids)|residual|indexer\.topk)$`)
 
 // Read reads a recording, and checks that its tensors fit one another.
 func Read(path string) (*Recording, error) {
@@ -49,6 +49,10 @@ func Read(path string) (*Recording, error) {
 	rec := New()
 	rec.Path = path
 	for name, block := range tensors {
+		// Where the router reads the stream before the experts' norm, that is the block's input.
+		if layer, isInput := strings.CutSuffix(name, ".moe.input"); isInput && tensors[layer+".moe.router_input"].Shape != nil {
+			continue
+		}
 		if err := rec.set(name, block); err != nil {
 			return nil, fmt.Errorf("%s: %s: %w", path, name, err)
 		}
@@ -88,7 +92,7 @@ func (rec *Recording) set(name string, block tensor.Block) error {
 		if rec.MoE[layer] == nil {
 			rec.MoE[layer] = &MoE{}
 		}
-		*rec.MoE[layer].parts()[match[2]] = t
+		*rec.MoE[layer].parts()[strings.TrimPrefix(match[2], "router_")] = t
 	}
 	return nil
 }

@@ -24,6 +24,16 @@ func Map(keys string) {
 	}
 }
 
+// mappedWith gives, for keys that are read only in some checkpoints, the key that those have.
+var mappedWith = map[string]string{}
+
+// MapWith lifts the refusal of some keys in the args that have a marker.
+func MapWith(marker, keys string) {
+	for key := range strings.FieldsSeq(keys) {
+		mappedWith[key] = marker
+	}
+}
+
 // refusedKeys change the layout or the function in a way that no Spec can say. "key=value" names the
 // one value that does not; for the others that is None, False or 0.
 var refusedKeys = []keyGroup{
@@ -154,7 +164,7 @@ func (a *Args) switchedOn(groups []keyGroup, found func(key, neutral, meaning st
 // RefuseKeys fails on the first refused key that is on.
 func (a *Args) RefuseKeys() {
 	a.switchedOn(refusedKeys, func(key, neutral, meaning string) {
-		if advice := cond.Pick(neutral == "", "moeckpt cannot convert such a checkpoint", "want "+neutral); !mapped[key] {
+		if advice := cond.Pick(neutral == "", "moeckpt cannot convert such a checkpoint", "want "+neutral); !mapped[key] && !a.Has(mappedWith[key]) {
 			a.Failf("%s is %s, which means %s; %s", key, Show(a.Values[key]), meaning, advice)
 		}
 	})

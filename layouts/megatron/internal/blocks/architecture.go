@@ -98,6 +98,7 @@ func (a *Reader) Spec() *model.Spec {
 			}
 		}
 	}
+	a.readGemmaLayers(spec)
 	a.SetMTP(spec, a.Size("mtp_num_layers", 0, args.MaxLayers))
 	return spec
 }
@@ -121,6 +122,7 @@ func (a *Reader) SetMTP(spec *model.Spec, count int) {
 // Complete takes from the config's architecture what args cannot record of the blocks.
 func (a *Reader) Complete(spec *model.Spec, config *Architecture) {
 	for i, layer := range AllLayers(spec) {
+		a.completeErnie(layer, config)
 		for _, b := range layer.Blocks() {
 			if k := kinds[b.Kind]; k != nil && k.complete != nil {
 				k.complete(a, layer, i, config)
@@ -152,6 +154,7 @@ func (arch *Architecture) Describe(s *args.Settings) {
 	for _, k := range arch.kinds {
 		k.describe(arch, s)
 	}
+	arch.describeProvider(s)
 }
 
 // Check refuses a model that neither GPTModel nor HybridModel can be.

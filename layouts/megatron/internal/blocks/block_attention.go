@@ -72,6 +72,10 @@ func (p *placer) qkv(a *model.Attention, query, key, value model.Role) shard.Exp
 		}
 		matrices = slices.Replace(matrices, 0, 1, shard.Concat(0, halves[0]...), shard.Concat(0, halves[1]...))
 	}
+	return p.byKeyHead(a, matrices...)
+}
+
+func (p *placer) byKeyHead(a *model.Attention, matrices ...shard.Expr) shard.Expr {
 	var parts []shard.Expr
 	for group := range a.KVHeads {
 		for _, matrix := range matrices {
@@ -92,7 +96,7 @@ func attentionSplits(arch *Architecture, _ Dialect, tp int) []split {
 }
 
 func readAttention(a *Reader, spec *model.Spec) {
-	if a.On("multi_latent_attention") {
+	if a.On("multi_latent_attention") || a.isHybrid() {
 		return
 	}
 	at := a.heads()

@@ -79,6 +79,8 @@ func (a *Reader) activation() model.Activation {
 		return model.Activation{Kind: model.LimitedSwiGLU, Limit: limit}
 	case a.On("quick_geglu") || offset != 0 || limit != 0:
 		a.Failf("quick_geglu, glu_linear_offset 1 and activation_func_clamp_value must come together; moeckpt cannot convert other mixtures")
+	case !a.On("swiglu") && a.Has(GemmaKey):
+		return model.Activation{Kind: model.GeGLU}
 	case !a.On("swiglu"):
 		return model.Activation{Kind: model.GELU}
 	}

@@ -46,6 +46,8 @@ func placeMoE(p *placer, b model.Block) {
 	}
 	p.replicate("mlp.router.weight", model.RouterWeight)
 	p.replicate("mlp.router.bias", model.RouterBias)
+	p.replicate("mlp.router.per_expert_scale", model.ExpertScale)
+	p.replicate("mlp.router.scale", model.RouterNorm)
 	p.hashTable("mlp.router.tid2eid")
 	if m.Router.HasSelectionBias() {
 		p.replicate("mlp.router.expert_bias", model.SelectionBias)
@@ -58,6 +60,7 @@ func placeMoE(p *placer, b model.Block) {
 		p.replicate("mlp.shared_experts.gate_weight", model.SharedScale)
 		p.mlp("mlp.shared_experts", model.SharedGate, model.SharedUp, model.SharedDown)
 	}
+	p.sandwichNorms()
 }
 
 // An expertLinear holds one of the two linear layers of each local expert.
@@ -134,7 +137,7 @@ func readMoE(a *Reader, spec *model.Spec) {
 	m.Shared = cmp.Or(m.Shared, m.Width*a.Size("n_shared_experts", 0, args.MaxHeads))
 	m.SharedScale = m.Shared > 0 && (a.On("moe_shared_expert_gate") || a.On("shared_expert_gate"))
 	m.Router = a.router(m.Experts + m.ZeroExperts)
-	if m.Shared > 0 && m.Activation.Kind != model.LimitedSwiGLU {
+	if m.Shared > 0 && m.Activation.Kind != model.LimitedSwiGLU && m.Activation.Kind != model.GeGLU {
 		a.plainActivation()
 	}
 	sparse := a.Pattern("moe_layer_freq", len(spec.Layers), true, func(layer, period int) bool { return layer%period == 0 })
@@ -231,7 +234,7 @@ func describeMoE(arch *Architecture, s *args.Settings) {
 		s.Add("activation_func_clamp_value", m.Activation.Limit)
 	}
 	s.Add("moe_router_topk", r.TopK)
-	s.AddUnless("moe_router_score_function", Scoring(r), "softmax")
+	s.AddUnless("moe_router_score_function", cond.Pick(arch.IsErnie(), "sigmoid", Scoring(r)), "softmax")
 	s.Add("moe_router_pre_softmax", Scoring(r) == "softmax" && !r.Renormalise)
 	s.Add("moe_router_enable_expert_bias", r.SelectionBias)
 	s.Add("moe_router_num_groups", args.If(r.Groups > 0, r.Groups))
@@ -267,6 +270,7 @@ func moeGaps(arch *Architecture) []gap {
 	perGroup, best := r.TopK/max(r.TopGroups, 1), cond.Pick(r.GroupsByBest, 1, 2)
 	return []gap{
 		{"", arch.SkippedShared() != "", arch.SkippedShared()},
+		arch.ernieGap(),
 		{"Router.Renormalise", Scoring(r) != "softmax" && r.Renormalise != (r.TopK > 1),
 			who + " renormalises " + Scoring(r) + " scores when top-k is above 1 and only then, and the model does otherwise"},
 		{"", r.Groups > 0 && perGroup != best,

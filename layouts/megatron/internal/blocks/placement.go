@@ -155,22 +155,21 @@ func (p *placer) outputLayer() {
 	}
 }
 
+// stackedLayers stacks each tensor over the layers that have one of its name.
 func (p *placer) stackedLayers() {
-	var byTensor [][]shard.Expr
-	var first []shard.Placement
+	byName, first := map[string][]shard.Expr{}, len(p.placed)
 	for n := range p.Layers {
 		one := placer{Site: p.Site}
 		one.layer("decoder.layers.", p.FirstLayer+n)
-		if n == 0 {
-			first, byTensor = one.placed, make([][]shard.Expr, len(one.placed))
-		}
-		for i, placement := range one.placed {
-			byTensor[i] = append(byTensor[i], placement.Expr)
+		for _, placement := range one.placed {
+			if byName[placement.Name] == nil {
+				p.placed = append(p.placed, placement)
+			}
+			byName[placement.Name] = append(byName[placement.Name], placement.Expr)
 		}
 	}
-	for i, placement := range first {
-		placement.Expr = shard.Stack(byTensor[i]...)
-		p.placed = append(p.placed, placement)
+	for i := first; i < len(p.placed); i++ {
+		p.placed[i].Expr = shard.Stack(byName[p.placed[i].Name]...)
 	}
 }
 

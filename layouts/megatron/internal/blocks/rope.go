@@ -190,12 +190,7 @@ func describeRope(s *args.Settings, a *model.Attention, f *Framework) {
 	s.Add("position_embedding_type", cond.Pick(isYarn && !latent && !f.OnlyYarn, "yarn", "rope"))
 	s.Add("rotary_base", args.If(rope.Theta > 0, int(rope.Theta)))
 	if !latent {
-		// Megatron rounds the product down, so the share must not fall short.
-		percent := float64(rope.Dim) / float64(a.HeadDim)
-		if int(percent*float64(a.HeadDim)) < rope.Dim {
-			percent = math.Nextafter(percent, 1)
-		}
-		s.AddUnless("rotary_percent", percent, 1.0)
+		s.AddUnless("rotary_percent", rotaryPercent(rope.Dim, a.HeadDim), 1.0)
 		s.Add("rotary_interleaved", rope.Interleaved)
 	}
 	keys := groupedYarn
@@ -217,6 +212,15 @@ func describeRope(s *args.Settings, a *model.Attention, f *Framework) {
 	if isYarn {
 		describeYarn(s, yarnFrom(rope.Scaling), keys)
 	}
+}
+
+// rotaryPercent does not fall short, since Megatron rounds its product with the head's width down.
+func rotaryPercent(rotated, headDim int) float64 {
+	percent := float64(rotated) / float64(headDim)
+	if int(percent*float64(headDim)) < rotated {
+		return math.Nextafter(percent, 1)
+	}
+	return percent
 }
 
 func describeYarn(s *args.Settings, y yarn, keys yarnKeys) {

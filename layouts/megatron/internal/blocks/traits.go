@@ -31,7 +31,7 @@ func (a *Reader) refuseUnknownVariant() {
 
 // StacksLayers reports whether Megatron gives the tensors of torch_dist an axis of layers, as it does if all are alike.
 func (arch *Architecture) StacksLayers() bool {
-	return grid.AllEqual(arch.Sparse()) && !IsHybrid(arch.Spec) && !arch.sharesIndexers() && !slices.ContainsFunc(arch.kinds, func(k *kind) bool { return k.numbered })
+	return grid.AllEqual(arch.Sparse()) && !IsHybrid(arch.Spec) && !arch.sharesIndexers() && !arch.IsMiMo() && !slices.ContainsFunc(arch.kinds, func(k *kind) bool { return k.numbered })
 }
 
 // StartsNoStage says why layer i cannot be the first of a later pipeline stage, or returns "".

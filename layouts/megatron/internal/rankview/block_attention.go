@@ -59,7 +59,7 @@ func splitQKV(spec *model.Attention, group []module, r int, name string) (query,
 		}
 		queries = append(queries, own)
 		keys = append(keys, rows.Narrow(0, width, spec.HeadDim))
-		values = append(values, rows.Narrow(0, width+spec.HeadDim, spec.HeadDim))
+		values = append(values, rows.Narrow(0, width+spec.HeadDim, spec.ValueDim()))
 	}
 	return verify.Join(0, queries...), verify.Join(0, keys...), verify.Join(0, values...)
 }

@@ -24,6 +24,9 @@ func moe(l *layer, b model.Block) {
 		l.give(b, share)
 	}
 	out.LatentDown, out.LatentUp = first.get("mlp.fc1_latent_proj.weight"), first.get("mlp.fc2_latent_proj.weight")
+	if l.spec.Sandwich {
+		l.give(b, sandwichShare(first))
+	}
 	if spec.Shared > 0 && (!l.SkipsShared || spec.ZeroExperts == 0) {
 		out.SharedScale = first.get("mlp.shared_experts.gate_weight")
 		for _, m := range l.group {
