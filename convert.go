@@ -58,6 +58,8 @@ type Edits struct {
 	QuantizeLike string
 	// Keep holds globs of modules that those two leave unquantised.
 	Keep []string
+	// Adapters holds the paths of LoRA adapters to merge, in order, before any cast or quantisation.
+	Adapters []string
 }
 
 // ErrDifferent is the error of a conversion that failed its verification. The Summary that comes
@@ -105,7 +107,7 @@ func (o ConvertOptions) convert(ctx context.Context, from *source.Checkpoint, ds
 		return nil, err
 	}
 	c, err := conversion.New(ctx, from, target, conversion.Options{
-		Grid: o.Grid, Dialect: o.Dialect, Set: o.Set, Edits: edit.Options(o.Edits), Reshard: reshard, DryRun: o.DryRun, Jobs: o.Jobs,
+		Grid: o.Grid, Dialect: o.Dialect, Set: o.Set, Edits: edit.Options(o.Edits), Reshard: reshard, DryRun: o.DryRun, Jobs: o.Jobs, MaxMemory: o.MaxMemory,
 	})
 	if err != nil {
 		return nil, err

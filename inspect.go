@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/engine/source"
+	"github.com/moeckpt/moeckpt/internal/lora"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/megatron"
 	"github.com/moeckpt/moeckpt/model"
@@ -17,6 +18,8 @@ type Inspection struct {
 	Description
 	// Architecture is nil if the family is unknown.
 	Architecture *Architecture `json:"architecture,omitempty"`
+	// Adapter is set if this is no model but a LoRA adapter. Layout is then "lora".
+	Adapter *Adapter `json:"adapter,omitempty"`
 	// SavedBy names the trainer, where the layout has several and can tell.
 	SavedBy string `json:"saved_by,omitempty"`
 	// Iteration counts the training steps behind the checkpoint, if it records any.
@@ -81,10 +84,12 @@ type Architecture struct {
 	ValidETP []int `json:"valid_etp"`
 }
 
-// Inspect describes a checkpoint from its headers.
+// Inspect describes a checkpoint or an adapter from its headers.
 func Inspect(ctx context.Context, path string, o OpenOptions) (*Inspection, error) {
 	c, err := source.Open(ctx, path, source.Options(o))
-	if err != nil {
+	if errors.Is(err, lora.ErrAdapter) {
+		return inspectAdapter(ctx, path)
+	} else if err != nil {
 		return nil, err
 	}
 	defer c.Close()
@@ -102,9 +107,18 @@ func Inspect(ctx context.Context, path string, o OpenOptions) (*Inspection, erro
 	if m.Spec != nil {
 		in.Architecture, in.Carried = architectureOf(m, c.Grid), orEmpty(m.Carried)
 	}
+	in.addStored(c.Tensors)
+	for _, asset := range c.Assets {
+		in.Assets = append(in.Assets, asset.Path)
+	}
+	in.TotalBytes = max(in.Bytes, c.SavedBytes())
+	return in, nil
+}
+
+func (in *Inspection) addStored(views []tensor.View) {
 	seen := map[tensor.File]bool{}
-	for _, view := range c.Tensors {
-		name := strings.TrimPrefix(view.File.Name(), c.Path+"/")
+	for _, view := range views {
+		name := strings.TrimPrefix(view.File.Name(), in.Path+"/")
 		in.DTypes[view.DType] += view.Size()
 		in.Tensors = append(in.Tensors, StoredTensor{name, view.Info})
 		if !seen[view.File] {
@@ -112,11 +126,6 @@ func Inspect(ctx context.Context, path string, o OpenOptions) (*Inspection, erro
 			in.Files, in.Bytes = append(in.Files, FileSize{name, view.File.Size()}), in.Bytes+view.File.Size()
 		}
 	}
-	for _, asset := range c.Assets {
-		in.Assets = append(in.Assets, asset.Path)
-	}
-	in.TotalBytes = max(in.Bytes, c.SavedBytes())
-	return in, nil
 }
 
 func architectureOf(m *model.Model, grid layouts.Grid) *Architecture {

@@ -236,6 +236,16 @@ func (m *Model) Dequantised() (*Model, error) {
 	return plain, err
 }
 
+// CheckDecodable says why a carried tensor that is quantised could not be decoded. Parameters are checked when they are bound.
+func (m *Model) CheckDecodable() error {
+	stacked := func(name string) bool { return len(m.Values[name].Shape()) > 2 && m.Values[name].DType().Size() == 1 }
+	if slices.ContainsFunc(m.Carried, stacked) { // They may be sound, though only a known family can read them.
+		return nil
+	}
+	_, err := (&Model{Config: m.Config, Values: m.Values, Carried: m.Carried}).decoded()
+	return err
+}
+
 func (m *Model) decoded() (*Model, error) {
 	config, quantised := m.Config.Unquantised(), m.hasCodes()
 	if !quantised && (config == m.Config || m.Quantised()) {

@@ -26,7 +26,7 @@ func (p *Plan) Extents(job Job) (extents []Extent) {
 		for _, f := range job.group.flows {
 			for i := range f.targets {
 				t := &f.targets[i]
-				if common, ok := t.box.Intersect(box); ok {
+				if common, ok := t.box.Intersect(f.under(box)); ok {
 					view := p.viewOf(t, t.part(common))
 					extents = append(extents, Extent{int(t.file), int(t.tensor), view.Offset, spanEnd(view)})
 				}

@@ -171,6 +171,7 @@ func (f flagSet) edits(e *moeckpt.Edits) {
 	f.heading("Edits")
 	flags := f.cmd.Flags()
 	f.choice("dtype", "cast the weights; fp8 is block-scaled, for serving", []string{"bf16", "f16", "f32", "fp8"}, func(s string) { e.DType = dtypeFlags[s] })
+	flags.StringArrayVar(&e.Adapters, "adapter", nil, "merge the LoRA adapter at `PATH`, saved by peft or Megatron-Bridge (repeatable)")
 	f.positive(&e.AddZeroExperts, "add-zero-experts", "add N zero experts to each MoE layer, leaving the function unchanged")
 	f.number("zero-bias", "the new zero experts' selection bias, to make them live at once (lossy)", func(x float64) { e.ZeroBias = &x })
 	flags.BoolVar(&e.RemoveZeroExperts, "remove-zero-experts", false, "take zero experts out")

@@ -52,7 +52,11 @@ func writeInspection(w io.Writer, in *moeckpt.Inspection) error {
 	if in.SavedBy != "" {
 		t.row("saved by", in.SavedBy)
 	}
-	t.row("family", cmp.Or(in.Family, "unknown"))
+	if in.Adapter != nil {
+		writeAdapter(t, in.Path, in.Adapter)
+	} else {
+		t.row("family", cmp.Or(in.Family, "unknown"))
+	}
 	if in.Iteration > 0 {
 		t.row("iteration", in.Iteration)
 	}

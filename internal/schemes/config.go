@@ -86,7 +86,9 @@ func object(pairs ...any) *pyjson.Object {
 // Ignore adds to the modules that a quantization_config lists as not quantised.
 func Ignore(settings *pyjson.Object, modules []string) {
 	keys := []string{"modules_to_not_convert", "ignored_layers"}
-	if method := Method(settings); method != "fp8" && method != "mxfp4" {
+	if nested := settings.Child("quantization"); nested != nil {
+		settings, keys = nested, []string{"exclude_modules"}
+	} else if method := Method(settings); method != "fp8" && method != "mxfp4" {
 		keys = []string{"ignore"}
 	}
 	for i := 0; settings != nil && i < len(keys) && len(modules) > 0; i++ {

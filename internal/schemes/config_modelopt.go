@@ -1,6 +1,7 @@
 package schemes
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -13,6 +14,7 @@ var modelOptAlgorithms = map[string]Set{
 
 func fromModelOpt(settings *pyjson.Object) (set Set, err error) {
 	const key = "quant_algo"
+	settings = cmp.Or(settings.Child("quantization"), settings) // as in hf_quant_config.json
 	named := []*pyjson.Object{settings}
 	if layers := settings.Child("quantized_layers"); text(settings, key) == "MIXED_PRECISION" && len(layers.Keys()) > 0 {
 		named = nil

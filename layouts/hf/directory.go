@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/lora"
 	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/layouts"
 )
@@ -109,7 +110,7 @@ func noWeights(dir layouts.Dir, found listing) error {
 	for _, name := range found.files {
 		switch {
 		case strings.HasPrefix(name, "adapter_"):
-			return fmt.Errorf("%s: %s", dir.Path(name), loraAdvice)
+			return lora.NoModel(dir.Path("."), name)
 		case strings.HasSuffix(name, ".gguf"):
 			return fmt.Errorf("%s: is a GGUF file, which cannot be read; use the model's original checkpoint", dir.Path(name))
 		}
@@ -119,8 +120,6 @@ func noWeights(dir layouts.Dir, found listing) error {
 	}
 	return fmt.Errorf("%s: has no weights: no *.safetensors or pytorch_model*.bin; was the download cut short?", dir.Path("."))
 }
-
-const loraAdvice = "belongs to a LoRA adapter, not a model; merge the adapter into its base model first (merge_and_unload in peft)"
 
 // Assets returns the files that travel with the model in dir: its tokenizer, chat templates,
 // generation config, code and the like. That is everything but its config and weights.

@@ -73,6 +73,11 @@ func (l layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints) 
 		}
 		src.config, src.configName = own, home.Path(configFile)
 	}
+	if atHome && home.Has(ModelOptFile) && src.config != nil && src.config.Unquantised() == src.config && src.tensors.lookQuantised() {
+		if src.config, err = withModelOptFile(src.config, home); err != nil {
+			return nil, err
+		}
+	}
 	checkpoint, err := src.recognise(hints.Plain)
 	if err != nil {
 		return nil, err

@@ -3,7 +3,9 @@ package hf
 import (
 	"fmt"
 
+	"github.com/moeckpt/moeckpt/internal/pyjson"
 	"github.com/moeckpt/moeckpt/internal/schemes"
+	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -35,6 +37,22 @@ func (d stateDict) lookQuantised() bool {
 		values[name] = stored
 	}
 	return (&model.Model{Values: values}).Quantised()
+}
+
+// withModelOptFile makes a quantization_config of the file in which ModelOpt's earlier exports have their only account.
+func withModelOptFile(config *model.Config, dir layouts.Dir) (*model.Config, error) {
+	data, err := dir.ReadFile(ModelOptFile)
+	if err != nil {
+		return nil, err
+	}
+	settings, err := pyjson.Parse(data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", dir.Path(ModelOptFile), err)
+	}
+	settings.Set("quant_method", "modelopt")
+	root, _ := pyjson.Parse(config.Bytes()) // It has been parsed before.
+	root.Set("quantization_config", settings)
+	return model.ParseConfig(root.Bytes())
 }
 
 // codesName returns the name under which a tensor's own values are stored.

@@ -16,12 +16,20 @@ type ranks struct {
 	names   model.Names
 	schemes schemes.Set
 	tensors stateDict
+	// computed, if set, holds the parameters, and nothing is stored.
+	computed shard.Values
 }
+
+// RanksOf returns an unquantised model of a known family as one rank, for a model that no file holds.
+func RanksOf(m *model.Model) verify.Ranks { return &ranks{spec: m.Spec, computed: m.Values} }
 
 func (r *ranks) Outer() (verify.Outer, error) {
 	outer := r.at(model.Param{})
 	embedding, head := outer(model.Embedding), outer(model.Head)
-	stored := func(role model.Role) bool { return r.tensors[r.names.Of(r.spec, model.Param{Role: role})] != nil }
+	stored := func(role model.Role) bool {
+		p := model.Param{Role: role}
+		return r.tensors[r.names.Of(r.spec, p)] != nil || r.computed[p.String()] != nil
+	}
 	if !stored(model.Head) {
 		head = embedding
 	} else if !stored(model.Embedding) {
@@ -84,6 +92,9 @@ func (r *ranks) MTP(i int) (verify.MTP, error) {
 func (r *ranks) at(p model.Param) func(model.Role) verify.Weight {
 	return func(role model.Role) verify.Weight {
 		p.Role = role
+		if value := r.computed[p.String()]; value != nil {
+			return verify.FromValue(value)
+		}
 		return r.read(r.names.Of(r.spec, p), func(whole verify.Weight) verify.Weight { return whole })
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/lora"
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/internal/hashtable"
@@ -67,6 +68,9 @@ func (s *source) recognise(asStored bool) (*layouts.Checkpoint, error) {
 			return nil, err
 		}
 	}
+	if err := s.checkpoint.Model.CheckDecodable(); err != nil && s.schemes != nil {
+		s.warn("%v; the quantised tensors can be moved as they are stored, but not decoded", err)
+	}
 	if s.config.Unquantised() != s.config && !s.checkpoint.Model.Quantised() {
 		s.warn("%s describes quantised weights, but these are not quantised; its quantization_config is left out", s.configName)
 	}
@@ -84,14 +88,16 @@ func (s *source) refuseForeign() error {
 		switch {
 		case first != "" && name > first:
 		case strings.Contains(name, ".lora_A"):
-			first, cause = name, loraAdvice
+			first, cause = name, ""
 		case strings.HasSuffix(name, ".weight_g_idx"):
 			first, cause = name, "assigns columns to groups out of order (actorder), which cannot be read; use the model's unquantised weights"
 		case strings.HasSuffix(name, ".qweight"):
 			first, cause = name, "is quantised with AWQ or GPTQ, which cannot be read; use the model's unquantised weights"
 		}
 	}
-	if first != "" {
+	if first != "" && cause == "" {
+		return lora.NoModel(s.where, first)
+	} else if first != "" {
 		return fmt.Errorf("%s: %s %s", s.where, first, cause)
 	}
 	return nil
@@ -132,7 +138,7 @@ func (s *source) readTensors() error {
 	}
 	maps.Copy(values, hashtable.As(tensor.I64, s.spec, values))
 	s.checkpoint.Model = &model.Model{Spec: s.spec, Config: s.config, Values: values}
-	s.checkpoint.Ranks = &ranks{s.spec, s.names, s.schemes, s.tensors}
+	s.checkpoint.Ranks = &ranks{spec: s.spec, names: s.names, schemes: s.schemes, tensors: s.tensors}
 	if err := s.takeCopies(left); err != nil {
 		return err
 	}

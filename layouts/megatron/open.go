@@ -36,6 +36,9 @@ func (l *layout) Open(ctx context.Context, root layouts.Dir, hints layouts.Hints
 	if err != nil {
 		return nil, err
 	}
+	if err := refuseAdapter(root, saved.Chunks()); err != nil {
+		return nil, err
+	}
 	var a *args.Args
 	for i := 0; a == nil; i++ { // the last profile takes every checkpoint
 		if found.profile = profiles[i]; found.Name() != "" {

@@ -61,8 +61,12 @@ func TestEveryForm(t *testing.T) {
 			if form != "fp8-tensor" { // transformers multiplies by a factor that its stored scale does not determine
 				wantSame(t, "encoded", load(convert(t, original, options{Edits: edits{QuantizeLike: src}})), stored)
 			}
-			if report := judge(t, original, src); !report.OK() || report.Rounding.Tensors == 0 {
+			report := judge(t, original, src)
+			if !report.OK() || report.Rounding.Tensors == 0 {
 				t.Errorf("an honest quantisation: %+v", report.Findings)
+			}
+			if form == "ct-int4" && report.Forward.Routing.Rerouted == 0 {
+				t.Error("four bits moved no token to another expert")
 			}
 			stranger := convert(t, unknown(t, src), options{To: "hf-fused"})
 			wantSame(t, "unknown, decoded", load(convert(t, stranger, options{Edits: edits{DType: tensor.BF16}})), plain)
@@ -116,6 +120,13 @@ func TestQuantizeGivesTheLibrarysBitsAndConfig(t *testing.T) {
 			t.Errorf("%s: %v, ignoring %v, with warnings %q", format, got, gotIgnored, summary.Warnings)
 		}
 	}
+}
+
+func TestModelOptsOwnFileSuffices(t *testing.T) {
+	src := quantised(t, "qwen3_moe-modelopt-nvfp4")
+	bare := altered(t, src, func(config object, _ tensors) { delete(config, "quantization_config") })
+	must.OK(t, os.WriteFile(filepath.Join(bare, "hf_quant_config.json"), must.Get(os.ReadFile(filepath.Join(src, "hf_quant_config.json"))), 0o600))
+	wantSame(t, "decoded", load(convert(t, bare, options{Edits: edits{DType: tensor.BF16}})), load(decoded(t, src)))
 }
 
 func TestKeep(t *testing.T) {

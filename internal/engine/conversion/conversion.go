@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"path/filepath"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/engine/edit"
@@ -22,13 +23,14 @@ import (
 
 // Options are those of moeckpt.ConvertOptions that bear on the plan.
 type Options struct {
-	Grid    layouts.Grid
-	Dialect layouts.Dialect
-	Set     map[string]string
-	Edits   edit.Options
-	Reshard bool
-	DryRun  bool
-	Jobs    int
+	Grid      layouts.Grid
+	Dialect   layouts.Dialect
+	Set       map[string]string
+	Edits     edit.Options
+	Reshard   bool
+	DryRun    bool
+	Jobs      int
+	MaxMemory int64
 }
 
 // Conversion is a conversion that is planned and not yet written.
@@ -98,7 +100,7 @@ func (c *Conversion) place(ctx context.Context) (err error) {
 	if err := c.takeTraining(ctx); err != nil {
 		return err
 	}
-	if c.model, err = o.Edits.Apply(ctx, c.source, c.target, o.DryRun, o.Jobs); err != nil {
+	if c.model, err = o.Edits.Apply(ctx, c.source, c.target, o.DryRun, o.Jobs, o.MaxMemory); err != nil {
 		return err
 	}
 	target := layouts.Target{Grid: o.Grid, Dialect: o.Dialect, Source: c.source.Checkpoint, Reshard: o.Reshard, AllowLossy: o.Edits.AllowLossy}
@@ -188,6 +190,9 @@ func (c *Conversion) settings() string {
 	text, _ := json.Marshal([]any{c.manifest, c.source.Layout, config, o.Set, e.DType, e.AddZeroExperts, e.ZeroBias, e.RemoveZeroExperts, e.Drop})
 	if e.Quantize != "" || e.QuantizeLike != "" || len(e.Keep) > 0 {
 		text = fmt.Appendf(text, " quantised %q %v %q", e.Quantize, e.QuantizeLike != "", e.Keep)
+	}
+	for _, path := range e.Adapters { // The source's digest covers their files, but not their order.
+		text = fmt.Appendf(text, " adapter %q", filepath.Base(path))
 	}
 	if e.MasterWeights {
 		return string(text) + " master weights"

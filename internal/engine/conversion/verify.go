@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/moeckpt/moeckpt/internal/engine/source"
+	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
@@ -18,6 +19,11 @@ func (c *Conversion) Verify(ctx context.Context, dir, dst string, o verify.Optio
 	defer output.Close()
 	a, b := c.source.Subject(), output.Subject()
 	a.Edited, b.Name = c.model.Model, dst
+	if merged := c.model.Merged; merged != nil { // The source's own ranks compute without the adapters.
+		if a.Model, a.Ranks, a.Modules, a.StateDict = merged, nil, nil, nil; merged.Spec != nil {
+			a.Ranks = hf.RanksOf(merged)
+		}
+	}
 	if c.Training != nil {
 		if err := output.ReadTraining(ctx); err != nil {
 			return nil, fmt.Errorf("the output cannot be read back: %w", err)

@@ -28,6 +28,7 @@ type Options struct {
 	MasterWeights          bool
 	Quantize, QuantizeLike string
 	Keep                   []string
+	Adapters               []string
 }
 
 // Result is a model after its edits, with an account of them.
@@ -44,6 +45,8 @@ type Result struct {
 	// Matrices are those being quantised, and Unrounded is then the model before that.
 	Matrices  []model.QuantisedMatrix
 	Unrounded *model.Model
+	// Merged is the source plus its adapters, if it was given any.
+	Merged *model.Model
 
 	quantiserFiles []layouts.Asset
 }
@@ -76,7 +79,7 @@ func (e Options) ChangeWeights() bool {
 
 // Apply edits a source for a target, which is handed the model in the form that its traits ask for.
 // Only a dry run reads no large tensor.
-func (e Options) Apply(ctx context.Context, src *source.Checkpoint, target layouts.Layout, dryRun bool, jobs int) (*Result, error) {
+func (e Options) Apply(ctx context.Context, src *source.Checkpoint, target layouts.Layout, dryRun bool, jobs int, memory int64) (*Result, error) {
 	m, traits := &Result{Model: src.Model, Base: src.BaseConfig}, target.Traits()
 	for _, glob := range e.Drop {
 		if err := m.drop(glob, src); err != nil {
@@ -89,6 +92,11 @@ func (e Options) Apply(ctx context.Context, src *source.Checkpoint, target layou
 			return nil, err
 		}
 		src.Warnings = append(src.Warnings, warnings...)
+	}
+	if len(e.Adapters) > 0 {
+		if err := m.merge(ctx, e, src, target, jobs, memory); err != nil {
+			return nil, err
+		}
 	}
 	if own := m.OwnCopies(); len(own) > 0 && !traits.Published && !traits.Plain {
 		src.Warnf("%s gives an MTP layer the main model's embedding and head, so its predictions change; its own (%s) wait in a side file, and return on export",

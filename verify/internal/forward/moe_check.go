@@ -49,6 +49,7 @@ func (p *pass) moe(result *outcome.Layer, sides []block) computation {
 		m.judge()
 		m.judgeRecording()
 		m.warnOfDuplicates()
+		m.countOwnRouting()
 		if p.result.Recording != nil {
 			a := m.runs[0]
 			choice := table{Values: recording.Floats(a.choice[m.streamStart*a.Router.TopK:]), Cols: a.Router.TopK}
@@ -102,8 +103,22 @@ func (m *moePair) followRecording(a *moeRun) {
 func (m *moePair) followA(a, b *moeRun) {
 	for t := m.forced; t < m.shared; t++ {
 		followed := b.follow(t, a.chosen(t), m.Limits.Score, &m.layer.Routing)
-		if own := t + m.Tokens; followed && t >= m.streamStart && own < b.x.Rows {
+		if own := t + m.Tokens; followed && !m.Quantised && t >= m.streamStart && own < b.x.Rows {
 			copy(b.chosen(own), a.chosen(t))
+		}
+	}
+}
+
+// countOwnRouting replaces the counts on A's input, which have been judged, by those on a quantised B's own.
+func (m *moePair) countOwnRouting() {
+	a, b := m.runs[0], m.runs[len(m.runs)-1]
+	if !m.Quantised || b.x.Rows < m.shared+m.Tokens {
+		return
+	}
+	m.layer.Routing = outcome.Routing{Tokens: m.Tokens}
+	for t := m.streamStart; t < m.shared; t++ {
+		if !sameSet(a.chosen(t), b.chosen(t+m.Tokens)) {
+			m.layer.Routing.Rerouted++
 		}
 	}
 }
