@@ -24,21 +24,24 @@ const (
 	training     = 0.7 // with the proof that master weights round to the weights
 	narrowing    = 0.7 // by bytes read
 	dequantising = 0.6
+	encoding     = 0.5 // by bytes read; so is merging
 	transposing  = 0.55
 	banded       = 0.45 // transposing a matrix that is too large to take whole
 	toDisk       = 0.9
 )
 
 const (
-	toHF       = "convert --to hf"
-	toFused    = "convert --to hf-fused"
-	toMegatron = "convert --to megatron --tp 2 --pp 2 --ep 2"
-	toLegacy   = toMegatron + " --experts legacy-grouped"
-	toDist     = "convert --to megatron-dist"
-	toNanotron = "convert --to nanotron --tp 2 --pp 2"
-	toRules    = "convert --to rules.yaml --tp 4 --ep 2"
-	toFP8      = toHF + " --dtype fp8"
-	toBF16     = toHF + " --dtype bf16"
+	toHF        = "convert --to hf"
+	toFused     = "convert --to hf-fused"
+	toMegatron  = "convert --to megatron --tp 2 --pp 2 --ep 2"
+	toLegacy    = toMegatron + " --experts legacy-grouped"
+	toDist      = "convert --to megatron-dist"
+	toNanotron  = "convert --to nanotron --tp 2 --pp 2"
+	toRules     = "convert --to rules.yaml --tp 4 --ep 2"
+	toFP8       = toHF + " --dtype fp8"
+	toBF16      = toHF + " --dtype bf16"
+	in512MiB    = " --max-memory 512MiB"
+	toQuantised = toHF + in512MiB + " --quantize "
 	// A model of one layer has no pipeline.
 	toOneStage = "convert --to megatron --tp 2 --ep 4"
 )
@@ -53,7 +56,11 @@ var (
 	fromQwen2    = &input{model: qwen2}
 	fromNanotron = &input{model: qwen2, convert: toNanotron}
 	fromGPTOSS   = &input{model: gptOSS}
-	fromMXFP4    = &input{model: gptOSS, sparse: true, mxfp4: true}
+	fromMXFP4    = &input{model: gptOSS, convert: toQuantised + "mxfp4"}
+	fromExperts  = &input{model: qwen3Experts, adapterRank: 32}
+	fromINT4     = &input{model: qwen3Experts, convert: toQuantised + "int4"}
+	fromNVFP4    = &input{model: qwen3Experts, convert: toQuantised + "nvfp4"}
+	fromMXFP8    = &input{model: qwen3Experts, convert: toQuantised + "mxfp8"}
 	fromScout    = &input{model: scout}
 	fromBuckets  = &input{model: qwen3Short, training: "--optimizer-form buckets --tp 2 --ep 4 --etp 1"}
 	fromNamed    = &input{model: qwen3Short, training: "--ep 4"}
@@ -93,6 +100,16 @@ var cases = []benchCase{
 	{"fsdp:hf", fromFSDP, toBF16, narrowing, "torch_dcp.py"},
 	{"dequantise:fp8", fromFP8, toBF16, dequantising, ""},
 	{"dequantise:mxfp4", fromMXFP4, toBF16, dequantising, ""},
+	{"dequantise:int4", fromINT4, toBF16 + in512MiB, dequantising, "torch_quantised.py decode"},
+	{"dequantise:nvfp4", fromNVFP4, toBF16 + in512MiB, dequantising, ""},
+	{"dequantise:mxfp8", fromMXFP8, toBF16 + in512MiB, dequantising, ""},
+	{"quantise:fp8", fromExperts, toQuantised + "fp8", encoding, ""},
+	{"quantise:fp8-channel", fromExperts, toQuantised + "fp8-channel", encoding, ""},
+	{"quantise:int4", fromExperts, toQuantised + "int4", encoding, "torch_quantised.py encode"},
+	{"quantise:nvfp4", fromExperts, toQuantised + "nvfp4", encoding, ""},
+	{"quantise:mxfp4", fromExperts, toQuantised + "mxfp4", encoding, ""},
+	{"quantise:mxfp8", fromExperts, toQuantised + "mxfp8", encoding, ""},
+	{"merge:rank32", fromExperts, toHF + in512MiB + " --adapter " + adapterDir, encoding, "torch_quantised.py merge"},
 	{"state:buckets:named", fromBuckets, "reshard --tp 1 --ep 8", training, ""},
 	{"state:named:named", fromNamed, "reshard --ep 1", training, ""},
 	{"state:named:buckets", fromNamed, "reshard --optimizer-form buckets --ep 8", training, ""},

@@ -27,9 +27,10 @@ type input struct {
 	training string
 	// sparse leaves holes for weights, so that the input takes no room.
 	sparse bool
-	// convert is a command that gives the model another form, and mxfp4 is one that moeckpt cannot write.
+	// convert is a command that gives the model another form.
 	convert string
-	mxfp4   bool
+	// adapterRank, if set, puts an adapter on all its experts in adapterDir.
+	adapterRank int
 	// fsdpRanks, if set, makes it the float32 checkpoint of that many FSDP ranks. cp then copies it, and not the smaller output.
 	fsdpRanks int
 }
@@ -46,6 +47,7 @@ type workspace struct {
 const (
 	synthDir     = "synth"
 	sourceDir    = "source"
+	adapterDir   = "adapter"
 	outputDir    = "output"
 	referenceDir = "reference" // our first output, which cp copies
 	configFile   = "config.json"
@@ -97,14 +99,14 @@ func (w *workspace) prepare(ctx context.Context, in *input) (err error) {
 		return nil
 	}
 	w.current = nil
-	if err := w.remove(sourceDir, synthDir); err != nil {
+	if err := w.remove(sourceDir, synthDir, adapterDir); err != nil {
 		return err
 	}
 	modelBytes, err := w.synth(ctx, in)
 	switch {
 	case err != nil:
-	case in.mxfp4:
-		err = writeMXFP4(w.path(synthDir), w.path(sourceDir))
+	case in.adapterRank > 0:
+		err = errors.Join(writeAdapter(w.sized(in.model), in.adapterRank, w.path(adapterDir)), os.Rename(w.path(synthDir), w.path(sourceDir)))
 	case in.fsdpRanks > 0:
 		modelBytes *= 2
 		err = writeDCP(w.path(synthDir), w.path(sourceDir), in.fsdpRanks)
@@ -128,11 +130,7 @@ func (w *workspace) prepare(ctx context.Context, in *input) (err error) {
 func (w *workspace) synth(ctx context.Context, in *input) (int64, error) {
 	line := "synth --like " + in.preset
 	if in.model != nil {
-		model := in.model
-		if w.small {
-			model = model.shrunk()
-		}
-		if err := writeJSON(w.path(configFile), model); err != nil {
+		if err := writeJSON(w.path(configFile), w.sized(in.model)); err != nil {
 			return 0, err
 		}
 		line += configFile
@@ -148,6 +146,13 @@ func (w *workspace) synth(ctx context.Context, in *input) (int64, error) {
 	}
 	files, err := listFiles(w.path(synthDir))
 	return files.bytes(), err
+}
+
+func (w *workspace) sized(model config) config {
+	if w.small {
+		return model.shrunk()
+	}
+	return model
 }
 
 func writeJSON(path string, value any) error {

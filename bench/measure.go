@@ -121,7 +121,7 @@ func (w *workspace) runOurs(ctx context.Context, r *result) (sample, error) {
 
 // copied names the directory that cp copies.
 func (c benchCase) copied() string {
-	if c.input.fsdpRanks > 0 {
+	if c.input.fsdpRanks > 0 || c.input.adapterRank > 0 {
 		return sourceDir
 	}
 	return referenceDir

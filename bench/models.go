@@ -24,6 +24,8 @@ var (
 	}
 	// One layer of it and part of its vocabulary, which make 10 GB with their training state.
 	qwen3Short = qwen3.with(config{"num_hidden_layers": 1, "vocab_size": 32768})
+	// Three layers of it and a small vocabulary, so that nearly all of it can be quantised.
+	qwen3Experts = qwen3.with(config{"num_hidden_layers": 3, "vocab_size": 4096})
 	// Two layers of Qwen1.5-MoE-A2.7B, which nanotron can hold.
 	qwen2 = config{
 		"model_type": "qwen2_moe", "dtype": "bfloat16",

@@ -3,46 +3,36 @@
 package main
 
 import (
-	"encoding/json"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// writeMXFP4 writes a checkpoint with the shapes of the gpt-oss model in src, random values, and
-// its experts in MXFP4, as that model is published.
-func writeMXFP4(src, dst string) error {
-	tensors, err := readHeaders(src)
-	if err != nil {
-		return err
-	}
-	var quantised []tensor.Info
-	for _, t := range tensors {
-		if !strings.Contains(t.Name, ".experts.") || len(t.Shape) != 3 {
-			quantised = append(quantised, t)
-			continue
+// writeAdapter writes one of peft's adapters, of random values, on all the stacked experts of a Qwen3-MoE model.
+func writeAdapter(model config, rank int, dst string) error {
+	hidden, width, columns := model["hidden_size"].(int), model["moe_intermediate_size"].(int), rank*model["num_experts"].(int)
+	var tensors []tensor.Info
+	for layer := range model["num_hidden_layers"].(int) {
+		add := func(name string, shape ...int) {
+			tensors = append(tensors, tensor.Info{Name: fmt.Sprintf("base_model.model.model.layers.%d.mlp.experts.%s.weight", layer, name), DType: tensor.F32, Shape: shape})
 		}
-		experts, blocks, out := t.Shape[0], t.Shape[1]/32, t.Shape[2]
-		quantised = append(quantised,
-			tensor.Info{Name: t.Name + "_blocks", DType: tensor.U8, Shape: tensor.Shape{experts, out, blocks, 16}},
-			tensor.Info{Name: t.Name + "_scales", DType: tensor.U8, Shape: tensor.Shape{experts, out, blocks}})
+		add("base_layer.lora_A", columns, hidden)
+		add("base_layer.lora_B", 2*width, columns)
+		add("lora_A", columns, width)
+		add("lora_B", hidden, columns)
 	}
-	text, err := os.ReadFile(filepath.Join(src, configFile))
-	if err != nil {
-		return err
+	settings := config{
+		"peft_type": "LORA", "peft_version": "0.20.0", "r": rank, "lora_alpha": 2 * rank,
+		"target_parameters": []string{"mlp.experts.gate_up_proj", "mlp.experts.down_proj"},
 	}
-	var model config
-	if err := errors.Join(json.Unmarshal(text, &model), os.Mkdir(dst, 0o777)); err != nil {
-		return err
-	}
-	model["quantization_config"] = config{"quant_method": "mxfp4"}
-	return errors.Join(writeJSON(filepath.Join(dst, configFile), model), writeNoise(filepath.Join(dst, "model.safetensors"), quantised))
+	return errors.Join(os.Mkdir(dst, 0o777), writeJSON(filepath.Join(dst, "adapter_config.json"), settings),
+		writeNoise(filepath.Join(dst, "adapter_model.safetensors"), tensors))
 }
 
 func readHeaders(dir string) ([]tensor.Info, error) {
@@ -66,7 +56,7 @@ func readHeaders(dir string) ([]tensor.Info, error) {
 	return tensors, err
 }
 
-// writeNoise fills tensors with bytes that are finite as bf16 values and ordinary as scales.
+// writeNoise fills tensors with bytes that make small floats.
 func writeNoise(path string, tensors []tensor.Info) error {
 	image, err := safetensors.Image(tensors, nil)
 	if err != nil {
@@ -74,7 +64,7 @@ func writeNoise(path string, tensors []tensor.Info) error {
 	}
 	noise := make([]byte, 1<<20)
 	for i := range noise {
-		noise[i] = byte(96 + rand.N(28))
+		noise[i] = byte(0x39 + rand.N(3))
 	}
 	file, err := os.Create(path)
 	if err != nil {
