@@ -15,7 +15,10 @@ var qwen35MoEText = Family{
 		b.MoE.Router.Renormalise = true
 		scaledSharedExpert(k, b)
 	},
-	Names:   alsoWrapped(Names{Shared: "shared_expert", Experts: Fused, MTP: MTPNames{Layers: qwenMTP.Layers, Paths: qwenMTP.Paths, NoCopies: true, PerExpert: true}}),
+	Names: alsoWrapped(Names{
+		Shared: "shared_expert", Experts: Fused, SinglyIfQuantised: true,
+		MTP: MTPNames{Layers: qwenMTP.Layers, Paths: qwenMTP.Paths, NoCopies: true, PerExpert: true},
+	}),
 	Lenient: true,
 }
 

@@ -7,7 +7,7 @@ var qwen3Next = Family{
 	Architecture: "Qwen3NextForCausalLM",
 	Defaults: `{"vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48, "num_key_value_heads": 2, "intermediate_size": 5632,
 		"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "num_experts": 512, "num_experts_per_tok": 10,
-		"norm_topk_prob": true, ` + deltaNetDefaults + `}`,
+		"norm_topk_prob": true, "num_nextn_predict_layers": 1, ` + deltaNetDefaults + `}`,
 	Describe: func(k *Keys, b *Blueprint) {
 		deltaNetDecoder(k, b, "num_nextn_predict_layers")
 		k.SparseStepRouter(b)

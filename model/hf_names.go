@@ -44,6 +44,8 @@ type Names struct {
 	// Roles renames tensors inside their module, as Gate from "gate_proj.weight" to "w1.weight".
 	Roles   map[Role]string
 	Experts ExpertForm
+	// SinglyIfQuantised says that quantised releases store the experts one by one, whatever Experts says.
+	SinglyIfQuantised bool
 	// ByKeyHead says that a delta net has two input projections, whose rows are grouped by key head: one
 	// for DeltaQKV and DeltaGate, and one for DeltaBeta and DeltaAlpha.
 	ByKeyHead bool
@@ -79,6 +81,15 @@ func (c *Config) Names() (Names, error) {
 func (n Names) For(spec *Spec) Names {
 	n.depth = len(spec.Layers)
 	return n
+}
+
+// Published returns its family's names with the experts in the form in which such a model is published.
+func (m *Model) Published(names Names) Names {
+	if names.SinglyIfQuantised && m.Quantised() {
+		names.Experts = PerExpert
+	}
+	names.MTP.PerExpert = names.MTP.PerExpert && !m.StackedMTP
+	return names
 }
 
 // Fused returns the names of the same model with its experts fused.

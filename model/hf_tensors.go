@@ -219,7 +219,7 @@ func (m *Model) Flatten() (*Model, error) {
 		return nil, err
 	}
 	names, _ := config.Names() // ConfigFor has found the family
-	placements, err := m.Placements(names)
+	placements, err := m.Placements(m.Published(names))
 	if err != nil {
 		return nil, err
 	}

@@ -25,6 +25,8 @@ type Model struct {
 	Padding map[Role]shard.Value
 	// Copies tells of the Hugging Face tensors that repeat the Embedding or the Head.
 	Copies Copies
+	// StackedMTP says that the MTP layers came with stacked experts, in a family that may publish them singly.
+	StackedMTP bool
 	// Unknown names, by their config keys, the settings that the source could not record and nobody
 	// supplied. Spec holds placeholders for them.
 	Unknown []string

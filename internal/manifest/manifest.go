@@ -55,6 +55,8 @@ type Manifest struct {
 	// AbsentCopies names the MTP layers' copies of the embedding and the head that the Hugging Face
 	// source did not store, so that an export leaves them out too.
 	AbsentCopies []string `json:"absent_copies,omitempty"`
+	// StackedMTP is model.Model's, kept for the same reason.
+	StackedMTP bool `json:"stacked_mtp,omitempty"`
 	// Marker is the file by which the framework recognises the checkpoint.
 	Marker string `json:"marker,omitempty"`
 	Files  []File `json:"files"`

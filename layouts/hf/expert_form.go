@@ -15,6 +15,18 @@ const (
 	downName   = "down_proj"
 )
 
+// stackedMTPKey is the metadata by which hf-fused, which stacks all experts, keeps Model.StackedMTP.
+const stackedMTPKey = "stacked_mtp"
+
+// stackedMTP returns Model.StackedMTP.
+func (s *source) stackedMTP() bool {
+	if s.markedFused() {
+		return s.metadata[stackedMTPKey] != ""
+	}
+	published, _ := s.config.Names() // the family is known
+	return published.MTP.PerExpert && len(s.spec.MTP) > 0 && !s.names.MTP.PerExpert
+}
+
 func (s *source) markedFused() bool { return s.metadata[layoutKey] == Fused.Name() }
 
 // findExpertForm decides whether the experts are as published or fused, from the first MoE layer.
@@ -22,6 +34,11 @@ func (s *source) markedFused() bool { return s.metadata[layoutKey] == Fused.Name
 func (s *source) findExpertForm() error {
 	layer := slices.IndexFunc(slices.Concat(s.spec.Layers, s.spec.MTP), func(l model.Layer) bool { return l.MoE.Experts > 0 })
 	if layer < 0 {
+		return nil
+	}
+	single := s.names.Of(s.spec, model.Param{Role: model.Down, Layer: layer})
+	if s.names.SinglyIfQuantised && s.tensors[codesName(s.tensors.schemeOf(s.schemes, single), single)] != nil {
+		s.names.Experts = model.PerExpert // also as its dequantised copies have them
 		return nil
 	}
 	fused := s.names.Fused()

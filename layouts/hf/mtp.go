@@ -20,10 +20,11 @@ func (s *source) countMTP() error {
 	if stored == announced || s.names.MTP.Carried || stored > model.MaxLayers {
 		return nil
 	}
+	_, stated := s.config.Get("num_nextn_predict_layers")
 	if err := s.setMTP(stored); err != nil {
 		return fmt.Errorf("%s: has %d multi-token-prediction layers: %w", s.where, stored, err)
 	}
-	if announced > 0 || !s.names.MTP.Unannounced {
+	if stated || !s.names.MTP.Unannounced {
 		s.warn("%s announces %d multi-token-prediction layers, but the weights have %d; the config follows the weights", s.configName, announced, stored)
 	}
 	return nil

@@ -77,12 +77,15 @@ func (l layout) placements(m *model.Model, config *model.Config, metadata map[st
 	var names model.Names
 	if m.Spec != nil {
 		names, _ = config.Names() // the family is known
+		names = m.Published(names)
 	}
 	if !l.fused {
 		out.Warnings = quantisationWarnings(m, names.Experts)
 		return m.Placements(names)
 	}
-	metadata[layoutKey] = l.Name()
+	if metadata[layoutKey] = l.Name(); m.StackedMTP {
+		metadata[stackedMTPKey] = "true"
+	}
 	if m.Spec != nil {
 		out.Warnings = quantisationWarnings(m, model.Fused)
 		if slices.ContainsFunc(m.Spec.Layers, func(layer model.Layer) bool { return layer.MoE.Experts > 0 }) {

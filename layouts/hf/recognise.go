@@ -137,7 +137,7 @@ func (s *source) readTensors() error {
 		return fmt.Errorf("%s: %w", s.where, err)
 	}
 	maps.Copy(values, hashtable.As(tensor.I64, s.spec, values))
-	s.checkpoint.Model = &model.Model{Spec: s.spec, Config: s.config, Values: values}
+	s.checkpoint.Model = &model.Model{Spec: s.spec, Config: s.config, Values: values, StackedMTP: s.stackedMTP()}
 	s.checkpoint.Ranks = &ranks{spec: s.spec, names: s.names, schemes: s.schemes, tensors: s.tensors}
 	if err := s.takeCopies(left); err != nil {
 		return err

@@ -133,7 +133,7 @@ func (c *Conversion) makePlan() (err error) {
 		c.manifest.PaddedVocab = spec.Vocab
 	}
 	if traits := c.target.Traits(); !traits.Published && !traits.Plain {
-		c.manifest.AbsentCopies = c.model.Copies.Absent
+		c.manifest.AbsentCopies, c.manifest.StackedMTP = c.model.Copies.Absent, c.model.StackedMTP
 	}
 	side, err := sideFiles(&c.manifest, c.model.Values, c.Output.Aside, c.configToKeep(), c.source.Assets, c.target.Traits().Published)
 	if err != nil {

@@ -49,6 +49,7 @@ func (c *Checkpoint) merge(own, given sideFiles) error {
 // mergeCopies gives the MTP layers of a training checkpoint the form that they had in Hugging Face.
 func (c *Checkpoint) mergeCopies(own, given sideFiles) {
 	c.Model.Copies.Absent = slices.Concat(own.absentCopies, given.absentCopies)
+	c.Model.StackedMTP = own.stackedMTP || given.stackedMTP
 	if names := c.Model.OwnCopies(); len(names) > 0 {
 		c.Warnf("the MTP layer's own %s come from a side file, and %s neither uses nor trains them; --drop them to export the main model's instead",
 			strings.Join(names, ", "), c.Layout)

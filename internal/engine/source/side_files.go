@@ -29,6 +29,7 @@ type sideFiles struct {
 	path string
 	// absentCopies names the copies that the MTP layers of the Hugging Face model did not store.
 	absentCopies []string
+	stackedMTP   bool
 }
 
 // iteration matches the directories into which Megatron and nanotron save.
@@ -55,7 +56,7 @@ func ownSideFiles(dir layouts.Dir) (sideFiles, error) {
 	if err != nil || m == nil {
 		return sideFiles{}, err
 	}
-	c := sideFiles{manifest: m, carried: shard.Values{}, absentCopies: m.AbsentCopies}
+	c := sideFiles{manifest: m, carried: shard.Values{}, absentCopies: m.AbsentCopies, stackedMTP: m.StackedMTP}
 	if err := c.readSideFiles(dir); errors.Is(err, fs.ErrNotExist) {
 		return c, fmt.Errorf("%w; %s lists it, so copy it too, or rename that file to go on without", err, dir.Path(manifest.Name))
 	} else if err != nil {
@@ -131,7 +132,7 @@ func givenSideFiles(ctx context.Context, source layouts.Dir, configPath string, 
 		c.warnings = append(c.warnings, fmt.Sprintf("--config gives no vision tower back: %v", err))
 	case err == nil && reference.Model.Spec != nil: // With no Spec all is carried, and would stand in for lost weights.
 		m := reference.Model
-		c.carried, c.absentCopies = shard.Values{}, m.Copies.Absent
+		c.carried, c.absentCopies, c.stackedMTP = shard.Values{}, m.Copies.Absent, m.StackedMTP
 		names, _ := c.config.Names() // It gave a Spec.
 		for _, name := range m.Carried {
 			if names.LayerOf(name) < len(m.Spec.Layers) { // An MTP layer's tensors suit only the weights that they came with.

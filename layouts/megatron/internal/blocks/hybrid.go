@@ -84,6 +84,7 @@ func (arch *Architecture) describeHybrid(s *args.Settings) {
 	}
 	s.Record(patternKey, pattern)
 	s.Flags = append(s.Flags, args.FlagName(patternKey)+"='"+pattern+"'", "--spec "+specModule+" "+specName) // the pattern may begin with a dash
+	s.Record("swiglu", false)                                                                                // until an MLP says otherwise
 	s.Record("spec", &pickle.List{Items: []any{specModule, specName}})
 	s.Record("hybrid_override_pattern", nil)
 	s.Record("mtp_hybrid_override_pattern", nil)
