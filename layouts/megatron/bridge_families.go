@@ -13,6 +13,8 @@ type bridgeFamily struct {
 	// provider is the class that builds the model, and layerSpec the function that builds its layers. Both
 	// lie under bridgeModels, and are empty if the architecture decides.
 	provider, layerSpec string
+	// activation is that of a family with neither of the usual two.
+	activation string
 	// numbered says that Bridge lists which layers have experts, and so numbers them even if all are alike.
 	numbered bool
 	tower    *tower
@@ -31,13 +33,16 @@ var bridgeFamilies = map[string]bridgeFamily{
 	"llama": {}, "qwen2": {}, "qwen3": {}, "qwen3_moe": {}, "gpt_oss": {}, "qwen3_next": {}, "qwen3_5_text": {}, "qwen3_5_moe_text": {},
 	"deepseek_v2": {numbered: true}, "deepseek_v3": {numbered: true}, "glm_moe_dsa": {numbered: true},
 	"glm4_moe": {numbered: true}, "glm4_moe_lite": {numbered: true}, "hy_v3": {numbered: true},
-	"olmoe":         {layerSpec: "olmoe.olmoe_provider.olmoe_layer_spec"},
-	"minimax_m2":    {layerSpec: "minimax_m2.minimax_m2_provider.minimax_m2_layer_spec"},
-	"exaone_moe":    {readOnly: ownProvider},
-	"mimo_v2_flash": {readOnly: ownProvider},
-	"nemotron_h":    {readOnly: ownProvider},
-	"deepseek_v4":   {readOnly: ownProvider},
-	"ernie4_5_moe":  {readOnly: "Megatron-Bridge computes another function for this family, with a fixed RoPE base and a sigmoid router"},
+	"olmoe":      {layerSpec: "olmoe.olmoe_provider.olmoe_layer_spec"},
+	"minimax_m2": {layerSpec: "minimax_m2.minimax_m2_provider.minimax_m2_layer_spec"},
+	"exaone_moe": {readOnly: ownProvider},
+	"mimo_v2_flash": {
+		provider:  "mimo_v2_flash.mimo_v2_flash_provider.MiMoV2FlashModelProvider",
+		layerSpec: "mimo_v2_flash.modeling_mimo_v2_flash.mimo_v2_flash_layer_spec",
+	},
+	"nemotron_h":   {readOnly: ownProvider},
+	"deepseek_v4":  {readOnly: ownProvider},
+	"ernie4_5_moe": {readOnly: "Megatron-Bridge computes another function for this family, with a fixed RoPE base and a sigmoid router"},
 	"qwen3_vl_moe": {
 		provider: "qwen_vl.qwen3_vl_provider.Qwen3VLMoEModelProvider", tower: qwenTower, mropeSection: []int{24, 20, 20},
 		configClass: "qwen3_vl_moe.configuration_qwen3_vl_moe.Qwen3VLMoe",
@@ -60,7 +65,7 @@ var bridgeFamilies = map[string]bridgeFamily{
 	},
 	"gemma4": {
 		provider: "gemma_vl.gemma4_vl_provider.Gemma4VLModelProvider", tower: gemmaTower,
-		configClass: "gemma4.configuration_gemma4.Gemma4", readOnly: ownProvider,
+		configClass: "gemma4.configuration_gemma4.Gemma4", activation: "megatron.core.activations.fast_gelu",
 	},
 }
 

@@ -32,6 +32,8 @@ const (
 		linear_num_key_heads linear_num_value_heads
 		dsa_indexer_n_heads dsa_indexer_head_dim dsa_indexer_topk dsa_indexer_topk_freq dsa_indexer_skip_topk_offset
 		dsa_indexer_rope_interleaved dsa_indexer_k_norm_epsilon dsa_indexer_rotate_activation dsa_indexer_loss_coeff
+		hybrid_attention_pattern full_attn_num_query_groups swa_num_query_groups attention_value_scale softmax_scale final_logit_softcapping
+		interleaved_attn_pattern global_head_dim num_global_key_value_heads global_rotary_percent attention_k_eq_v
 		num_experts moe_ffn_hidden_size moe_layer_freq moe_shared_expert_intermediate_size moe_shared_expert_gate
 		glu_linear_offset activation_func_clamp_value moe_apply_probs_on_input
 		moe_router_topk moe_router_score_function moe_router_pre_softmax moe_router_enable_expert_bias moe_router_num_groups
@@ -84,13 +86,14 @@ func (p *plan) providerSettings(family bridgeFamily) settings {
 			s[key] = value
 		}
 	}
+	activation := cond.Pick(said["quick_geglu"] == true, "megatron.core.fusions.fused_bias_geglu.quick_gelu", "torch.nn.functional.silu")
 	maps.Copy(s, settings{
 		"_target_":                            bridgeModels + cmp.Or(family.provider, cond.Pick(latent, "mla_provider.MLAModelProvider", "gpt_provider.GPTModelProvider")),
 		"seq_length":                          p.arch.MaxPositions,
 		"share_embeddings_and_output_weights": p.arch.Tied,
 		"mtp_num_layers":                      args.If(len(p.arch.MTP) > 0, len(p.arch.MTP)),
 		"gated_linear_unit":                   true,
-		"activation_func":                     function(cond.Pick(said["quick_geglu"] == true, "megatron.core.fusions.fused_bias_geglu.quick_gelu", "torch.nn.functional.silu")),
+		"activation_func":                     function(cmp.Or(family.activation, activation)),
 		"hetereogenous_dist_checkpoint":       !p.layerAxis(),
 	})
 	if latent {
@@ -166,12 +169,15 @@ func (p *plan) addTowerSettings(s settings, family bridgeFamily) {
 		return fields
 	}
 	s["vision_config"], s["scatter_embedding_sequence_parallel"] = section("vision_config", "VisionConfig"), false
-	tokens := map[*tower]string{
-		qwenTower: "image video vision_start vision_end bos eos",
-		glmTower:  "image video image_start image_end video_start video_end eos",
-		kimiTower: "media_placeholder bos eos",
+	if family.tower == gemmaTower {
+		text := withoutTargets(maps.Collect(config.All()))
+		text["_target_"] = "transformers.models." + family.configClass + "TextConfig"
+		s["text_config"], s["audio_config"] = text, section("audio_config", "AudioConfig")
+		if count, _ := config.Get("vision_soft_tokens_per_image"); count != nil {
+			s["vision_soft_tokens_per_image"] = count
+		}
 	}
-	for token := range strings.FieldsSeq(tokens[family.tower]) {
+	for token := range strings.FieldsSeq(family.tower.tokens) {
 		if value, _ := config.Get(token + "_token_id"); value != nil {
 			s[token+"_token_id"] = value
 		}

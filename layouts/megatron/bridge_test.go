@@ -30,6 +30,8 @@ var bridgeTwins = map[string]string{
 	"qwen3_5_moe-deep-tp2-pp2-ep2-etp1": "bridge/hf/qwen3_5_moe-deep",
 	"glm4v_moe-tp2-ep2-etp1":            "families/hf/glm4v_moe",
 	"kimi_k25-import":                   "families/hf/kimi_k25",
+	"gemma4-import":                     "bridged/hf/gemma4",
+	"mimo_v2_flash-import":              "bridged/hf/mimo_v2_flash",
 }
 
 func iterationOf(root string) string { return must.Get(filepath.Glob(root + "/iter_*"))[0] }
@@ -59,6 +61,7 @@ func TestBridgeFixturesConvertToTheirTwins(t *testing.T) {
 func TestBridgeOutputIsLikeBridgesOwn(t *testing.T) {
 	// These have one meaning under several spellings, or are choices of a training recipe.
 	free := regexp.MustCompile(`^(.*_parallel.*|microbatch_.*|.*dtype|.*_vocab.*|moe_aux_loss_coeff|moe_router_pre_softmax|.*_token_id|vision_config|` +
+		`text_config|interleaved_attn_pattern|rotary_percent|hidden_dropout|moe_router_topk_scaling_factor|` +
 		`moe_router_num_groups|moe_router_group_topk|moe_token_dispatcher_type|` +
 		`seq_length|ffn_hidden_size|attention_dropout|hetereogenous_dist_checkpoint|experimental_attention_variant)$`)
 	for name, twin := range bridgeTwins {
@@ -89,6 +92,11 @@ func TestBridgeOutputIsLikeBridgesOwn(t *testing.T) {
 
 // asNumber makes 1000 and 1000.0 equal, and so None, False and 0.
 func asNumber(value any) any {
+	if items, ok := value.([]any); ok {
+		for i := range items {
+			items[i] = asNumber(items[i])
+		}
+	}
 	if n, ok := value.(int); ok {
 		return float64(n)
 	} else if value == nil || value == false {

@@ -59,13 +59,8 @@ func prepareBridge(p *plan, target layouts.Target) (err error) {
 
 func isOptimizer(o layouts.Omission) bool { return o.Optimizer }
 
-// describeBridge takes back the warnings about what Megatron-LM's flags cannot say and a provider can.
-func describeBridge(p *plan) {
-	describeMegatron(p)
-	p.warnings = slices.DeleteFunc(p.warnings, func(warning string) bool {
-		return strings.Contains(warning, "Megatron-Bridge can run") || strings.Contains(warning, "no flag gives this attention YaRN")
-	})
-}
+// notOfBridge marks the warnings about what Megatron-LM's flags cannot say, and a provider can.
+var notOfBridge = []string{"Megatron-Bridge can run", "provider for", "no flag gives this attention YaRN", "pretrain_gpt.py ignores", "so " + flagsFile}
 
 // finishBridge adds the files that Bridge keeps beside the weights.
 func finishBridge(p *plan, target layouts.Target, directory string, out *layouts.Output) error {
@@ -91,7 +86,9 @@ func finishBridge(p *plan, target layouts.Target, directory string, out *layouts
 	if out.Aside = p.aside; len(p.towers) > 0 { // Megatron-LM's own scripts cannot load it.
 		out.Files = slices.DeleteFunc(out.Files, func(f shard.File) bool { return f.Path == flagsFile })
 	}
-	out.Warnings = slices.DeleteFunc(out.Warnings, func(warning string) bool { return strings.HasPrefix(warning, "pretrain_gpt.py ignores") })
+	out.Warnings = slices.DeleteFunc(out.Warnings, func(warning string) bool {
+		return slices.ContainsFunc(notOfBridge, func(mark string) bool { return strings.Contains(warning, mark) })
+	})
 	if _, name := bridgeFamilyOf(nil, p.model.Config); runOf(target.Source) == nil {
 		if _, mapped := bridgeFamilies[name]; !mapped {
 			out.Warnings = append(out.Warnings, "Megatron-Bridge 0.7 has no mapping for this family: it builds the model from "+bridgeFile+", but cannot export it")

@@ -16,7 +16,7 @@ var bridge = &profile{
 	noRelease: true,
 	dialect:   blocks.Dialect{TE: true, Form: blocks.TEGrouped, VocabMultiple: 1}, // Its imports are not padded.
 	refusal:   megatronRefusal,
-	describe:  describeBridge, prepare: prepareBridge, finish: finishBridge,
+	describe:  describeMegatron, prepare: prepareBridge, finish: finishBridge,
 }
 
 func init() {
@@ -38,12 +38,16 @@ var bridgeNames = map[string]string{
 	"decoder_last_pipeline_num_layers":    "num_layers_in_last_pipeline_stage",
 }
 
-func bridgeArgs(dir layouts.Dir, _ *args.Args) (*args.Args, error) {
+func bridgeArgs(dir layouts.Dir, saved *args.Args) (*args.Args, error) {
 	run, err := readRunConfig(dir)
 	if run == nil {
 		return nil, err
 	}
-	return run.args(), nil
+	a := run.args()
+	if !a.Has(keyPositions) { // The provider has only the run's length. Bridge saves no args, but we do.
+		a.Values[keyPositions] = saved.Values[keyPositions]
+	}
+	return a, nil
 }
 
 // FindConfig implements layouts.ConfigFinder: Bridge notes the model that it imported.

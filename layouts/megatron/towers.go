@@ -23,16 +23,18 @@ type tower struct {
 	modules [][2]string
 	// rebuilt says that Bridge builds it of Megatron's modules. Otherwise it is Hugging Face's own, unchanged.
 	rebuilt bool
+	// tokens begin the keys of the special tokens' numbers that the provider takes from the config.
+	tokens string
 }
 
 var (
-	qwenTower  = &tower{modules: [][2]string{{"model.visual.", "vision_model."}}, rebuilt: true}
-	glmTower   = &tower{modules: [][2]string{{"model.visual.", "visual."}}}
-	kimiTower  = &tower{modules: [][2]string{{"vision_tower.", "vision_tower."}, {"mm_projector.", "mm_projector."}}}
+	qwenTower  = &tower{modules: [][2]string{{"model.visual.", "vision_model."}}, rebuilt: true, tokens: "image video vision_start vision_end bos eos"}
+	glmTower   = &tower{modules: [][2]string{{"model.visual.", "visual."}}, tokens: "image video image_start image_end video_start video_end eos"}
+	kimiTower  = &tower{modules: [][2]string{{"vision_tower.", "vision_tower."}, {"mm_projector.", "mm_projector."}}, tokens: "media_placeholder bos eos"}
 	gemmaTower = &tower{modules: [][2]string{
 		{"model.vision_tower.", "vision_tower."}, {"model.embed_vision.", "embed_vision."},
 		{"model.audio_tower.", "audio_tower."}, {"model.embed_audio.", "embed_audio."},
-	}}
+	}, tokens: "image video audio bos eos"}
 )
 
 // rebuiltNames pairs Hugging Face's names in a rebuilt tower with Bridge's. Where a name has a
@@ -203,9 +205,13 @@ func towerHeads(run *runConfig, config *model.Config) int {
 const defaultTowerHeads = 16
 
 // addTower makes a model carry its tower. The optimizer has states for that too, which nothing here can hold.
-func addTower(c *layouts.Checkpoint, tower shard.Values) {
-	if tower != nil {
-		maps.Copy(c.Model.Values, tower)
-		c.Model.Carried, c.Optimizer = slices.Sorted(maps.Keys(tower)), nil
+func addTower(c *layouts.Checkpoint, tower shard.Values, config *model.Config) {
+	if tower == nil {
+		return
+	}
+	maps.Copy(c.Model.Values, tower)
+	c.Model.Carried, c.Optimizer = slices.Sorted(maps.Keys(tower)), nil
+	if config == nil { // One that is made from the Spec would be of a text model.
+		c.Model.Unknown = append(c.Model.Unknown, "the config of its tower")
 	}
 }
