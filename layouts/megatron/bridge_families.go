@@ -22,6 +22,8 @@ type bridgeFamily struct {
 	configClass string
 	// mropeSection is the default of a family whose positions have three axes.
 	mropeSection []int
+	// headKey is a second key that the provider has for the width of a head.
+	headKey string
 	// readOnly says why it is not written, if it is not.
 	readOnly string
 }
@@ -45,7 +47,7 @@ var bridgeFamilies = map[string]bridgeFamily{
 	"ernie4_5_moe": {readOnly: "Megatron-Bridge computes another function for this family, with a fixed RoPE base and a sigmoid router"},
 	"qwen3_vl_moe": {
 		provider: "qwen_vl.qwen3_vl_provider.Qwen3VLMoEModelProvider", tower: qwenTower, mropeSection: []int{24, 20, 20},
-		configClass: "qwen3_vl_moe.configuration_qwen3_vl_moe.Qwen3VLMoe",
+		configClass: "qwen3_vl_moe.configuration_qwen3_vl_moe.Qwen3VLMoe", headKey: "head_dim",
 	},
 	"qwen3_5": {
 		provider: "qwen_vl.qwen35_vl_provider.Qwen35VLModelProvider", tower: qwenTower, mropeSection: []int{11, 11, 10},

@@ -98,6 +98,9 @@ func (p *plan) providerSettings(family bridgeFamily) settings {
 	})
 	if latent {
 		s["kv_channels"], s["num_query_groups"] = said["qk_pos_emb_head_dim"], said["num_attention_heads"]
+		if said["rope_type"] != "yarn" { // The default is 40, which some releases put into the softmax's scale regardless.
+			s["rotary_scaling_factor"] = 1.0
+		}
 	}
 	if p.arch.MoE.Experts > 0 {
 		s["moe_token_dispatcher_type"] = "alltoall"
@@ -169,6 +172,9 @@ func (p *plan) addTowerSettings(s settings, family bridgeFamily) {
 		return fields
 	}
 	s["vision_config"], s["scatter_embedding_sequence_parallel"] = section("vision_config", "VisionConfig"), false
+	if family.headKey != "" {
+		s[family.headKey] = p.arch.Attention.HeadDim
+	}
 	if family.tower == gemmaTower {
 		text := withoutTargets(maps.Collect(config.All()))
 		text["_target_"] = "transformers.models." + family.configClass + "TextConfig"
