@@ -39,7 +39,7 @@ var hybridAttentionDef = blockDef{
 		{Value, ClassProjection, inAttention, "v_proj.weight", func(s sizes) tensor.Shape {
 			return shapeIf(!s.Attention.Hybrid.ValueFromKey, s.Attention.KVHeads*s.Attention.ValueDim(), s.hidden)
 		}},
-		{PostAttentionNorm, ClassNorm, inLayer, "post_attention_layernorm.weight", sandwichVector},
+		{PostAttentionNorm, ClassNorm, inLayer, "post_self_attn_layernorm.weight", sandwichVector},
 	}, headParams),
 }
 

@@ -38,7 +38,9 @@ var gemma4Text = Family{
 	},
 	Names: Names{
 		Experts: Fused, Modules: map[string]string{"mlp.experts": "experts", "mlp.shared_experts": "mlp"},
-		Paths: map[Role]string{RouterWeight: "router.proj.weight", MLPNorm: "pre_feedforward_layernorm_2.weight"},
+		Paths: map[Role]string{
+			RouterWeight: "router.proj.weight", MLPNorm: "pre_feedforward_layernorm_2.weight", PostAttentionNorm: "post_attention_layernorm.weight",
+		},
 	},
 	Lenient: true,
 }
