@@ -159,15 +159,19 @@ func TestMasterOfOtherWeightsStopsEveryKindOfRun(t *testing.T) {
 	if _, err := convert(t, src, moeckpt.ConvertOptions{To: "hf", Edits: moeckpt.Edits{MasterWeights: true, DType: tensor.F16}}); !named(err) {
 		t.Errorf("--master-weights: %v", err)
 	}
-	dst, stopped := filepath.Join(t.TempDir(), "out"), false
-	for part := range 3 {
-		summary, err := moeckpt.Reshard(t.Context(), src, dst, moeckpt.ConvertOptions{RunOptions: moeckpt.RunOptions{Part: fmt.Sprint(part, "/3"), NoSync: true}})
-		if stopped = stopped || named(err); err == nil && summary.Published {
-			t.Error("the parts published the output")
+	dst := filepath.Join(t.TempDir(), "out")
+	for _, resume := range []bool{false, true} {
+		stopped := false
+		for part := range 3 {
+			run := moeckpt.RunOptions{Part: fmt.Sprint(part, "/3"), Resume: resume}
+			summary, err := moeckpt.Reshard(t.Context(), src, dst, moeckpt.ConvertOptions{RunOptions: run})
+			if stopped = stopped || named(err); err == nil && summary.Published {
+				t.Error("the parts published the output")
+			}
 		}
-	}
-	if !stopped {
-		t.Error("no part named the parameter")
+		if !stopped {
+			t.Errorf("--resume=%v: no part named the parameter", resume)
+		}
 	}
 	if report := diffWithOptimizer(t, src, ""); len(report.Findings) != 1 || report.Findings[0].Param != want+" master" {
 		t.Errorf("verify found %+v", report.Findings)

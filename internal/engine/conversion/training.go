@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"maps"
 	"math"
-	"strconv"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/engine/source"
@@ -58,7 +57,7 @@ func (c *Conversion) checkCarriable() error {
 				able = append(able, layout.Name())
 			}
 		}
-		return fmt.Errorf("%s cannot hold the optimizer state of %s, which goes only to %s", c.target.Name(), src.Layout, strings.Join(able, " or "))
+		return fmt.Errorf("%s cannot hold the optimizer state of %s, which goes only to these layouts: %s", c.target.Name(), src.Layout, strings.Join(able, " "))
 	case c.options.Edits.ChangeWeights():
 		return errors.New("optimizer state cannot be carried through an edit, a cast or a quantisation, since it would no longer match the weights")
 	}
@@ -169,16 +168,6 @@ func addTraining(values shard.Values, t *model.Training) {
 			values[name] = shard.RoundsTo(master, values[of])
 		}
 	}
-}
-
-// wantedTraining returns the state that the output should have.
-func (c *Conversion) wantedTraining() *model.Training {
-	wanted := *c.Training
-	if iteration := c.options.Dialect.Iteration; iteration > 0 {
-		wanted.Counters = maps.Clone(wanted.Counters)
-		wanted.Counters["iteration"] = strconv.Itoa(iteration)
-	}
-	return &wanted
 }
 
 // rounding returns the type whose precision sets the output's weights apart from those that the source runs with.

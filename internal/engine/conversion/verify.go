@@ -28,7 +28,7 @@ func (c *Conversion) Verify(ctx context.Context, dir, dst string, o verify.Optio
 		if err := output.ReadTraining(ctx); err != nil {
 			return nil, fmt.Errorf("the output cannot be read back: %w", err)
 		}
-		a.Training, b.Training = c.wantedTraining(), output.Training
+		a.Training, b.Training = c.Training, output.Training
 	}
 	if c.target.Traits().Plain {
 		a.Model, a.Ranks = c.model.Model, nil
