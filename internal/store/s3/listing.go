@@ -1,13 +1,13 @@
 package s3
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"slices"
 	"strings"
 	"sync"
 	"time"
-	"unicode/utf8"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	sdk "github.com/aws/aws-sdk-go-v2/service/s3"
@@ -18,11 +18,10 @@ import (
 
 // A query says what to list.
 type query struct {
-	prefix, after string
+	prefix string
 	// deep lists all keys, and not only those up to the next slash.
-	deep bool
-	// most, if set, is the size of the only page that is wanted.
-	most int32
+	deep    bool
+	onePage bool
 }
 
 // below returns the prefix of the keys in a directory.
@@ -39,12 +38,6 @@ func (s *Store) list(path string, q query) (found []object, more bool, err error
 	in := sdk.ListObjectsV2Input{Prefix: &q.prefix}
 	if !q.deep {
 		in.Delimiter = new("/")
-	}
-	if q.after != "" {
-		in.StartAfter = &q.after
-	}
-	if q.most > 0 {
-		in.MaxKeys = &q.most
 	}
 	add := func(key *string, size *int64, etag *string) {
 		if name, dir := strings.CutSuffix(aws.ToString(key), "/"); fs.ValidPath(name) && name != "." {
@@ -69,8 +62,7 @@ func (s *Store) list(path string, q query) (found []object, more bool, err error
 		for _, p := range page.CommonPrefixes {
 			add(p.Prefix, nil, nil)
 		}
-		if !*page.IsTruncated || q.most > 0 && len(found) > 0 {
-			s.recent.note(found)
+		if !*page.IsTruncated || q.onePage && slices.ContainsFunc(found, func(o object) bool { return !o.Dir }) {
 			return found, *page.IsTruncated, nil
 		} else if aws.ToString(page.NextContinuationToken) == aws.ToString(in.ContinuationToken) || page.NextContinuationToken == nil {
 			return nil, false, web.Failure(path, "the server's listing does not go on")
@@ -91,108 +83,136 @@ func (s *Store) filesBelow(dir string) (map[string]int64, error) {
 	return files, err
 }
 
-// List implements store.Store.
+// survey lists the first page of the keys that begin with a path's, and keeps it. One request so tells of the
+// object of that name, and of all that lies in the directory of that name.
+func (s *Store) survey(path string) (*survey, error) {
+	if known := s.recent.covering(path); known != nil {
+		return known, nil
+	}
+	_, key := split(path)
+	found, more, err := s.list(path, query{prefix: key, deep: true, onePage: true})
+	if err == nil && more && key != "" && !slices.ContainsFunc(found, func(o object) bool { return strings.HasPrefix(o.Path, path+"/") }) {
+		// Keys such as NAME-1 come before NAME/.
+		var inside []object
+		inside, more, err = s.list(path, query{prefix: below(path), deep: true, onePage: true})
+		found = append(found, inside...)
+	}
+	if err != nil {
+		return nil, err
+	}
+	fresh := &survey{root: path, whole: !more, tree: store.Tree{}, objects: map[string]object{}}
+	for _, o := range found {
+		if !o.Dir {
+			fresh.tree.Add(nameOf(o.Path), o.Bytes)
+			fresh.objects[o.Path] = o
+		}
+	}
+	s.recent.keep(fresh)
+	return fresh, nil
+}
+
+// nameOf returns a path's name in a survey's tree.
+func nameOf(path string) string {
+	_, key := split(path)
+	return cmp.Or(key, ".")
+}
+
+// Stat implements store.Store.
+func (s *Store) Stat(path string) (fs.FileInfo, error) {
+	if v, name := s.viewOf(path); v != nil {
+		return v.tree.Stat(name, path)
+	}
+	known, err := s.survey(store.Clean(path))
+	if err != nil {
+		return nil, err
+	}
+	return known.tree.Stat(nameOf(path), path)
+}
+
+// List implements store.Store. It prefers keys to the server's own idea of directories, which on some
+// services outlive their last key.
 func (s *Store) List(path string) ([]fs.DirEntry, error) {
 	if v, name := s.viewOf(path); v != nil {
 		return v.tree.List(name, path)
 	}
 	path = store.Clean(path)
+	if known, err := s.survey(path); err != nil {
+		return nil, err
+	} else if known.covers(path) {
+		return known.tree.List(nameOf(path), path)
+	}
 	found, _, err := s.list(path, query{prefix: below(path)})
 	if err != nil {
 		return nil, err
-	} else if len(found) == 0 && below(path) != "" {
-		return nil, store.Missing(path)
 	}
+	listed := &survey{root: path, tree: store.Tree{}, objects: map[string]object{}}
 	var entries []store.Entry
 	for _, o := range found {
 		if o.Path != path {
-			entries = append(entries, o.Entry)
+			entries, listed.objects[o.Path] = append(entries, o.Entry), o
+		}
+		if !o.Dir {
+			listed.tree.Add(nameOf(o.Path), o.Bytes)
 		}
 	}
+	s.recent.keep(listed)
 	return store.Sorted(entries), nil
 }
 
-// Stat implements store.Store. One listing finds both an object and a directory of that name.
-func (s *Store) Stat(path string) (fs.FileInfo, error) {
-	if v, name := s.viewOf(path); v != nil {
-		return v.tree.Stat(name, path)
-	}
-	path = store.Clean(path)
-	if o, ok := s.recent.find(path); ok {
-		return o.Entry, nil
-	}
-	_, key := split(path)
-	found, more, err := s.list(path, query{prefix: key, most: 20})
-	if err != nil {
-		return nil, err
-	}
-	for _, o := range slices.Backward(found) {
-		if o.Path == path {
-			return o.Entry, nil
-		}
-	}
-	// Keys such as NAME-1 come before NAME/.
-	if found = nil; more && key != "" {
-		if found, _, err = s.list(path, query{prefix: below(path), most: 1}); err != nil {
-			return nil, err
-		}
-	}
-	if len(found) == 0 && key != "" {
-		return nil, store.Missing(path)
-	}
-	return store.Entry{Path: path, Dir: true}, nil
-}
-
-// RecentVersion implements store.Remote. It lists the object's neighbours too, which are often opened next.
+// RecentVersion implements store.Remote.
 func (s *Store) RecentVersion(path string) (store.Version, error) {
 	path = s.behind(path)
-	o, ok := s.recent.find(path)
-	if _, key := split(path); !ok && key != "" && !inStaging(path) {
-		_, last := utf8.DecodeLastRuneInString(key)
-		if _, _, err := s.list(path, query{prefix: below(store.Dir(path)), after: key[:len(key)-last], most: 200}); errors.Is(err, store.ErrUnavailable) {
-			return store.Version{}, err
-		}
-		o, ok = s.recent.find(path)
+	if known := s.recent.covering(path); known != nil && known.objects[path].etag != "" {
+		return known.objects[path].version(), nil
 	}
-	if !ok || o.Dir || o.etag == "" {
-		return s.Version(path)
-	}
-	return o.version(), nil
+	return s.Version(path)
 }
 
-// recentListings spares a request for each file of a directory that was just listed. It never says that
-// a path is absent, and knows nothing of stagings, which other processes change.
-type recentListings struct {
-	mu      sync.Mutex
+// A survey is what a listing said of a path and of what lies below it.
+type survey struct {
+	root string
+	// whole says that what it lacks there is absent.
+	whole   bool
+	tree    store.Tree
 	objects map[string]object
-	expires time.Time
+	made    time.Time
 }
 
-func inStaging(path string) bool { return strings.Contains(path, "/"+store.InsideStaging) }
+func (s *survey) covers(path string) bool { return s.whole && strings.HasPrefix(path+"/", s.root+"/") }
 
-func (l *recentListings) note(found []object) {
-	const life = 5 * time.Second
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if time.Now().After(l.expires) {
-		l.objects, l.expires = map[string]object{}, time.Now().Add(life)
+// recentSurveys spares a request for each of the many names that are looked for when a checkpoint is opened.
+// They are forgotten at each write, and at each look at the state of a run, with which every command begins.
+type recentSurveys struct {
+	mu      sync.Mutex
+	surveys []*survey
+}
+
+const surveyLife = 10 * time.Second
+
+func (r *recentSurveys) keep(fresh *survey) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	fresh.made = time.Now()
+	r.surveys = append(slices.DeleteFunc(r.surveys, func(s *survey) bool { return time.Since(s.made) > surveyLife }), fresh)
+}
+
+// covering returns a survey that knows of a path, or nil. None does of a staging, which other processes change.
+func (r *recentSurveys) covering(path string) *survey {
+	if strings.Contains(path, "/"+store.InsideStaging) {
+		return nil
 	}
-	for _, o := range found {
-		if !inStaging(o.Path) {
-			l.objects[o.Path] = o
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, s := range slices.Backward(r.surveys) {
+		if time.Since(s.made) <= surveyLife && (s.covers(path) || s.objects[path].etag != "") {
+			return s
 		}
 	}
+	return nil
 }
 
-func (l *recentListings) find(path string) (object, bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	o, found := l.objects[path]
-	return o, found && time.Now().Before(l.expires)
-}
-
-func (l *recentListings) forget() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	clear(l.objects)
+func (r *recentSurveys) forget() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.surveys = nil
 }

@@ -70,6 +70,7 @@ func (s *sink) clear(p store.Publication, record *publication) error {
 	if err != nil {
 		return err
 	}
+	s.recent.forget()
 	marker, err := p.CheckOld("")
 	if err != nil {
 		return err

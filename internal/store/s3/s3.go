@@ -31,7 +31,7 @@ type Store struct {
 	mu       sync.Mutex
 	client   *sdk.Client
 	regional map[string]*sdk.Client // by bucket, where that is in another region
-	recent   recentListings
+	recent   recentSurveys
 	// views holds the outputs that are being verified, by their staging's DataDir.
 	views sync.Map
 }

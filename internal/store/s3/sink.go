@@ -75,22 +75,27 @@ func (s *sink) usable() error {
 }
 
 func (s *sink) State() store.State {
+	s.recent.forget()
 	entries, err := s.List(s.Staging())
 	s.fail(unlessMissing(err))
-	has := func(name string) bool {
-		return slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return e.Name() == name })
-	}
 	defer s.locked()()
-	switch {
-	case unlessMissing(err) != nil:
-	case !has(store.RunRecord):
-		s.state = store.Idle
-	case !has(publicationRecord):
-		s.state = store.Writing
-	default:
-		s.state = store.Publishing
+	if unlessMissing(err) == nil {
+		s.state = stateOf(entries)
 	}
 	return s.state
+}
+
+func stateOf(staging []fs.DirEntry) store.State {
+	has := func(name string) bool {
+		return slices.ContainsFunc(staging, func(e fs.DirEntry) bool { return e.Name() == name })
+	}
+	switch {
+	case !has(store.RunRecord):
+		return store.Idle
+	case !has(publicationRecord):
+		return store.Writing
+	}
+	return store.Publishing
 }
 
 func (s *sink) Check(int64) error { return s.usable() }
@@ -172,7 +177,8 @@ func (s *sink) Reset() error {
 }
 
 func (s *sink) Close() error {
-	if _, err := s.List(s.Staging()); err != nil || s.State() != store.Idle || s.usable() != nil {
+	entries, err := s.List(s.Staging())
+	if err != nil || stateOf(entries) != store.Idle || s.usable() != nil {
 		return nil //nolint:nilerr // There is no staging, or none to remove, or the run has reported the error.
 	}
 	unlock, err := store.LockSetup(context.Background(), s)

@@ -198,7 +198,7 @@ type listing struct {
 }
 
 func (s *Server) list(query url.Values) (page listing) {
-	prefix, after, room := query.Get("prefix"), max(query.Get("start-after"), query.Get("continuation-token")), s.Page
+	prefix, after, room := query.Get("prefix"), query.Get("continuation-token"), s.Page
 	if most, err := strconv.Atoi(query.Get("max-keys")); err == nil {
 		room = min(room, most)
 	}
