@@ -72,7 +72,7 @@ func (n Int4) Encode(parts []tensor.Block, src tensor.Block) error {
 	}
 	e := encoder{tile: [2]int{1, n.Group}, scale: func(largest float32) float32 { return positive(largest / 7.5) }, pack: vector.PackInt4}
 	if e.BF16 = !n.Seven; n.Seven {
-		e.scale, e.divisor = func(largest float32) float32 { return max(largest/7, 1e-10) }, func(wanted, _ float32) float32 { return wanted }
+		e.scale, e.divisor = func(largest float32) float32 { return max(largest/7, 1e-10) }, func(stored, wanted []float32) { copy(stored, wanted) }
 	}
 	return e.encode(parts[0], parts[1], src)
 }

@@ -31,12 +31,15 @@ func (n NVFP4) Parts() []Part {
 	return []Part{codes, groupScales("_scale", asE4M3, nvfp4Group), global}
 }
 
-// whole returns what a group's codes are multiplied by.
-func (n NVFP4) whole(scale, global float32) float32 {
-	if n.Maker == ModelOpt {
-		return scale * global
+// applyGlobal turns the scales of groups into what their codes are multiplied by.
+func (n NVFP4) applyGlobal(scales []float32, global float32) {
+	if n.Maker != ModelOpt {
+		vector.Division{}.Divide(scales, []float32{global}, len(scales))
+		return
 	}
-	return scale / global
+	for i := range scales {
+		scales[i] *= global
+	}
 }
 
 // e2m1Values is by code. ModelOpt reads code 8 as 0, and the others as -0.
@@ -49,9 +52,7 @@ var e2m1Values = map[Maker]*vector.Nibbles{
 func (n NVFP4) Decode(dst tensor.Block, parts []tensor.Block, _ [2]int) error {
 	global, values, zeros := first(parts[2]), e2m1Values[n.Maker], make([]float32, parts[1].Shape[1])
 	return decodeRows(dst, parts, func(_ int, dst []uint16, codes []byte, scales []float32) error {
-		for i, scale := range scales {
-			scales[i] = n.whole(scale, global)
-		}
+		n.applyGlobal(scales, global)
 		return expandNibbles(values, dst, codes, zeros, scales, nvfp4Group)
 	})
 }
@@ -60,7 +61,7 @@ func (n NVFP4) Decode(dst tensor.Block, parts []tensor.Block, _ [2]int) error {
 func (n NVFP4) Encode(parts []tensor.Block, src tensor.Block) error {
 	global := first(parts[2])
 	e := encoder{tile: [2]int{1, nvfp4Group}, pack: vector.TiesToEven.PackE2M1}
-	e.divisor = func(_, stored float32) float32 { return n.whole(stored, global) }
+	e.divisor = func(stored, _ []float32) { n.applyGlobal(stored, global) }
 	e.scale = func(largest float32) float32 {
 		const lostToZero = 0x1p-10 // the greatest number that E4M3 rounds to 0
 		if scale := global * vector.BF16(largest/e2m1.top); scale > lostToZero {
@@ -93,13 +94,15 @@ func (n NVFP4) FillGlobals(parts []tensor.Block, _ tensor.Shape, largest func() 
 }
 
 // Reach implements WithGlobals.
-func (n NVFP4) Reach(parts []tensor.Block) float32 { return n.whole(nvfp4Top, first(parts[2])) }
+func (n NVFP4) Reach(parts []tensor.Block) float32 {
+	reach := []float32{nvfp4Top}
+	n.applyGlobal(reach, first(parts[2]))
+	return reach[0]
+}
 
 // Steps implements Scheme. The least scales of E4M3 may be rounded down by a third.
 func (n NVFP4) Steps(parts []tensor.Block) (Grid, []float32) {
-	global, scales := first(parts[2]), kernels.Floats(parts[1])
-	for i, scale := range scales {
-		scales[i] = n.whole(scale, global)
-	}
+	scales := kernels.Floats(parts[1])
+	n.applyGlobal(scales, first(parts[2]))
 	return e2m1.saturating(9), scales
 }

@@ -100,8 +100,8 @@ type encoder struct {
 	// A size of 0 in tile is the whole axis.
 	tile  [2]int
 	scale func(largest float32) float32
-	// divisor takes a scale before and after it was rounded to its stored type. By default it is the latter.
-	divisor func(wanted, stored float32) float32
+	// divisor, if set, turns the stored scales into divisors. It also gets them as they were before rounding.
+	divisor func(stored, wanted []float32)
 	vector.Division
 	pack func(codes []byte, quotients []float32)
 }
@@ -114,6 +114,9 @@ func (e encoder) encode(codes, scales, src tensor.Block) error {
 	w := workspaces.Get().(*workspace)
 	defer workspaces.Put(w)
 	tile := Part{Tile: e.tile}.TileOf(src.Shape)
+	if rows := joinable(tile, codes, scales, src); rows > 1 {
+		codes, scales, src = joinRows(codes, rows), joinRows(scales, rows), joinRows(src, rows)
+	}
 	values, wanted, divisors := resize(&w.values, src.Shape[1]), resize(&w.scales, scales.Shape[1]), resize(&w.divisors, scales.Shape[1])
 	for top := 0; top < src.Shape[0]; top += tile[0] {
 		end := min(top+tile[0], src.Shape[0])
@@ -138,6 +141,23 @@ func (e encoder) encode(codes, scales, src tensor.Block) error {
 	return nil
 }
 
+// joinable returns how many short rows can be taken as one, which spares calls and still fits the first-level cache.
+func joinable(tile [2]int, codes, scales, src tensor.Block) int {
+	const longest = 4096
+	if tile[0] != 1 || src.Shape[1]%tile[1] != 0 || !codes.Contiguous() || !scales.Contiguous() || !src.Contiguous() {
+		return 1
+	}
+	rows := max(1, longest/max(1, src.Shape[1]))
+	for src.Shape[0]%rows != 0 {
+		rows--
+	}
+	return rows
+}
+
+func joinRows(b tensor.Block, rows int) tensor.Block {
+	return tensor.BlockOf(b.Data, b.DType, tensor.Shape{b.Shape[0] / rows, b.Shape[1] * rows})
+}
+
 // choose stores the scales of a row of tiles and gives their divisors. It spoils largest.
 func (e encoder) choose(largest, divisors []float32, stored []byte, dtype tensor.DType) error {
 	wanted := largest
@@ -151,11 +171,13 @@ func (e encoder) choose(largest, divisors []float32, stored []byte, dtype tensor
 	if err := storeScales(stored, dtype, divisors); err != nil {
 		return err
 	}
+	if e.divisor != nil {
+		e.divisor(divisors, wanted)
+	}
 	for i, divisor := range divisors {
-		if e.divisor != nil {
-			divisor = e.divisor(wanted[i], divisor)
+		if divisor == 0 { // A scale that underflowed gives zeros whatever the codes.
+			divisors[i] = 1
 		}
-		divisors[i] = cmp.Or(divisor, 1) // a scale that underflowed gives zeros whatever the codes
 	}
 	return nil
 }
@@ -211,9 +233,14 @@ func Distance(want, got tensor.Block) (total Error, err error) {
 	defer workspaces.Put(w)
 	a, b := resize(&w.values, want.Shape[1]), resize(&w.divisors, want.Shape[1])
 	for row := 0; row < want.Shape[0] && err == nil; row++ {
-		err = cmp.Or(widen(a, rowOf(want, row), want.DType), widen(b, rowOf(got, row), got.DType))
-		gap, norm := vector.Distance(a, b)
-		total.Add(Error{gap, norm})
+		var own Error
+		if want.DType == tensor.BF16 && got.DType == tensor.BF16 {
+			own.Gap, own.Norm = vector.Distance(vector.As[uint16](rowOf(want, row)), vector.As[uint16](rowOf(got, row)))
+		} else {
+			err = cmp.Or(widen(a, rowOf(want, row), want.DType), widen(b, rowOf(got, row), got.DType))
+			own.Gap, own.Norm = vector.Distance(a, b)
+		}
+		total.Add(own)
 	}
 	return total, err
 }

@@ -8,7 +8,10 @@ package vector
 func largestOfGroups(largest *float32, values *float32, groups int, group int)
 
 //go:noescape
-func sumSquares(sums *[2][8]float32, want *float32, got *float32, n int)
+func sumSquaresBF16(sums *[2][8]float32, want *byte, got *byte, n int)
+
+//go:noescape
+func sumSquaresF32(sums *[2][8]float32, want *byte, got *byte, n int)
 
 //go:noescape
 func divideGroups(values *float32, divisors *float32, groups int, group int, addend float32)

@@ -44,9 +44,9 @@ DATA splat7fffffff<>+16(SB)/8, $0x7fffffff7fffffff
 DATA splat7fffffff<>+24(SB)/8, $0x7fffffff7fffffff
 GLOBL splat7fffffff<>(SB), RODATA|NOPTR, $32
 
-// func sumSquares(sums *[2][8]float32, want *float32, got *float32, n int)
+// func sumSquaresBF16(sums *[2][8]float32, want *byte, got *byte, n int)
 // Requires: AVX, AVX2, FMA3
-TEXT ·sumSquares(SB), NOSPLIT, $0-32
+TEXT ·sumSquaresBF16(SB), NOSPLIT, $0-32
 	MOVQ  want+8(FP), AX
 	MOVQ  got+16(FP), CX
 	VPXOR Y0, Y0, Y0
@@ -56,14 +56,54 @@ TEXT ·sumSquares(SB), NOSPLIT, $0-32
 	MOVQ  n+24(FP), DX
 
 next_n:
-	VMOVUPS     (AX), Y4
-	VMOVUPS     32(AX), Y5
-	VFMADD231PS Y4, Y4, Y2
-	VSUBPS      (CX), Y4, Y4
-	VFMADD231PS Y4, Y4, Y0
-	VFMADD231PS Y5, Y5, Y3
-	VSUBPS      32(CX), Y5, Y5
-	VFMADD231PS Y5, Y5, Y1
+	VPMOVZXWD   (CX), Y4
+	VPSLLD      $0x10, Y4, Y4
+	VPMOVZXWD   16(CX), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VPMOVZXWD   (AX), Y6
+	VPSLLD      $0x10, Y6, Y6
+	VPMOVZXWD   16(AX), Y7
+	VPSLLD      $0x10, Y7, Y7
+	VFMADD231PS Y6, Y6, Y2
+	VSUBPS      Y4, Y6, Y6
+	VFMADD231PS Y6, Y6, Y0
+	VFMADD231PS Y7, Y7, Y3
+	VSUBPS      Y5, Y7, Y7
+	VFMADD231PS Y7, Y7, Y1
+	ADDQ        $0x00000020, AX
+	ADDQ        $0x00000020, CX
+	SUBQ        $0x00000010, DX
+	JG          next_n
+	VADDPS      Y1, Y0, Y0
+	VADDPS      Y3, Y2, Y2
+	MOVQ        sums+0(FP), AX
+	VMOVUPS     Y0, (AX)
+	VMOVUPS     Y2, 32(AX)
+	VZEROUPPER
+	RET
+
+// func sumSquaresF32(sums *[2][8]float32, want *byte, got *byte, n int)
+// Requires: AVX, AVX2, FMA3
+TEXT ·sumSquaresF32(SB), NOSPLIT, $0-32
+	MOVQ  want+8(FP), AX
+	MOVQ  got+16(FP), CX
+	VPXOR Y0, Y0, Y0
+	VPXOR Y1, Y1, Y1
+	VPXOR Y2, Y2, Y2
+	VPXOR Y3, Y3, Y3
+	MOVQ  n+24(FP), DX
+
+next_n:
+	VMOVUPS     (CX), Y4
+	VMOVUPS     32(CX), Y5
+	VMOVUPS     (AX), Y6
+	VMOVUPS     32(AX), Y7
+	VFMADD231PS Y6, Y6, Y2
+	VSUBPS      Y4, Y6, Y6
+	VFMADD231PS Y6, Y6, Y0
+	VFMADD231PS Y7, Y7, Y3
+	VSUBPS      Y5, Y7, Y7
+	VFMADD231PS Y7, Y7, Y1
 	ADDQ        $0x00000040, AX
 	ADDQ        $0x00000040, CX
 	SUBQ        $0x00000010, DX

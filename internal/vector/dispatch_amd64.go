@@ -44,10 +44,13 @@ func divideVector(values, divisors []float32, group int, addend float32, toBF16 
 	return n
 }
 
-func distanceVector(want, got []float32) (done int, gap, norm float64) {
+func distanceVector[T Float](want, got []T) (done int, gap, norm float64) {
 	var sums [2][8]float32
-	if done = wholeSteps(len(want)); done > 0 {
-		sumSquares(&sums, &want[0], &got[:done][0], done)
+	done = wholeSteps(len(want))
+	if a, b := As[byte](want[:done]), As[byte](got[:done]); len(a) > 2*done {
+		sumSquaresF32(&sums, &a[0], &b[0], done)
+	} else if done > 0 {
+		sumSquaresBF16(&sums, &a[0], &b[0], done)
 	}
 	for lane := range sums[0] {
 		gap, norm = gap+float64(sums[0][lane]), norm+float64(sums[1][lane])

@@ -6,7 +6,7 @@ var useAVX2 = false
 
 func largestVector(_, _ []float32, _ int) int                                         { return 0 }
 func divideVector(_, _ []float32, _ int, _ float32, _ bool) int                       { return 0 }
-func distanceVector(_, _ []float32) (done int, gap, norm float64)                     { return 0, 0, 0 }
+func distanceVector[T Float](_, _ []T) (done int, gap, norm float64)                  { return 0, 0, 0 }
 func packE4M3Vector([]byte, []float32) int                                            { return 0 }
 func packInt4Vector([]byte, []float32) int                                            { return 0 }
 func packE2M1Vector([]byte, []float32, *Ties) int                                     { return 0 }

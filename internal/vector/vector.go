@@ -48,8 +48,11 @@ type Division struct {
 	PlusZero bool
 }
 
-// Divide divides each group of finite values by its divisor.
+// Divide divides each group of values by its divisor. With BF16 they must be finite.
 func (d Division) Divide(values, divisors []float32, group int) {
+	if len(values) == 0 {
+		return
+	}
 	addend := math.Float32frombits(signBit) // adding -0 changes nothing
 	if d.PlusZero {
 		addend = 0
@@ -61,12 +64,21 @@ func (d Division) Divide(values, divisors []float32, group int) {
 	}
 }
 
+// Float is a float32, or the bits of a BF16.
+type Float interface{ float32 | uint16 }
+
 // Distance returns the squared L2 norms of got - want and of want. The last digits depend on the processor.
-func Distance(want, got []float32) (gap, norm float64) {
+func Distance[T Float](want, got []T) (gap, norm float64) {
+	value := func(v T) float64 {
+		if unsafe.Sizeof(v) == 2 {
+			return float64(math.Float32frombits(uint32(v) << 16))
+		}
+		return float64(v)
+	}
 	done, gap, norm := distanceVector(want, got)
 	for i := done; i < len(want); i++ {
-		w := float64(want[i])
-		gap, norm = gap+(w-float64(got[i]))*(w-float64(got[i])), norm+w*w
+		w, off := value(want[i]), value(want[i])-value(got[i])
+		gap, norm = gap+off*off, norm+w*w
 	}
 	return gap, norm
 }

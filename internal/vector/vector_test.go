@@ -67,6 +67,7 @@ func results(seed uint64) map[string][]byte {
 	product := make([]float32, ProductRows*cols)
 	Product(product, floats(ProductRows*rank), floats(rank*(cols+5)), cols+5)
 	gap, norm := Distance(values, sums)
-	out["Product"], out["Distance"] = As[byte](product), As[byte]([]float32{BF16(float32(gap)), BF16(float32(norm))})
+	halfGap, _ := Distance(nibbles, slices.Concat(nibbles[1:], nibbles[:1]))
+	out["Product"], out["Distance"] = As[byte](product), As[byte]([]float32{BF16(float32(gap)), BF16(float32(norm)), BF16(float32(halfGap))})
 	return out
 }

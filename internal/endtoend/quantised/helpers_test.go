@@ -12,6 +12,7 @@ import (
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/internal/must"
+	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -105,4 +106,10 @@ func wantSame(t *testing.T, what string, got, want tensors) {
 			return
 		}
 	}
+}
+
+var floats = kernels.Floats
+
+func setFloats(t *testing.T, b tensor.Block, values []float32) {
+	must.OK(t, kernels.Copy(b, kernels.FloatBlock(values, b.Shape)))
 }

@@ -29,8 +29,8 @@ func wantMerged(t *testing.T, what string, got, want tensors) {
 		if !got[name].Shape.Equal(block.Shape) || got[name].DType != block.DType {
 			t.Fatalf("%s: %s is %v %v", what, name, got[name].DType, got[name].Shape)
 		}
-		own := kernels.Floats(got[name])
-		for i, v := range kernels.Floats(block) {
+		own := floats(got[name])
+		for i, v := range floats(block) {
 			if total++; own[i] != v {
 				off++
 			}
@@ -100,16 +100,16 @@ func TestStackedExpertsOfAQuantisedGptOss(t *testing.T) {
 	path := made(t, object{"target_parameters": []string{"1.mlp.experts.gate_up_proj"}},
 		map[string][2]tensor.Shape{module: {{experts * rank, hidden}, {2 * width, rank * experts}}})
 	factors, want := load(path), load(release+"-dequantised")
-	a, b := kernels.Floats(factors["base_model.model."+module+".lora_A.weight"]), kernels.Floats(factors["base_model.model."+module+".lora_B.weight"])
+	a, b := floats(factors["base_model.model."+module+".lora_A.weight"]), floats(factors["base_model.model."+module+".lora_B.weight"])
 	stack := want[module+".gate_up_proj"] // [E, in, out], and square
-	values := kernels.Floats(stack)
+	values := floats(stack)
 	for i := range values {
 		e, in, out := i/(hidden*2*width), i/(2*width)%hidden, i%(2*width)
 		for k := range rank {
 			values[i] += 3 * b[out*rank*experts+k*experts+e] * a[(e*rank+k)*hidden+in]
 		}
 	}
-	must.OK(t, kernels.Copy(stack, kernels.FloatBlock(values, stack.Shape)))
+	setFloats(t, stack, values)
 	o := merging(path)
 	o.Verify = true
 	wantMerged(t, "decoded", load(convert(t, release, o)), want)

@@ -12,7 +12,8 @@ import (
 // Every count is positive, and counts of values are multiples of 16.
 func rowLoops() {
 	largestOfGroups()
-	sumSquares()
+	sumSquares(floats[0])
+	sumSquares(floats[2])
 	for _, suffix := range []string{"", "BF16"} {
 		divideGroups(suffix)
 		addScaled(suffix)
@@ -88,18 +89,19 @@ func largestOfGroups() {
 	end()
 }
 
-func sumSquares() {
-	function("sumSquares", "(sums *[2][8]float32, want, got *float32, n int)")
+func sumSquares(f format) {
+	function("sumSquares"+f.name, "(sums *[2][8]float32, want, got *byte, n int)")
 	want, got := pointer("want"), pointer("got")
 	gaps, norms := sixteen{zero(), zero()}, sixteen{zero(), zero()}
 	repeat("n", 16, func() {
-		for i, v := range loadF32(want) {
+		others := f.load(got)
+		for i, v := range f.load(want) {
 			VFMADD231PS(v, v, norms[i])
-			VSUBPS(got.Offset(32*i), v, v)
+			VSUBPS(others[i], v, v)
 			VFMADD231PS(v, v, gaps[i])
 		}
-		advance(want, 64)
-		advance(got, 64)
+		advance(want, 16*f.size)
+		advance(got, 16*f.size)
 	})
 	VADDPS(gaps[1], gaps[0], gaps[0])
 	VADDPS(norms[1], norms[0], norms[0])
