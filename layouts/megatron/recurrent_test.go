@@ -210,3 +210,15 @@ func TestRecurrentModelsAreRefusedWhereTheyCannotRun(t *testing.T) {
 		}
 	}
 }
+
+func TestZeroCentredNormsAreNotExportedAsPlainOnes(t *testing.T) {
+	src := twin(t, "qwen3_moe")
+	out := foreign(convert(t, src, options{To: "megatron"}))
+	setArgs(out, map[string]any{"layernorm_zero_centered_gamma": true})
+	for _, config := range []string{"", src} {
+		o := options{To: "hf"}
+		o.Config = config
+		_, err := tryConvert(t, out, o)
+		must.Fail(t, err, "ZeroCentredNorms")
+	}
+}
