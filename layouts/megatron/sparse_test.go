@@ -79,6 +79,7 @@ func TestOtherKindsOfSparseAttentionAreRefused(t *testing.T) {
 		{"deepseek_v32", "dsa_indexer_scoring_relu", false},
 		{"deepseek_v32", "enable_hyper_connections", true},
 		{"deepseek_v4", "csa_dense_mode", true},
+		{"deepseek_v4", "rotary_percent", 0.5},
 		{"deepseek_v4", "csa_compress_ratios", &pickle.List{Items: []any{0, 4}}},
 	} {
 		out := foreign(convert(t, fixtures.Path(t, "sparse/hf/"+c.family), options{To: "megatron"}))

@@ -61,6 +61,9 @@ func readCompressed(a *Reader, spec *model.Spec) {
 	if a.On("csa_dense_mode") {
 		a.Reject("csa_dense_mode", "False; moeckpt cannot convert compressed attention without its indexers")
 	}
+	if a.Number("rotary_percent", 1) != 1 {
+		a.Reject("rotary_percent", "1; qk_pos_emb_head_dim gives the rotated channels")
+	}
 	for i := range spec.Layers {
 		a.compressed(&spec.Layers[i], i)
 		spec.Layers[i].Hyper = a.hyper()
