@@ -30,7 +30,9 @@ var ernie45MoE = Family{
 			MTPEmbeddingNorm: "model.mtp_emb_norm.{n}.weight", MTPHiddenNorm: "model.mtp_hidden_norm.{n}.weight",
 			MTPProjection: "model.mtp_linear_proj.{n}.weight",
 		}},
-	},
+	}.inMemory(func(n *Names) {
+		n.Paths = map[Role]string{SelectionBias: "mlp.gate.moe_statics.e_score_correction_bias"}
+	}),
 	Lenient: true,
 }
 

@@ -31,6 +31,6 @@ var exaoneMoE = Family{
 	Names: Names{
 		EmptyShared: true, Paths: map[Role]string{SelectionBias: "mlp.e_score_correction_bias"},
 		MTP: MTPNames{Layers: qwenMTP.Layers, Paths: qwenMTP.Paths, Carried: true},
-	},
+	}.inMemory(func(n *Names) { n.Paths = nil }),
 	Lenient: true,
 }

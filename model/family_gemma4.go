@@ -37,7 +37,7 @@ var gemma4Text = Family{
 		b.MoE.Activation.Kind, b.MoE.Router.Renormalise, b.Sandwich, b.ScaledEmbedding = GeGLU, true, true, true
 	},
 	Names: Names{
-		Experts: Fused, Modules: map[string]string{"mlp.experts": "experts", "mlp.shared_experts": "mlp"},
+		Experts: Fused, SinglyIfQuantised: true, Modules: map[string]string{"mlp.experts": "experts", "mlp.shared_experts": "mlp"},
 		Paths: map[Role]string{
 			RouterWeight: "router.proj.weight", MLPNorm: "pre_feedforward_layernorm_2.weight", PostAttentionNorm: "post_attention_layernorm.weight",
 		},

@@ -24,6 +24,8 @@ var hyV3 = Family{
 	Names: Names{
 		Router: "router.gate", Shared: "shared_mlp", EmptyShared: true, MTP: MTPNames{NoCopies: true},
 		Paths: map[Role]string{SelectionBias: "mlp.expert_bias", MTPFinalNorm: "final_layernorm.weight"},
-	},
+	}.inMemory(func(n *Names) {
+		n.Router, n.Shared, n.Paths = "", "", map[Role]string{SelectionBias: "mlp.e_score_correction_bias", MTPFinalNorm: n.Paths[MTPFinalNorm]}
+	}),
 	Lenient: true,
 }

@@ -7,5 +7,6 @@ var kimiK25 = Family{
 		deepseekV3.Describe(k, b)
 	},
 	// transformers saves the layers under the name of the tower's.
-	Names: Names{EmptyShared: true, Variants: []Names{{Layers: "model.blocks.", EmptyShared: true}}},
+	Names: Names{EmptyShared: true, Variants: []Names{{Layers: "model.blocks.", EmptyShared: true}}}.
+		inMemory(func(n *Names) { n.Body = "model.language_model." }),
 }.multimodal("kimi_k25", "KimiK25ForConditionalGeneration", "kimi_k2", "")

@@ -34,7 +34,7 @@ var mimoV2Flash = Family{
 			Layers: "model.mtp.layers.", NoCopies: true, Unannounced: true,
 			Paths: map[Role]string{MLPNorm: "model.mtp.layers.{n}.pre_mlp_layernorm.weight"},
 		},
-	},
+	}.inMemory(func(n *Names) { n.Roles = map[Role]string{MTPFinalNorm: n.Roles[MTPFinalNorm]} }),
 	Lenient: true,
 }
 

@@ -23,9 +23,11 @@ var minimaxM2 = Family{
 		k.Harmless("use_mtp", "num_mtp_modules", "mtp_transformer_layers") // declared, and never shipped
 	},
 	Names: Names{
-		MoE: "block_sparse_moe", FusedMoE: "block_sparse_moe", Roles: mixtral.Names.Roles,
+		MoE: "block_sparse_moe", Roles: mixtral.Names.Roles,
 		Paths: map[Role]string{SelectionBias: "block_sparse_moe.e_score_correction_bias"},
-	},
+	}.inMemory(func(n *Names) {
+		n.MoE, n.Paths = "", map[Role]string{SelectionBias: "mlp.e_score_correction_bias"}
+	}),
 	Lenient: true,
 }
 

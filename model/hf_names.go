@@ -2,6 +2,7 @@ package model
 
 import (
 	"cmp"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -75,6 +76,14 @@ func (c *Config) Names() (Names, error) {
 		names.depth = blueprint.Depth
 	}
 	return names, nil
+}
+
+// inMemory adds as a variant the names of transformers' modules, which are what a trainer saves.
+func (n Names) inMemory(change func(*Names)) Names {
+	variant := n
+	change(&variant)
+	n.Variants = append(slices.Clip(n.Variants), variant)
+	return n
 }
 
 // For returns the names as they apply to an architecture, whose depth says where the MTP layers begin.

@@ -149,17 +149,39 @@ func (s *source) readTensors() error {
 // saved without its wrapper, or with one that its config does not mention, such as those of DistributedDataParallel and torch.compile.
 func (s *source) storedNames() model.Names {
 	published, _ := s.config.Names() // the family is known
-	probes := []model.Param{{Role: model.FinalNorm}, {Role: s.spec.Layers[0].Blocks()[0].Norm}}
-	for ; len(probes) > 0; probes = probes[:len(probes)-1] { // a model that lacks the second is then refused by the right name
-		for _, names := range append([]model.Names{published}, published.Variants...) {
-			for _, names.Prefix = range []string{names.Prefix, "", "language_model.", "module.", "_orig_mod."} {
-				if !slices.ContainsFunc(probes, func(p model.Param) bool { return s.tensors[names.Of(s.spec, p)] == nil }) {
-					return names.For(s.spec)
-				}
+	best, fewest := published, s.missing(published)
+	for _, names := range append([]model.Names{published}, published.Variants...) {
+		for _, names.Prefix = range []string{names.Prefix, "", "language_model.", "module.", "_orig_mod."} {
+			if fewest == 0 || s.tensors[names.Of(s.spec, model.Param{Role: model.FinalNorm})] == nil {
+				continue
+			}
+			if missing := s.missing(names); missing < fewest {
+				best, fewest = names.For(s.spec), missing
 			}
 		}
 	}
-	return published
+	return best
+}
+
+// missing counts the norms and vectors that are not stored under these names. Matrices may be fused or quantised, so they tell less.
+func (s *source) missing(names model.Names) (count int) {
+	absent := func(p model.Param) {
+		if class := p.Role.Class(); class != model.ClassProjection && class != model.ClassMatrix && s.tensors[names.Of(s.spec, p)] == nil {
+			count++
+		}
+	}
+	absent(model.Param{Role: model.FinalNorm})
+	for i, layer := range s.spec.Layers {
+		for _, block := range layer.Blocks() {
+			for p := range s.spec.BlockParams(i, block) {
+				if p.Role.OfExpert() {
+					break
+				}
+				absent(p)
+			}
+		}
+	}
+	return count
 }
 
 // bind takes one tensor of the architecture, or all its parts, out of left.
