@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -67,8 +68,10 @@ func (m *Model) Quantise(format string, keep []string) (*QuantisedModel, error) 
 		case w.param.Role == Embedding || w.param.Role == Head:
 		case len(shape) == 2 && (w.projection || w.param.Role.Class() == ClassMatrix || w.param.Role == "" && strings.HasSuffix(w.name, ".weight")):
 			plain = append(plain, w.module())
-		case len(shape) == 3 && w.param.Role == "" && strings.Contains(w.name, "experts."):
-			return nil, fmt.Errorf("%s: stacked experts can be quantised only in a known family, which says how they lie", w.name)
+		case len(shape) == 3 && m.Spec == nil && w.kept:
+			plain = append(plain, w.module())
+		case len(shape) == 3 && m.Spec == nil && slices.Min(shape) > 1 && expertModule.MatchString(w.name):
+			return nil, fmt.Errorf("%s: stacked experts can be quantised only in a known family, which says how they lie; --keep leaves them as they are", w.name)
 		}
 	}
 	if head := strings.TrimSuffix(q.headName(), ".weight"); !slices.Contains(plain, head) {
@@ -77,6 +80,8 @@ func (m *Model) Quantise(format string, keep []string) (*QuantisedModel, error) 
 	q.Config.root.Set(quantisationKey, recipe.Config(slices.Compact(plain)))
 	return q.encode()
 }
+
+var expertModule = regexp.MustCompile(`experts\.|moe\.`)
 
 // isAllIn reports whether some tensors are quantised, and all of those in one scheme.
 func (m *Model) isAllIn(scheme schemes.Scheme) bool {
@@ -219,6 +224,9 @@ func (m *Model) newQuantiser(keep []string) (*quantiser, error) {
 			return nil, err
 		}
 		q.names, _ = q.Config.Names() // ConfigFor has found the family
+		if q.names = q.Published(q.names); q.names.SinglyIfQuantised {
+			q.names.Experts = PerExpert
+		}
 	} else if q.Config == nil {
 		return nil, errors.New("the model has no config in which to record its quantisation; give one with --config")
 	} else if plain.Quantised() {

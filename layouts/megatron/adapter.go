@@ -150,16 +150,38 @@ func (run adapterRun) change(module string, target shard.Expr, b, a *shard.Store
 	if run.Peft.Normalised && len(a.Shape()) == n && strings.Contains(module, "experts.experts.") {
 		rank = max(a.Shape()[n-2], 1)
 	}
-	err := cmp.Or(lora.CheckShape(module+adapterA, a.Shape(), slices.Concat(lead, tensor.Shape{rank, shape[n-1]})),
-		lora.CheckShape(module+adapterB, b.Shape(), slices.Concat(lead, tensor.Shape{shape[n-2], rank})))
-	at := func(all *shard.Stored, index int) lora.Factor {
-		box := tensor.Whole(all.Shape())
-		for axis, size := range slices.Backward(lead) {
-			box, index = box.With(axis, index%size, 1), index/size
-		}
-		one, _ := shard.Compose(shard.Part(shard.Param("", all.Shape()), box), shard.Values{"": all}) // The box lies inside.
-		return lora.Factor{Batch: one}
+	if err := cmp.Or(lora.CheckShape(module+adapterA, a.Shape(), slices.Concat(lead, tensor.Shape{rank, shape[n-1]})),
+		lora.CheckShape(module+adapterB, b.Shape(), slices.Concat(lead, tensor.Shape{shape[n-2], rank}))); err != nil {
+		return lora.Change{}, err
 	}
+	bs, errB := matricesOf(b)
+	as, errA := matricesOf(a)
 	return lora.Change{Module: module, Target: target, Rank: rank, Scale: float32(run.Peft.Alpha / float64(rank)),
-		Factors: func(index int) (_, _ lora.Factor) { return at(b, index), at(a, index) }}, err
+		Factors: func(i int) (_, _ lora.Factor) { return lora.Factor{Batch: bs[i]}, lora.Factor{Batch: as[i]} }}, cmp.Or(errB, errA)
+}
+
+// matricesOf takes a stack apart, through all its leading axes.
+func matricesOf(stack *shard.Stored) ([]shard.Value, error) {
+	n := len(stack.Shape()) - 2
+	lead, matrix := stack.Shape()[:n], stack.Shape()[n:]
+	parts, strides := make([][]shard.Chunk, lead.Elements()), lead.Strides()
+	for _, chunk := range stack.Chunks() {
+		for i := range chunk.Box.Size[:n].Elements() {
+			view, index := chunk.View, 0
+			for axis, size := range chunk.Box.Size[:n] {
+				view.Offset += int64(i % size * view.Strides[axis] * view.DType.Size())
+				index, i = index+(chunk.Box.Start[axis]+i%size)*strides[axis], i/size
+			}
+			view.Shape, view.Strides = view.Shape[n:], view.Strides[n:]
+			parts[index] = append(parts[index], shard.Chunk{Box: tensor.Box{Start: chunk.Box.Start[n:], Size: view.Shape}, View: view})
+		}
+	}
+	matrices := make([]shard.Value, len(parts))
+	for i, chunks := range parts {
+		var err error
+		if matrices[i], err = shard.NewStored(matrix, chunks); err != nil {
+			return nil, err
+		}
+	}
+	return matrices, nil
 }
