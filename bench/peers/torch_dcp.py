@@ -1,4 +1,4 @@
-"""Joins a distributed checkpoint into one torch.save file, with PyTorch's own converter. It neither casts nor renames."""
+"""Joins a distributed checkpoint into one file with PyTorch's own converter, which neither casts nor renames."""
 
 import sys
 from pathlib import Path
