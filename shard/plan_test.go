@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -36,6 +37,9 @@ func TestAnyLayoutToAnyLayout(t *testing.T) {
 		values, _ := store(t, randomLayout(r, params))
 		target := randomLayout(r, params)
 		outputs, _ := execute(t, values, placementsOf(target), 4*tensor.Shape(shape).Elements()*(1+r.IntN(16))/8+4)
+		checkOutputs(t, outputs, target)
+		plan := must.Get(planFor(values, placementsOf(target)))
+		outputs, _ = runJobs(t, plan, plan.GatheredJobs(allFiles, tensor.Shape(shape).Elements()+4))
 		checkOutputs(t, outputs, target)
 
 		for _, d := range target {

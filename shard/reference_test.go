@@ -203,13 +203,22 @@ func planFor(values shard.Values, placements []shard.Placement) (*shard.Plan, er
 	return shard.NewPlan(values, files)
 }
 
-// execute returns each placement's bytes and the number of writes. No byte may be written twice.
+// execute returns each placement's bytes and the number of writes. No byte may be written twice, or outside
+// its job's extents.
 func execute(t testing.TB, values shard.Values, placements []shard.Placement, bandBytes int) (outputs [][]byte, calls int) {
 	t.Helper()
 	plan, err := planFor(values, placements)
 	if err != nil {
 		t.Fatal(err)
 	}
+	return runJobs(t, plan, plan.Jobs(allFiles, bandBytes))
+}
+
+func allFiles(int) bool { return true }
+
+func runJobs(t testing.TB, plan *shard.Plan, jobs []shard.Job) (outputs [][]byte, calls int) {
+	t.Helper()
+	var extents []shard.Extent
 	var written [][]bool
 	for _, file := range plan.Files {
 		outputs, written = append(outputs, make([]byte, file.Image.Size)), append(written, make([]bool, file.Image.Size))
@@ -220,14 +229,17 @@ func execute(t testing.TB, values shard.Values, placements []shard.Placement, ba
 		if slices.Contains(seen, true) {
 			return fmt.Errorf("file %d: bytes from %d are written twice", file, offset)
 		}
+		if !slices.ContainsFunc(extents, func(e shard.Extent) bool { return e.File == file && e.Start <= offset && offset < e.End }) {
+			return fmt.Errorf("file %d: byte %d lies outside the job's extents", file, offset)
+		}
 		for i := range seen {
 			seen[i] = true
 		}
 		calls, bytesLeft = calls+1, bytesLeft-int64(copy(outputs[file][offset:], data))
 		return nil
 	}, nil)
-	for _, job := range plan.Jobs(func(int) bool { return true }, bandBytes) {
-		bytesLeft = job.Bytes
+	for _, job := range jobs {
+		bytesLeft, extents = job.Bytes, plan.Extents(job)
 		if err := mover.Run(context.Background(), job); err != nil || bytesLeft != 0 {
 			t.Fatalf("a job of %d bytes left %d unwritten: %v", job.Bytes, bytesLeft, err)
 		}

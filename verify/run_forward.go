@@ -18,7 +18,7 @@ func (r *run) prepareForward(context.Context) (err error) {
 	r.pass = forward.Options{
 		Pair: r.models.Pair, MoE: r.runs(CheckMoE), Logits: r.runs(CheckLogits), Tensors: r.runs(CheckTensors),
 		Rounded: r.Cast != 0, AllowRerouting: r.AllowRerouting, Limits: forward.LimitsFor(r.Tolerance, r.Cast, r.subjects[0].Model.Spec),
-		Seed: r.Seed, Record: r.Dump != "", Jobs: r.Jobs, CompareJobs: r.models.Jobs, Log: &r.log,
+		Seed: r.Seed, Record: r.Dump != "", Jobs: r.readers, CompareJobs: r.models.Jobs, Log: &r.log,
 	}
 	if r.Quantized && r.Cast == tensor.F8E4M3 {
 		r.pass.Quantised, r.pass.Limits = true, r.pass.Limits.OfQuantised(r.Tolerance)

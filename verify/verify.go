@@ -16,6 +16,7 @@ import (
 	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/cores"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/kernels/cpu"
 	"github.com/moeckpt/moeckpt/model"
@@ -113,6 +114,8 @@ func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
 // run is the state of one call of Run.
 type run struct {
 	Options
+	// readers is Jobs, or more where they mostly wait for a server.
+	readers  int
 	subjects []*Subject
 	models   compare.Models
 	pass     forward.Options
@@ -138,6 +141,10 @@ func newRun(a, b *Subject, o Options) (*run, error) {
 	case o.Quantized:
 		o.Cast = cmp.Or(o.Cast, tensor.BF16)
 	}
+	readers := cmp.Or(max(o.Jobs, 0), cores.Count())
+	if o.Jobs <= 0 && (store.IsRemote(a.Name) || b != nil && store.IsRemote(b.Name)) {
+		readers = max(readers, store.InFlight)
+	}
 	o.Jobs = cmp.Or(max(o.Jobs, 0), cores.Count())
 	if o.Device == nil {
 		o.Device = func() (kernels.Device, error) { return cpu.New(o.Jobs), nil }
@@ -145,13 +152,13 @@ func newRun(a, b *Subject, o Options) (*run, error) {
 	if o.Progress == nil {
 		o.Progress = func(Check, int64, int64) {}
 	}
-	r := &run{Options: o, subjects: []*Subject{a}, report: &Report{A: a.Name, Expect: o.Expect}}
-	r.models = compare.Models{Pair: rankview.Pair{A: a.view()}, Log: &r.log, Jobs: o.Jobs, Rounded: o.Quantized}
+	r := &run{Options: o, readers: readers, subjects: []*Subject{a}, report: &Report{A: a.Name, Expect: o.Expect}}
+	r.models = compare.Models{Pair: rankview.Pair{A: a.view()}, Log: &r.log, Jobs: readers, Rounded: o.Quantized}
 	if b != nil {
 		r.subjects, r.models.B, r.report.B = append(r.subjects, b), b.view(), b.Name
 	}
 	if o.MaxMemory > 0 {
-		r.models.Jobs = min(o.Jobs, max(1, int((o.MaxMemory-forward.ProgramBytes)/compare.PartBytes)))
+		r.models.Jobs = min(readers, max(1, int((o.MaxMemory-forward.ProgramBytes)/compare.PartBytes)))
 	}
 	return r, r.chooseChecks()
 }

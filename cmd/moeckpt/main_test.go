@@ -34,6 +34,7 @@ func TestScripts(t *testing.T) {
 	hub := hubtest.New(new(storetest.Network).Wrap)
 	t.Cleanup(hub.Close)
 	hub.Add("org/qwen", fixtures.Path(t, "hf/qwen3_moe"))
+	hub.Add("gated/qwen", fixtures.Path(t, "hf/qwen3_moe"))
 	objects := s3test.New(new(storetest.Network).Wrap)
 	t.Cleanup(objects.Close)
 	testscript.Run(t, testscript.Params{

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/moeckpt/moeckpt/internal/cores"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
@@ -85,7 +85,7 @@ func (s *stateDict) toHuggingFace() error {
 // eachFile reads headers in parallel: there is one for each rank, often on a network file system.
 func eachFile[T any](ctx context.Context, dir layouts.Dir, names []string, read func(tensor.File) (T, error)) ([]T, error) {
 	results := make([]T, len(names))
-	return results, workers.Each(ctx, max(cores.Count(), 4), len(names), func(i int) error {
+	return results, workers.Each(ctx, store.InFlight, len(names), func(i int) error {
 		file, err := dir.Open(names[i])
 		if err == nil {
 			results[i], err = read(file)

@@ -9,7 +9,8 @@ import (
 
 // hideLatency fits the run to a slow source or a remote destination.
 func (r *runner) hideLatency() {
-	if r.identity.Gathered || !store.IsRemote(r.dst) && !slices.ContainsFunc(r.audit.planned, func(f *store.File) bool { return store.IsSlow(f) }) {
+	_, inParts := r.sink.(store.PartSink)
+	if r.identity.Gathered || !inParts && !slices.ContainsFunc(r.audit.planned, func(f *store.File) bool { return store.IsSlow(f) }) {
 		return
 	}
 	r.waitInParallel()

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/cores"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/shard/run"
@@ -30,7 +31,11 @@ func ReplicaCheck(ctx context.Context, values shard.Values, jobs int) func(run.P
 				}
 			}
 		}
-		return workers.Each(ctx, cmp.Or(jobs, cores.Count()), len(ours), func(i int) error { return compareReplica(ours[i]) })
+		readers := cores.Count()
+		if len(ours) > 0 && store.IsSlow(ours[0].Copy.File) {
+			readers = max(readers, store.InFlight)
+		}
+		return workers.Each(ctx, cmp.Or(jobs, readers), len(ours), func(i int) error { return compareReplica(ours[i]) })
 	}
 }
 
