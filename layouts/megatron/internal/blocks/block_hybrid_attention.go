@@ -27,7 +27,10 @@ func init() {
 }
 
 // Each of these keys marks the args of one provider.
-const mimoKey, GemmaKey = "hybrid_attention_pattern", "global_head_dim"
+const (
+	mimoKey  = "hybrid_attention_pattern"
+	GemmaKey = "global_head_dim"
+)
 
 func (a *Reader) isHybrid() bool { return a.Has(mimoKey) || a.Has(GemmaKey) }
 
