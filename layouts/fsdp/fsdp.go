@@ -66,6 +66,9 @@ func (l *layout) Open(ctx context.Context, dir layouts.Dir, hints layouts.Hints)
 	if c.Model.Spec == nil {
 		c.Warnings = append(c.Warnings, s.unproved...)
 	}
+	if s.config == nil {
+		c.Warnings = append(c.Warnings, s.where+" has no config, so nothing shows that the model is whole, and an export gets no config.json; give the model's with --config")
+	}
 	if s.lossy != "" {
 		c.Warnings = append(c.Warnings, s.lossy)
 	}

@@ -100,6 +100,12 @@ func TestUnknownFamiliesGoToHuggingFaceOnly(t *testing.T) {
 	wantTwin(t, out, twinOf(t, name))
 	_, _, err = convert(t, src, options("megatron", config))
 	must.Fail(t, err, `unknown family "unheard_of"`)
+
+	out, summary, err := convert(t, src, options("hf", ""))
+	must.OK(t, err)
+	if wantTwin(t, out, twinOf(t, name)); !strings.Contains(strings.Join(summary.Warnings, "\n"), "has no config") {
+		t.Errorf("warnings: %q", summary.Warnings)
+	}
 }
 
 func TestMissingFilesAreErrors(t *testing.T) {

@@ -60,7 +60,7 @@ func (l *layout) Open(ctx context.Context, root layouts.Dir, hints layouts.Hints
 		return nil, err
 	}
 	c.Warnings = append(c.Warnings, warnings...)
-	if addTower(c, tower, hints.Config); found.Name() == nameBridge {
+	if addTower(c, tower); found.Name() == nameBridge {
 		noteBridge(c, dir, run, l.Name())
 	}
 	c.Assets, err = disk.TokenizerFiles(dir.Sub("tokenizer"))

@@ -44,7 +44,9 @@ func bridgeArgs(dir layouts.Dir, saved *args.Args) (*args.Args, error) {
 		return nil, err
 	}
 	a := run.args()
-	if !a.Has(keyPositions) { // The provider has only the run's length. Bridge saves no args, but we do.
+	// The provider has only the run's length. Bridge saves no args, but we do. With a tower the export
+	// must go on asking for the config, since one that is made from the Spec would be of a text model.
+	if !a.Has(keyPositions) && run.provider["vision_config"] == nil {
 		a.Values[keyPositions] = saved.Values[keyPositions]
 	}
 	return a, nil

@@ -205,13 +205,9 @@ func towerHeads(run *runConfig, config *model.Config) int {
 const defaultTowerHeads = 16
 
 // addTower makes a model carry its tower. The optimizer has states for that too, which nothing here can hold.
-func addTower(c *layouts.Checkpoint, tower shard.Values, config *model.Config) {
-	if tower == nil {
-		return
-	}
-	maps.Copy(c.Model.Values, tower)
-	c.Model.Carried, c.Optimizer = slices.Sorted(maps.Keys(tower)), nil
-	if config == nil { // One that is made from the Spec would be of a text model.
-		c.Model.Unknown = append(c.Model.Unknown, "the config of its tower")
+func addTower(c *layouts.Checkpoint, tower shard.Values) {
+	if tower != nil {
+		maps.Copy(c.Model.Values, tower)
+		c.Model.Carried, c.Optimizer = slices.Sorted(maps.Keys(tower)), nil
 	}
 }
