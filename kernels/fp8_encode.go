@@ -14,16 +14,6 @@ import (
 //
 // If codes.Data is nil, only the scales are written.
 func EncodeFP8(codes, scales, src tensor.Block, block [2]int) error {
-	return encodeFP8(codes, scales, src, block, false)
-}
-
-// EncodeFP8PowerOfTwo is EncodeFP8 with each scale rounded up to a power of two, so that it is
-// also an E8M0 number.
-func EncodeFP8PowerOfTwo(codes, scales, src tensor.Block, block [2]int) error {
-	return encodeFP8(codes, scales, src, block, true)
-}
-
-func encodeFP8(codes, scales, src tensor.Block, block [2]int, powerOfTwo bool) error {
 	from, srcErr := matrixOf("source", src, anyFloat)
 	grid, gridErr := newScaleGrid(scales, from, block, [2]int{})
 	if err := cmp.Or(srcErr, gridErr); err != nil {
@@ -45,9 +35,6 @@ func encodeFP8(codes, scales, src tensor.Block, block [2]int, powerOfTwo bool) e
 	var scratch encoder
 	for t := range from.tiles(block[0], block[1]) {
 		scale, err := scratch.scale(from.part(t))
-		if powerOfTwo {
-			scale = ceilPowerOfTwo(scale)
-		}
 		if err == nil && codes.Data != nil {
 			err = scratch.encode(to.part(t), from.part(t), scale)
 		}
@@ -57,12 +44,6 @@ func encodeFP8(codes, scales, src tensor.Block, block [2]int, powerOfTwo bool) e
 		as[float32](grid.cell(t.row, t.col))[0] = scale
 	}
 	return nil
-}
-
-// ceilPowerOfTwo gives at least 2^-126, the least normal float32.
-func ceilPowerOfTwo(v float32) float32 {
-	const fraction = 1<<23 - 1
-	return math.Float32frombits((math.Float32bits(v) + fraction) &^ fraction)
 }
 
 // encoder is the scratch space of EncodeFP8, small enough for the first-level cache.

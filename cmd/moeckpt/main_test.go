@@ -26,7 +26,7 @@ func TestMain(m *testing.M) {
 
 func TestScripts(t *testing.T) {
 	root := t.TempDir()
-	for _, topic := range []string{"dense", "fsdp", "hf", "megatron", "mindspeed", "nanotron", "tp", "tp2d", "trained"} {
+	for _, topic := range []string{"dense", "fsdp", "hf", "lora", "quantised", "megatron", "mindspeed", "nanotron", "tp", "tp2d", "trained"} {
 		if err := os.Symlink(fixtures.Path(t, topic), filepath.Join(root, topic)); err != nil {
 			t.Fatal(err)
 		}

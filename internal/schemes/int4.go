@@ -33,7 +33,7 @@ func (Int4) String() string { return "INT4" }
 func (n Int4) Parts() []Part {
 	words, group := []tensor.DType{tensor.I32}, cmp.Or(n.Group, wordCodes)
 	parts := []Part{
-		groupedCodes("_packed", words, group, group/wordCodes), groupScales("_scale", asBF16, n.Group),
+		groupedCodes("_packed", words, group, group/wordCodes), groupScales(asBF16, n.Group),
 		{State: "sizes", Suffix: "_shape", DTypes: []tensor.DType{tensor.I64, tensor.I32}, Cells: [2]int{1, 2}, Fixed: tensor.Shape{2}},
 	}
 	if n.Asymmetric {

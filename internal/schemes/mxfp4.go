@@ -15,7 +15,7 @@ func (MXFP4) String() string { return "MXFP4" }
 
 // Parts implements Scheme.
 func (m MXFP4) Parts() []Part {
-	codes, scales := groupedCodes("_packed", asBytes, mxGroup, mxGroup/2), groupScales("_scale", asU8, mxGroup)
+	codes, scales := groupedCodes("_packed", asBytes, mxGroup, mxGroup/2), groupScales(asU8, mxGroup)
 	switch m.Maker {
 	case Original:
 		codes.Suffix, codes.Grouped, scales.Suffix = "_blocks", true, "_scales"

@@ -19,7 +19,7 @@ func (MXFP8) String() string { return "MXFP8" }
 
 // Parts implements Scheme.
 func (MXFP8) Parts() []Part {
-	return []Part{groupedCodes("", asE4M3, mxGroup, mxGroup), groupScales("_scale", asU8, mxGroup)}
+	return []Part{groupedCodes("", asE4M3, mxGroup, mxGroup), groupScales(asU8, mxGroup)}
 }
 
 // Decode implements Scheme.

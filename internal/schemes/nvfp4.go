@@ -28,7 +28,7 @@ func (n NVFP4) Parts() []Part {
 	if n.Maker == ModelOpt {
 		codes.Suffix, global.Suffix, global.Fixed = "", "_scale_2", tensor.Shape{}
 	}
-	return []Part{codes, groupScales("_scale", asE4M3, nvfp4Group), global}
+	return []Part{codes, groupScales(asE4M3, nvfp4Group), global}
 }
 
 // applyGlobal turns the scales of groups into what their codes are multiplied by.

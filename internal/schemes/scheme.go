@@ -207,6 +207,6 @@ func groupedCodes(suffix string, dtypes []tensor.DType, group, cells int) Part {
 	return Part{State: "codes", Suffix: suffix, DTypes: dtypes, Tile: [2]int{1, group}, Cells: [2]int{1, cells}}
 }
 
-func groupScales(suffix string, dtypes []tensor.DType, group int) Part {
-	return Part{State: "scales", Suffix: suffix, DTypes: dtypes, Tile: [2]int{1, group}, Cells: one}
+func groupScales(dtypes []tensor.DType, group int) Part {
+	return Part{State: "scales", Suffix: "_scale", DTypes: dtypes, Tile: [2]int{1, group}, Cells: one}
 }

@@ -1,7 +1,10 @@
 package vector
 
 // Product takes rows and columns in multiples of these. Its caller pads the factors.
-const ProductRows, ProductCols = 4, 16
+const (
+	ProductRows = 4
+	ProductCols = 16
+)
 
 // Product sets dst [ProductRows, cols] to left [ProductRows, rank] times right [rank, cols], whose rows
 // lie pitch apart. Each sum is a chain of fused multiply-adds, in the order of the rank.
