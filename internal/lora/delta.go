@@ -36,8 +36,10 @@ func (d *delta) rowsOfB(box tensor.Box) []int {
 }
 
 func (d *delta) addTo(box tensor.Box, values []float32) error {
-	b, errB := d.cache.matrix(d.b, d.out*d.Rank)
-	a, errA := d.cache.matrix(d.a, d.Rank*d.in)
+	b, releaseB, errB := d.cache.matrix(d.b, d.out*d.Rank)
+	defer releaseB()
+	a, releaseA, errA := d.cache.matrix(d.a, d.Rank*d.in)
+	defer releaseA()
 	if err := cmp.Or(errB, errA); err != nil {
 		return fmt.Errorf("the adapter of %s: %w", d.Module, err)
 	}
@@ -68,7 +70,8 @@ func (d *delta) addTo(box tensor.Box, values []float32) error {
 
 // rescale gives each whole row its magnitude.
 func (d *delta) rescale(rows []int, values []float32) error {
-	magnitudes, err := d.cache.matrix(Factor{Batch: d.Magnitudes}, d.out)
+	magnitudes, release, err := d.cache.matrix(Factor{Batch: d.Magnitudes}, d.out)
+	defer release()
 	if err != nil {
 		return fmt.Errorf("the adapter of %s: %w", d.Module, err)
 	}

@@ -1,12 +1,13 @@
 package lora
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 
+	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -72,31 +73,71 @@ func (p *peft) ofStacks(stacks []stack, form model.ExpertForm) (changes []Change
 }
 
 // batchBytes bounds the experts' B that are read together. To read one's columns costs as much as to read all.
-const batchBytes = 4 << 20
+const batchBytes = 8 << 20
 
 func (s stack) factors(rank int, swap bool) func(expert int) (b, a Factor) {
-	experts, a, b := s.target.Shape()[0], viewOf(s.a), viewOf(s.b)
-	a.Shape, a.Strides = tensor.Shape{experts, rank, a.Shape[1]}, []int{rank * a.Strides[0], a.Strides[0], a.Strides[1]}
-	b.Shape, b.Strides = tensor.Shape{experts, b.Shape[0], rank}, []int{b.Strides[1], b.Strides[0], experts * b.Strides[1]}
-	batch := max(1, batchBytes/(b.Shape[1]*rank*tensor.F32.Size()))
-	if swap {
-		a, b = transposed(a), transposed(b)
+	experts, a, rows := s.target.Shape()[0], viewOf(s.a), s.b.Shape()[0]
+	size := max(1, batchBytes/(rows*rank*tensor.F32.Size()))
+	var batches []shard.Value
+	for first := 0; first < experts; first += size {
+		batches = append(batches, &columns{s.b, first, min(size, experts-first), experts, swap})
 	}
-	ofA, ofB := inBatches(a, 1), inBatches(b, batch)
-	return func(expert int) (_, _ Factor) {
+	ofA := make([]shard.Value, experts)
+	for expert := range ofA {
+		view := a.Slice(tensor.Whole(a.Shape).With(0, expert*rank, rank))
 		if swap {
-			return ofA(expert), ofB(expert)
+			view = transposed(view)
 		}
-		return ofB(expert), ofA(expert)
+		ofA[expert] = shard.StoredView(view)
+	}
+	return func(expert int) (_, _ Factor) {
+		b, a := Factor{batches[expert/size], expert % size}, Factor{Batch: ofA[expert]}
+		if swap {
+			return a, b
+		}
+		return b, a
 	}
 }
 
-// inBatches cuts the first axis of a view into runs of some size.
-func inBatches(v tensor.View, size int) func(index int) Factor {
-	batches := map[int]shard.Value{}
-	return func(index int) Factor {
-		first := index / size * size
-		batches[first] = cmp.Or[shard.Value](batches[first], shard.StoredView(v.Slice(tensor.Whole(v.Shape).With(0, first, min(size, v.Shape[0]-first)))))
-		return Factor{batches[first], index - first}
+// columns is the B of count experts from first on, as [count, rows, r] or, if swapped, [count, r, rows].
+type columns struct {
+	shard.Value
+	first, count, experts int
+	swapped               bool
+}
+
+func (c *columns) Operands() []shard.Value { return []shard.Value{c.Value} }
+
+func (c *columns) Shape() tensor.Shape {
+	rows, rank := c.Value.Shape()[0], c.Value.Shape()[1]/c.experts
+	if c.swapped {
+		return tensor.Shape{c.count, rank, rows}
 	}
+	return tensor.Shape{c.count, rows, rank}
+}
+
+var bands = sync.Pool{New: func() any { return new([]byte) }}
+
+// Read takes only the whole value. It reads whole rows, since a read for each run of columns would be far slower.
+func (c *columns) Read(_ tensor.Box, dst tensor.Block) error {
+	const bandBytes = 512 << 10
+	all, size := tensor.Whole(c.Value.Shape()), c.DType().Size()
+	width, height := all.Size[1], max(1, bandBytes/size/all.Size[1])
+	if c.swapped {
+		dst.Shape, dst.Strides = tensor.Shape{c.count, dst.Shape[2], dst.Shape[1]}, []int{dst.Strides[0], dst.Strides[2], dst.Strides[1]}
+	}
+	buffer := bands.Get().(*[]byte)
+	defer bands.Put(buffer)
+	*buffer = slices.Grow((*buffer)[:0], height*width*size)[:height*width*size]
+	for top := 0; top < all.Size[0]; top += height {
+		band := all.With(0, top, min(height, all.Size[0]-top))
+		if err := c.Value.Read(band, tensor.BlockOf(*buffer, c.DType(), band.Size)); err != nil {
+			return err
+		}
+		to := dst.Slice(tensor.Whole(dst.Shape).With(1, top, band.Size[0]))
+		if err := kernels.Copy(to, tensor.Block{Data: (*buffer)[c.first*size:], DType: c.DType(), Shape: to.Shape, Strides: []int{1, width, c.experts}}); err != nil {
+			return err
+		}
+	}
+	return nil
 }

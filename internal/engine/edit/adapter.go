@@ -14,7 +14,7 @@ import (
 )
 
 // factorBytes is how much of the adapters each worker may keep in memory.
-const factorBytes = 8 << 20
+const factorBytes = 12 << 20
 
 // merge adds the adapters in turn, to the model as it is decoded.
 func (m *Result) merge(ctx context.Context, e Options, src *source.Checkpoint, target layouts.Layout, jobs int, memory int64) error {
@@ -31,7 +31,7 @@ func (m *Result) merge(ctx context.Context, e Options, src *source.Checkpoint, t
 	}
 	room := cmp.Or(jobs, cores.Count()) * factorBytes
 	if memory > 0 {
-		room = min(room, int(memory/4))
+		room = min(room, int(memory/3))
 	}
 	cache := lora.NewCache(room)
 	for _, path := range e.Adapters {
