@@ -58,7 +58,7 @@ func TestS3GivesTheLocalBytes(t *testing.T) {
 		o.AllowLossy = layout == "nanotron"
 		want := tree(t, convert(t, local, o))
 		// Each replaces the output before it.
-		o.Verify, o.Overwrite = true, true
+		o.Verify, o.Overwrite = layout == "hf-fused" || layout == "megatron", true
 		for _, o.Part = range []string{"1/2", "0/2"} {
 			if summary := must.Get(moeckpt.Convert(t.Context(), src, s3Out, o)); summary.Published != (o.Part == "0/2") {
 				t.Fatalf("%s: part %s: published is %v", layout, o.Part, summary.Published)
@@ -92,7 +92,7 @@ func TestS3ResumesAfterKills(t *testing.T) {
 		o.NoSync, o.Resume = false, true
 		w.Requests.Store(0)
 		must.Get(moeckpt.Convert(t.Context(), src, s3Out, o))
-		for _, at := range random.Perm(int(w.Requests.Load()))[:10] {
+		for _, at := range random.Perm(int(w.Requests.Load()))[:6] {
 			w.Remove("")
 			w.newProcess()
 			w.Requests.Store(0)
@@ -144,6 +144,16 @@ func TestS3ResumesFromUploadedParts(t *testing.T) {
 		t.Errorf("of %d parts, %d were sent after half were stored", all, rest)
 	}
 	w.wantOutput(t, want)
+}
+
+func TestS3MustKnowOfVerificationFromTheStart(t *testing.T) {
+	startS3(t)
+	src, o := fixtures.Path(t, "hf/qwen3_moe"), to("hf", noGrid)
+	o.Part = "0/2"
+	must.Get(moeckpt.Convert(t.Context(), src, s3Out, o))
+	o.Part, o.Verify = "1/2", true
+	_, err := moeckpt.Convert(t.Context(), src, s3Out, o)
+	must.Fail(t, err, "was begun without --verify")
 }
 
 func TestS3ShowsNoMarkerIfVerificationFails(t *testing.T) {

@@ -70,7 +70,7 @@ func (c *client) send(method string, address *url.URL, byteRange string, follow 
 		if err != nil {
 			return nil, web.Again(fmt.Errorf("no answer from %s: %w", address.Host, err))
 		}
-		if address, err = response.Location(); err != nil || !isRedirect(response) || !follow(address) {
+		if address, _ = response.Location(); address == nil || !isRedirect(response) || !follow(address) {
 			return response, nil
 		}
 		response.Body.Close()

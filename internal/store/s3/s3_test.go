@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net/http"
 	"os"
 	"os/exec"
@@ -144,6 +145,24 @@ func TestALockEndsWithItsHolder(t *testing.T) {
 		if store.Busy(second) == free {
 			t.Errorf("the lock of process %d: want free %v", process, free)
 		}
+	}
+}
+
+func TestWhatOthersPutInTheDestinationIsSpared(t *testing.T) {
+	server, _, s := start(t)
+	dst := newDir(t)
+	sink := must.Get(s.Sink(dst, false)).(*sink)
+	must.OK(t, sink.Save(store.RunRecord, []byte("{}")))
+	for _, name := range []string{"a", "b", "marker"} {
+		must.OK(t, errors.Join(sink.Begin(name, 2, false), sink.PutPart(name, 0, []byte("we"))))
+	}
+	err := sink.Publish(store.Publication{Marker: "marker", CheckOld: func(string) (string, error) { return "", storetest.Put(dst+"/b", "theirs") }})
+	if got := storetest.Contents(dst); !errors.Is(err, store.ErrExists) || !maps.Equal(got, map[string]string{"a": "we", "b": "theirs"}) {
+		t.Fatalf("got %v and %q", err, got)
+	}
+	must.OK(t, sink.Reset())
+	if got := storetest.Contents(dst); !maps.Equal(got, map[string]string{"b": "theirs"}) || server.Uploads() > 0 {
+		t.Errorf("starting again left %q and %d uploads", got, server.Uploads())
 	}
 }
 

@@ -179,7 +179,7 @@ func (s *sink) Reset() error {
 func (s *sink) Close() error {
 	entries, err := s.List(s.Staging())
 	if err != nil || stateOf(entries) != store.Idle || s.usable() != nil {
-		return nil //nolint:nilerr // There is no staging, or none to remove, or the run has reported the error.
+		return nil // There is no staging, or none to remove, or the run has reported the error.
 	}
 	unlock, err := store.LockSetup(context.Background(), s)
 	if err != nil {
