@@ -13,7 +13,10 @@ func (r *runner) hideLatency() {
 	if r.identity.Gathered || !inParts && !slices.ContainsFunc(r.audit.planned, func(f *store.File) bool { return store.IsSlow(f) }) {
 		return
 	}
-	r.waitInParallel()
+	// With no parts to hold, the memory has room for more workers.
+	if r.waitInParallel(); !inParts && !r.workersGiven {
+		r.Workers = maxWorkers
+	}
 	r.identity.Gathered, r.identity.BandBytes = true, r.bandBytes()
 	ranges := map[tensor.File][]store.Range{}
 	for _, view := range r.plan.Sources() {

@@ -145,7 +145,7 @@ func (a *audit) inherit(j *journal) {
 func (a *audit) checkStorages(ctx context.Context, workers int) error {
 	return forEach(ctx, workers, a.pending(), func(i int) error {
 		s := a.storages[i]
-		if err := s.stretches().readRest(ctx, s.file); err != nil {
+		if err := s.stretches().readRest(ctx, s.file.File); err != nil {
 			return err
 		}
 		if crc, _ := s.stretches().checksum(); crc != s.CRC32 {
@@ -160,7 +160,7 @@ func (a *audit) checkStorages(ctx context.Context, workers int) error {
 // retrain outputs, so that is no error.
 func (a *audit) checkFiles(ctx context.Context, workers int, warn func(string)) error {
 	worthwhile := slices.DeleteFunc(slices.Clone(a.recorded), func(f *auditedFile) bool { return f.Size() != f.recorded.Size || !f.worthReading() })
-	if err := forEach(ctx, workers, worthwhile, func(f *auditedFile) error { return f.stretches.readRest(ctx, f) }); err != nil {
+	if err := forEach(ctx, workers, worthwhile, func(f *auditedFile) error { return f.stretches.readRest(ctx, f.File) }); err != nil {
 		return err
 	}
 	var changed []string
