@@ -1,6 +1,7 @@
 package forward
 
 import (
+	"fmt"
 	"math"
 	"slices"
 
@@ -86,7 +87,11 @@ func (p *pass) judgePadding(m *paddingMeter, input matrix) {
 		limit = max(limit, 2*float64(result.WithMeanRows))
 	}
 	if !result.Probability.Within(limit) {
-		p.Log.Warnf("%s: the head's %s take %v of the probability, which raises the training loss; "+
-			"with --vocab-padding mean in place of zeros they would take %v", m.Name, display.Count(result.Rows, "padding row"), result.Probability, result.WithMeanRows)
+		advice := fmt.Sprintf("with --vocab-padding mean in place of zeros they would take %v", result.WithMeanRows)
+		if result.WithMeanRows > result.Probability*0.9 {
+			advice = "--vocab-padding mean would do no better, which is usual before any training"
+		}
+		p.Log.Warnf("%s: the head's %s take %v of the probability, which raises the training loss; %s",
+			m.Name, display.Count(result.Rows, "padding row"), result.Probability, advice)
 	}
 }
