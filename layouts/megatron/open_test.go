@@ -342,3 +342,11 @@ func TestBridgeCheckpoint(t *testing.T) {
 	_, err := moeckpt.Open(t.Context(), out, moeckpt.OpenOptions{})
 	must.Fail(t, err, "run_config.yaml", "activation_func")
 }
+
+func TestNormOverAllHeadsWithOneHeadToARankAsksForTheConfig(t *testing.T) {
+	src := fixtures.Path(t, "families/hf/minimax_m2")
+	out := foreign(convert(t, src, options{To: "megatron", Grid: grid{TP: 4, ETP: 1}}))
+	_, err := tryConvert(t, out, options{To: "hf"})
+	must.Fail(t, err, "spans all heads", "--config")
+	wantSame(t, open(t, src, ""), open(t, out, src), verify.Options{})
+}

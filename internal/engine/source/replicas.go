@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/internal/workers"
+	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/shard/run"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -20,6 +22,7 @@ import (
 func ReplicaCheck(ctx context.Context, values shard.Values, jobs int) func(run.Part) error {
 	return func(part run.Part) error {
 		var ours []shard.Replica
+		var names []string
 		unsettled := 0
 		for _, name := range slices.Sorted(maps.Keys(values)) {
 			for _, replica := range shard.Replicas(values[name]) {
@@ -27,7 +30,7 @@ func ReplicaCheck(ctx context.Context, values shard.Values, jobs int) func(run.P
 					continue
 				}
 				if unsettled++; unsettled%part.Count == part.Index {
-					ours = append(ours, replica)
+					ours, names = append(ours, replica), append(names, name)
 				}
 			}
 		}
@@ -35,7 +38,7 @@ func ReplicaCheck(ctx context.Context, values shard.Values, jobs int) func(run.P
 		if len(ours) > 0 && store.IsSlow(ours[0].Copy.File) {
 			readers = max(readers, store.InFlight)
 		}
-		return workers.Each(ctx, cmp.Or(jobs, readers), len(ours), func(i int) error { return compareReplica(ours[i]) })
+		return workers.Each(ctx, cmp.Or(jobs, readers), len(ours), func(i int) error { return compareReplica(names[i], ours[i]) })
 	}
 }
 
@@ -49,12 +52,17 @@ func (d *Disagreement) Error() string {
 	return fmt.Sprintf("replicas disagree: %v differs from %v in %d of its elements", d.replica.Copy, d.replica.Original, d.difference.Count)
 }
 
-func compareReplica(r shard.Replica) error {
+func compareReplica(name string, r shard.Replica) error {
 	difference, err := r.Compare()
-	if err == nil && difference.Count > 0 {
-		err = fmt.Errorf("%w; they should be copies, so use a checkpoint whose ranks were saved together", &Disagreement{r, difference})
+	if err != nil || difference.Count == 0 {
+		return err
 	}
-	return err
+	advice := "they should be copies, so use a checkpoint whose ranks were saved together"
+	// With one head to a rank, the slices of a norm that spans all heads look like copies of a per-head norm.
+	if strings.HasSuffix(name, string(model.QueryNorm)) || strings.HasSuffix(name, string(model.KeyNorm)) {
+		advice = "if the norm spans all heads, as in MiniMax-M2, give the model's Hugging Face config with --config; if not, " + advice
+	}
+	return fmt.Errorf("%w; %s", &Disagreement{r, difference}, advice)
 }
 
 // replicaProblems reports the copies whose zip CRCs show that they differ. It reads no weight.
