@@ -82,6 +82,7 @@ func (r Role) endsLayer() bool {
 }
 
 // WithMTP returns the config with another number of MTP layers, each built as its family builds them.
+// Where they are carried, only the count changes.
 func (c *Config) WithMTP(count int) (*Config, error) {
 	family, err := c.family()
 	if err != nil {
@@ -92,6 +93,10 @@ func (c *Config) WithMTP(count int) (*Config, error) {
 		return nil, err
 	}
 	edited := c.edit()
+	if family.Names.MTP.Carried {
+		edited.text().Set(mtpCountKey, count)
+		return edited, nil
+	}
 	blueprint.MTP = count
 	family.Describe(family.keys(edited, updating), blueprint)
 	if spec, err := edited.Spec(); err != nil {

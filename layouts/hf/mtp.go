@@ -59,15 +59,28 @@ func (s *source) setMTP(count int) (err error) {
 func announceCarriedMTP(m *model.Model, config *model.Config) *model.Config {
 	names, _ := config.Names() // the family is known
 	carried := countMTP(names, m.Spec, m.Values)
-	if announced, has := config.Get("num_nextn_predict_layers"); names.MTP.Carried && has && announced != carried {
-		return config.With("num_nextn_predict_layers", float64(carried))
+	outdated := carried > len(m.Spec.MTP)
+	if names.MTP.Carried {
+		announced, _ := config.Get("num_nextn_predict_layers")
+		outdated = announced != nil && announced != carried
 	}
-	if carried > len(m.Spec.MTP) {
+	if outdated {
 		if announced, err := config.WithMTP(carried); err == nil {
 			return announced
 		}
 	}
 	return config
+}
+
+// checkMTPNames refuses a second MTP layer where the family's names have no number for it.
+func checkMTPNames(spec *model.Spec, names model.Names, family string) error {
+	nameIn := func(i int) string {
+		return names.Of(spec, model.Param{Role: model.MTPEmbeddingNorm, Layer: len(spec.Layers) + i})
+	}
+	if len(spec.MTP) > 1 && nameIn(0) == nameIn(1) {
+		return fmt.Errorf("the model has %d multi-token-prediction layers, but %s has names for only one; --drop 'mtp.*' leaves them out", len(spec.MTP), family)
+	}
+	return nil
 }
 
 // readUnlikeMTP reads a model that did not bind, if the misfit lies in its MTP layers. They are carried whole.

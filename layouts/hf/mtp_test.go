@@ -2,11 +2,13 @@ package hf_test
 
 import (
 	"maps"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -160,4 +162,23 @@ func TestTiedConfigOverAnotherHead(t *testing.T) {
 	src := variant(t, twin, func(_ stateDict, config keys) { config["text_config"].(keys)["tie_word_embeddings"] = true })
 	wantSameTensors(t, readDict(convert(t, src, "hf")), readDict(twin))
 	wantRecordedOutputs(t, src, twin)
+}
+
+func TestCountOfCarriedMTPLayersStaysAnInteger(t *testing.T) {
+	src := variant(t, fixtures.Path(t, "families/hf/exaone_moe"), func(tensors stateDict, _ keys) {
+		maps.DeleteFunc(tensors, func(name string, _ tensor.Block) bool { return strings.HasPrefix(name, "mtp.") })
+	})
+	config := must.Get(open(t, convert(t, src, "hf"))).Model.Config
+	if count, _ := config.Get("num_nextn_predict_layers"); count != 0 {
+		t.Errorf("num_nextn_predict_layers is the %T %v, want the int 0", count, count)
+	}
+}
+
+func TestSecondMTPLayerWithoutNamesIsRefused(t *testing.T) {
+	like := variant(t, fixtures.Path(t, "linear/hf/qwen3_5_moe_text"), func(_ stateDict, config keys) { config["mtp_num_hidden_layers"] = 2 })
+	src := filepath.Join(t.TempDir(), "model")
+	must.Get(moeckpt.Synth(t.Context(), src, moeckpt.SynthOptions{Like: filepath.Join(like, "config.json"), To: "megatron", RunOptions: moeckpt.RunOptions{NoSync: true}}))
+	_, err := convertWith(t, src, moeckpt.ConvertOptions{To: "hf"})
+	wantWords(t, err, "has names for only one", "--drop 'mtp.*'")
+	must.Get(convertWith(t, src, moeckpt.ConvertOptions{To: "hf", Edits: moeckpt.Edits{Drop: []string{"mtp.*"}}}))
 }

@@ -78,6 +78,9 @@ func (l layout) placements(m *model.Model, config *model.Config, metadata map[st
 	if m.Spec != nil {
 		names, _ = config.Names() // the family is known
 		names = m.Published(names)
+		if err := checkMTPNames(m.Spec, names, config.Family()); err != nil {
+			return nil, err
+		}
 	}
 	if !l.fused {
 		out.Warnings = quantisationWarnings(m, names.Experts)
