@@ -68,6 +68,13 @@ func deepseekV4Names() Names {
 	saved.Paths = map[Role]string{
 		Head: "head.weight", CollapseWeight: "model.hc_head.hc_fn", CollapseBias: "model.hc_head.hc_base", CollapseScale: "model.hc_head.hc_scale",
 	}
-	published.Variants = []Names{saved}
+	published.Variants = []Names{saved, withScorer(published), withScorer(saved)}
 	return published
+}
+
+// withScorer puts the weights of the indexer's heads in a module of their own, as Megatron-Bridge exports them.
+func withScorer(n Names) Names {
+	n.Roles = maps.Clone(n.Roles)
+	n.Roles[IndexerHeadWeights] = "indexer.scorer.weights_proj.weight"
+	return n
 }

@@ -163,10 +163,13 @@ func (s *source) storedNames() model.Names {
 	return best
 }
 
-// missing counts the norms and vectors that are not stored under these names. Matrices may be fused or quantised, so they tell less.
+// missing counts the norms and vectors that are not stored under these names. Matrices may be fused or quantised, so they tell less;
+// the one that counts is all that two of DeepSeek-V4's variants differ in.
 func (s *source) missing(names model.Names) (count int) {
 	absent := func(p model.Param) {
-		if class := p.Role.Class(); class != model.ClassProjection && class != model.ClassMatrix && s.tensors[names.Of(s.spec, p)] == nil {
+		class := p.Role.Class()
+		tells := class != model.ClassProjection && class != model.ClassMatrix || p.Role == model.IndexerHeadWeights
+		if tells && s.tensors[names.Of(s.spec, p)] == nil {
 			count++
 		}
 	}
@@ -250,14 +253,29 @@ func (s *source) carryAs(name string, stored *shard.Stored) {
 	s.checkpoint.Tensors = append(s.checkpoint.Tensors, shard.Views(stored)...)
 }
 
+// commonRoles are those that configs of many families switch on and off. The others belong to a few families, and
+// elsewhere a tensor of such a name is an addition, such as an indexer that the config runs the model without.
+var commonRoles = []model.Role{
+	model.Embedding, model.FinalNorm, model.Head, model.AttentionNorm, model.MLPNorm,
+	model.Query, model.Key, model.Value, model.Output, model.QueryBias, model.KeyBias, model.ValueBias, model.OutputBias,
+	model.QueryNorm, model.KeyNorm, model.Sinks, model.QueryDown, model.QueryLatentNorm, model.KVDown, model.KVLatentNorm, model.KVUp,
+	model.DenseGate, model.DenseUp, model.DenseDown, model.RouterWeight, model.RouterBias, model.SelectionBias,
+	model.SharedGate, model.SharedUp, model.SharedDown, model.SharedScale,
+	model.Gate, model.Up, model.Down, model.GateBias, model.UpBias, model.DownBias,
+	model.MTPEmbeddingNorm, model.MTPHiddenNorm, model.MTPProjection, model.MTPFinalNorm,
+}
+
 // usualNames returns the names that the family could give to a parameter, with their numbers hidden.
 // A tensor so named that is left over, such as a ninth expert of eight, contradicts the config.
 func (s *source) usualNames() map[string]bool {
-	usual, indexed := map[string]bool{}, slices.ContainsFunc(s.spec.Layers, func(l model.Layer) bool { return l.Attention.HasIndexer() })
-	for _, role := range model.Roles() {
-		// An indexer only narrows attention, so a config may run the model without it.
-		name := s.names.Of(s.spec, model.Param{Role: role})
-		usual[numbersHidden(name)] = indexed || !strings.Contains(name, ".indexer.")
+	usual, roles := map[string]bool{}, slices.Clone(commonRoles)
+	for p := range s.spec.Params() {
+		if !p.Role.OfExpert() && !slices.Contains(roles, p.Role) {
+			roles = append(roles, p.Role)
+		}
+	}
+	for _, role := range roles {
+		usual[numbersHidden(s.names.Of(s.spec, model.Param{Role: role}))] = true
 	}
 	for _, name := range []string{gateUpName, downName} {
 		usual[numbersHidden(s.names.ExpertModule(0)+name)] = true

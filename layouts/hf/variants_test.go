@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
 )
 
@@ -21,6 +22,7 @@ func TestVariantNamesAreRead(t *testing.T) {
 		{"families/hf/exaone_moe", []string{"mlp.e_score", "mlp.gate.e_score"}},
 		{"bridged/hf/ernie4_5_moe", []string{"moe_statics", "gate.moe_statics"}},
 		{"bridged/hf/mimo_v2_flash", []string{"attention_sink_bias", "sinks"}},
+		{"sparse/hf/deepseek_v4", []string{"indexer.weights_proj", "indexer.scorer.weights_proj"}},
 	} {
 		twin := fixtures.Path(t, c.twin)
 		src := variant(t, twin, func(tensors stateDict, _ keys) {
@@ -32,4 +34,22 @@ func TestVariantNamesAreRead(t *testing.T) {
 		})
 		wantSameTensors(t, readDict(convert(t, src, "hf")), readDict(twin))
 	}
+}
+
+func TestTensorNamedLikeAnotherFamilysIsCarried(t *testing.T) {
+	src := variant(t, fixture(t, "qwen3_moe"), func(tensors stateDict, _ keys) {
+		for _, name := range []string{"layer_scalar", "post_feedforward_layernorm.weight", "mlp.gate.tid2eid", "self_attn.indexer.wk.weight"} {
+			tensors["model.layers.1."+name] = tensors["model.norm.weight"]
+		}
+	})
+	out, warnings := warned(t, src, moeckpt.ConvertOptions{To: "hf"})
+	wantWords(t, warnings, "4 tensors in the layers", "no forward pass uses them")
+	wantSameTensors(t, readDict(out), readDict(src))
+
+	// In a family that has such tensors, one too many contradicts the config.
+	src = variant(t, fixtures.Path(t, "sparse/hf/deepseek_v4"), func(tensors stateDict, _ keys) {
+		tensors["layers.99.attn.attn_sink"] = tensors["norm.weight"]
+	})
+	_, warnings = warned(t, src, moeckpt.ConvertOptions{To: "hf"})
+	wantWords(t, warnings, "attn_sink has no place")
 }
