@@ -50,7 +50,9 @@ type Inspection struct {
 
 // FitGPUs sets Grids to those on which Megatron can train the model with that many GPUs, the smallest first.
 func (in *Inspection) FitGPUs(gpus int) (err error) {
-	if in.model == nil {
+	if in.Adapter != nil {
+		return errors.New("--gpus needs a model, and " + in.Path + " is a LoRA adapter; inspect its base")
+	} else if in.model == nil {
 		return errors.New("FitGPUs needs an Inspection that Inspect returned")
 	}
 	in.GPUs = gpus

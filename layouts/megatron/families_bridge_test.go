@@ -42,6 +42,7 @@ func TestFamiliesThatNeedBridge(t *testing.T) {
 			must.OK(t, errors.Join(os.RemoveAll(written+"/moeckpt"), os.Remove(written+"/moeckpt.json")))
 			if out, err := tryConvert(t, written, options{To: "hf"}); family == "ernie4_5_moe" {
 				must.Fail(t, err, "--config")
+				wantText(t, string(must.Get(os.ReadFile(want.Path+"/config.json"))), `"num_nextn_predict_layers": 0,`)
 			} else {
 				must.OK(t, err)
 				wantSameFunction(t, open(t, out, ""), want, verify.Options{Expect: recorded.Expect, Checks: []verify.Check{verify.CheckLogits}})
