@@ -79,3 +79,11 @@ func TestAConversionMustKeepTrainedPadding(t *testing.T) {
 	o.DType, o.Verify = tensor.F16, true
 	convert(t, fixtures.Path(t, trained), o)
 }
+
+func TestPaddingOfMasterWeightsIsHeldToTheMasters(t *testing.T) {
+	for _, dtype := range []tensor.DType{0, tensor.F16} {
+		o := to("megatron", layouts.Grid{TP: 2})
+		o.MasterWeights, o.DType, o.Verify = true, dtype, true
+		convert(t, fixtures.Path(t, trained), o)
+	}
+}

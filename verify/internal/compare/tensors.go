@@ -151,7 +151,10 @@ func (m *Models) comparePadding(ctx context.Context) error {
 			} else if zeros {
 				continue
 			}
-			c.want = shard.Cast(want, got.DType())
+			if masters := paddingMasters(m.A.Model, role, want.DType()); masters != nil {
+				c.want = masters
+			}
+			c.want = shard.Cast(c.want, got.DType())
 		}
 		if _, err := compareAll(ctx, m.Jobs, []*comparison{c}, nil); err != nil {
 			return err
@@ -166,6 +169,17 @@ func (m *Models) comparePadding(ctx context.Context) error {
 			m.PaddingDiffers = true
 			m.Log.Warnf("the padding rows of the %s differ between %s and %s, by up to %.3g", role, m.A.Name, m.B.Name, c.result.MaxAbs)
 		}
+	}
+	return nil
+}
+
+// paddingMasters returns a model's padding rows if they are the optimizer's copies, and so wider than its ranks' own.
+func paddingMasters(m *model.Model, role model.Role, stored tensor.DType) shard.Value {
+	if m.Spec.Tied {
+		role = model.Embedding
+	}
+	if rows := m.Padding[role]; rows != nil && rows.DType().Size() > stored.Size() {
+		return rows
 	}
 	return nil
 }
