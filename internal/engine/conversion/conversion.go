@@ -89,7 +89,7 @@ func (c *Conversion) place(ctx context.Context) (err error) {
 		return err
 	}
 	if err := o.Edits.Check(c.target); err != nil {
-		return err
+		return c.alsoRefuseState(err)
 	}
 	if c.source.Mismatch != nil {
 		return fmt.Errorf("%s is not the model that %s describes: %w", c.source.Path, c.source.ConfigPath, c.source.Mismatch)

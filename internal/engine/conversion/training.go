@@ -21,14 +21,29 @@ import (
 
 var errFormWithoutState = errors.New("--optimizer-form needs optimizer state to write; give --with-optimizer, or reshard a checkpoint that has it")
 
+var errEditWithState = errors.New("optimizer state cannot be carried through an edit, a cast or a quantisation, since it would no longer match the weights")
+
+// carries reports whether the training state is asked for.
+func (c *Conversion) carries() bool {
+	e := c.options.Edits
+	return e.WithOptimizer || c.options.Reshard && !e.WeightsOnly && c.source.HasTraining()
+}
+
+// alsoRefuseState adds to the refusal of an edit that, once mended, it would still rule out the state.
+func (c *Conversion) alsoRefuseState(err error) error {
+	if !c.carries() || !c.options.Edits.ChangeWeights() {
+		return err
+	}
+	return c.offerWeightsOnly(fmt.Errorf("%w. Also, %w", err, errEditWithState))
+}
+
 // takeTraining reads the source's training state if it is to be carried, or to supply the weights.
 func (c *Conversion) takeTraining(ctx context.Context) error {
 	e, src := c.options.Edits, c.source
-	carry := e.WithOptimizer || c.options.Reshard && !e.WeightsOnly && src.HasTraining()
 	switch {
 	case e.WithOptimizer && e.WeightsOnly:
 		return errors.New("--with-optimizer and --weights-only exclude each other")
-	case carry:
+	case c.carries():
 		err := c.checkCarriable()
 		if err == nil {
 			err = src.ReadTraining(ctx)
@@ -59,7 +74,7 @@ func (c *Conversion) checkCarriable() error {
 		}
 		return fmt.Errorf("%s cannot hold the optimizer state of %s, which goes only to these layouts: %s", c.target.Name(), src.Layout, strings.Join(able, " "))
 	case c.options.Edits.ChangeWeights():
-		return errors.New("optimizer state cannot be carried through an edit, a cast or a quantisation, since it would no longer match the weights")
+		return errEditWithState
 	}
 	return nil
 }
@@ -84,7 +99,7 @@ func (c *Conversion) placeModel(target layouts.Target) (err error) {
 	if c.Output, err = c.target.Place(c.model.Model, target); err == nil || strings.Contains(err.Error(), "--weights-only") {
 		return err
 	}
-	target.Training = nil
+	target.Training, target.Dialect.OptimizerForm = nil, ""
 	if _, without := c.target.Place(c.model.Model, target); without == nil {
 		return c.offerWeightsOnly(err)
 	}
