@@ -190,12 +190,13 @@ func (r *optimizerReader) readRank(at optimizerRank, root *pickle.Dict, paramete
 				tensors[view.Name] = shard.StoredView(view)
 			}
 		}
-		if r.parameters[name] == nil {
-			step, err := readStep(state)
-			if err != nil {
-				return fmt.Errorf("%s: %w", name, err)
-			}
+		switch step, err := readStep(state); {
+		case err != nil:
+			return fmt.Errorf("%s: %w", name, err)
+		case r.parameters[name] == nil:
 			r.parameters[name] = &trained{index, step, groups[index]}
+		case r.parameters[name].step != step:
+			return fmt.Errorf("%s is at step %v, but at %v on another rank; all ranks must come from one save", name, step, r.parameters[name].step)
 		}
 	}
 	var placements []shard.Placement
