@@ -5,6 +5,7 @@
 // expression, so this package knows no kind of block.
 //
 //	parameters.go  what each rank trains, and in which link
+//	frozen.go      the parameters that a run does not train
 //	buffers.go     the flat buffers of the distributed optimizer
 //	run.go         the step, the counters, the scheduler and the loss scale
 //	groups.go      the parameter groups

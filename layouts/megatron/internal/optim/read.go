@@ -173,7 +173,7 @@ func (r *reader) values() (shard.Values, error) {
 	}
 	for _, name := range names {
 		weight := r.Weights[name]
-		if weight == nil {
+		if weight == nil || r.noteFrozen(name, values) {
 			continue
 		}
 		if master := model.Master.Of(name); values[master] == nil && weight.DType() == tensor.F32 {
@@ -185,10 +185,11 @@ func (r *reader) values() (shard.Values, error) {
 			}
 		}
 	}
+	if len(values) == 0 {
+		return nil, errors.New("no parameter has any")
+	}
 	return values, nil
 }
-
-const frozen = "moeckpt cannot place the state of a run with frozen parameters, or with trained ones that are not the model's"
 
 // stateTensors are those of a torch_dist checkpoint, by key. Each must be taken.
 type stateTensors map[string]stateTensor

@@ -26,6 +26,8 @@ type Run struct {
 	step   int
 	flops  float64
 	groups []group
+	// frozen names the parameters that have no state.
+	frozen map[string]bool
 	// scaler is that of an fp16 run's loss.
 	args, scheduler, scaler map[string]any
 	bucketing               bucketing

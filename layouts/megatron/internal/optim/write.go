@@ -35,6 +35,9 @@ func NewWriter(run *Run, m Model, dist bool, form string, dp int) (*Writer, erro
 	if w.Form = cmp.Or(strings.ToLower(form), cond.Text(run.form == Plain && !dist, Plain), valid[0]); !slices.Contains(valid, w.Form) {
 		return nil, fmt.Errorf("--optimizer-form %s does not apply to this layout; valid: %s", form, strings.Join(valid, " "))
 	}
+	if len(run.frozen) > 0 && w.Form != Named {
+		return nil, fmt.Errorf("%s, and only named state can leave them out; use --to megatron-dist --optimizer-form %s", run.describeFrozen(), Named)
+	}
 	if w.Form == Plain && run.hasCustomGroups() {
 		return nil, fmt.Errorf("%w; use --optimizer-form %s", errCustomGroups, valid[0])
 	}

@@ -40,6 +40,9 @@ func (w *Writer) Dist(root *pickle.Dict, global []shard.Placement) (*disk.DistSt
 		})
 	}
 	parameters, err := w.model.parameters(global)
+	if err == nil {
+		parameters, err = w.withoutFrozen(parameters)
+	}
 	for _, kind := range model.OptimizerStates() {
 		for _, p := range parameters {
 			info := tensor.Info{Name: p.Name, DType: tensor.F32, Shape: p.Expr.Shape()}

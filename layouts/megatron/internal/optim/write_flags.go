@@ -86,6 +86,7 @@ func (w *Writer) Comments() []string {
 			w.iteration, w.Count("consumed_train_samples")),
 		"Random state cannot be resharded, and is not carried: dropout and router jitter start again from --seed.",
 		"Keep the rates and the global batch size: Megatron checks the schedule and the parameter groups against them.",
+		cond.Text(len(w.frozen) > 0, "Freeze the same parameters again: "+w.describeFrozen()+"."),
 		cond.Text(w.dist && !w.IsFlat() && w.links == 1, "Any grid loads it that has EP 1 and ETP equal to TP."),
 		cond.Text(w.dist && !w.IsFlat() && w.links == 2, "Any grid loads it that has EP above 1 or, from release 0.19 on, ETP other than TP."),
 		cond.Text(w.Form == Buckets, "Keep the grid, --transformer-impl and --moe-grouped-gemm: the optimizer's buffers have no names, and can load wrongly in silence."),
@@ -100,6 +101,7 @@ func (w *Writer) Comments() []string {
 func (w *Writer) Warnings() []string {
 	return cond.Texts(
 		cond.Text(!w.dist, "random state is not carried, so resume with --no-load-rng; without it Megatron exits before the first step"),
+		cond.Text(len(w.frozen) > 0, w.describeFrozen()+"; the output has no state for them either, so freeze them again when resuming"),
 		cond.Text(w.form == Plain && w.Form != Plain,
 			"the run had the plain optimizer, and this state needs --use-distributed-optimizer; --optimizer-form plain keeps it as it was"),
 	)
