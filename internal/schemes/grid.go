@@ -9,6 +9,8 @@ type Grid struct {
 	fractionBits uint32
 	// top is the greatest value. The scales of honest encoders leave magnitudes up to reach, which saturate.
 	top, reach float32
+	// floor is the scale under which an encoder may give up on a group of tiny weights.
+	floor float32
 }
 
 var (
@@ -20,6 +22,10 @@ func (g Grid) saturating(reach float32) Grid {
 	g.reach = reach
 	return g
 }
+
+// Coarsest returns the greatest scale that an honest encoder gives a group, by its greatest magnitude.
+// Rounding up to a power of two doubles the least scale that fits.
+func (g Grid) Coarsest(largest float32) float32 { return max(2.5*largest/g.top, g.floor, 0x1p-16) }
 
 // Allowance returns how far rounding may move a value of some magnitude: half the step at that magnitude,
 // or down to the top. Libraries also round to BF16 up to four times: the weight, the scale, the quotient

@@ -104,5 +104,7 @@ func (n NVFP4) Reach(parts []tensor.Block) float32 {
 func (n NVFP4) Steps(parts []tensor.Block) (Grid, []float32) {
 	scales := kernels.Floats(parts[1])
 	n.applyGlobal(scales, first(parts[2]))
-	return e2m1.saturating(9), scales
+	grid := e2m1.saturating(9)
+	grid.floor = n.Reach(parts) / nvfp4Top / 32 // a group whose scale underflows in E4M3 becomes zeros
+	return grid, scales
 }

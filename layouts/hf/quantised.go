@@ -2,6 +2,7 @@ package hf
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/pyjson"
 	"github.com/moeckpt/moeckpt/internal/schemes"
@@ -102,7 +103,7 @@ func (s *source) explainUnquantised(name string) string {
 	if scheme := s.tensors.schemeOf(schemes.All(), name); scheme != nil && s.tensors[codesName(scheme, name)] != nil {
 		return fmt.Sprintf("is %v, but %s has no such quantization_config", scheme, s.configName)
 	}
-	for _, scheme := range schemes.All() {
+	for _, scheme := range slices.Concat(s.schemes, schemes.All()) {
 		if parts := scheme.Parts(); parts[0].Name(name) == name && parts[0].Accepts(dtype) {
 			return fmt.Sprintf("is %v, but its scales %s are missing; without them its values are meaningless", scheme, parts[1].Name(name))
 		}

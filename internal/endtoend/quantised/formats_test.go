@@ -1,6 +1,7 @@
 package quantised_test
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"encoding/hex"
 	"maps"
@@ -188,8 +189,16 @@ func TestVerifyFailsAWrongQuantisation(t *testing.T) {
 				}
 			}
 		},
-		"one code":         func(_ object, all tensors) { all[packed].Data[70] ^= 4 },
-		"one scale":        func(_ object, all tensors) { all[scale].Data[11]++ },
+		"one code":  func(_ object, all tensors) { all[packed].Data[70] ^= 4 },
+		"one scale": func(_ object, all tensors) { all[scale].Data[11]++ },
+		"a group wiped under a huge scale": func(_ object, all tensors) {
+			codes, scales, zero := all[packed].Data, all[scale], byte(0)
+			if all[packed].DType == tensor.I32 {
+				zero = 0x88
+			}
+			copy(codes[len(codes)-len(codes)/scales.Shape.Elements():], bytes.Repeat([]byte{zero}, 16))
+			scales.Data[len(scales.Data)-1] = map[tensor.DType]byte{tensor.BF16: 0x42, tensor.F8E4M3: 0x7e, tensor.U8: 133}[scales.DType]
+		},
 		"a router":         func(_ object, all tensors) { all["model.layers.0.mlp.gate.weight"].Data[0] ^= 1 },
 		"a changed config": func(config object, _ tensors) { config["num_experts_per_tok"] = 1 },
 	} {
@@ -225,6 +234,7 @@ func TestRefusals(t *testing.T) {
 		edits  edits
 		want   string
 	}{
+		{quantised(t, "qwen3_moe-ct-fp8-channel"), func(_ object, all tensors) { delete(all, module+"weight_scale") }, decode, module + "weight_scale are missing"},
 		{int4, func(_ object, all tensors) { delete(all, module+"weight_scale") }, decode, module + "weight_scale"},
 		{int4, func(_ object, all tensors) {
 			all[module+"weight_scale"] = tensor.NewBlock(tensor.BF16, tensor.Shape{32, 1})

@@ -72,7 +72,10 @@ func compareAll(ctx context.Context, jobs int, all []*comparison, progress func(
 
 func (c *comparison) compare(box tensor.Box) (d shard.Difference, rounded schemes.Error, err error) {
 	if c.mayRound {
-		return shard.CompareRounded(c.want, c.got, box)
+		if d, rounded, err = shard.CompareRounded(c.want, c.got, box); err != nil {
+			err = fmt.Errorf("%s: %w", c.finding.Param, err)
+		}
+		return d, rounded, err
 	}
 	d, err = shard.Compare(c.want, c.got, box)
 	return d, rounded, err
