@@ -73,6 +73,9 @@ func (m *Model) copies() []Tensor {
 
 // OwnCopies names the embeddings and heads of MTP layers that are not the main model's.
 func (m *Model) OwnCopies() (own []string) {
+	if len(m.Carried) == 0 {
+		return nil
+	}
 	for _, t := range m.copies() {
 		if m.owns(t) {
 			own = append(own, t.Name)

@@ -16,20 +16,30 @@ func (s *Spec) Differences(other *Spec) []string {
 	seen := map[string]bool{}
 	var walk func(path, field string, a, b reflect.Value)
 	walk = func(path, field string, a, b reflect.Value) {
-		switch {
-		case a.Comparable() && a.Equal(b):
-		case a.Kind() == reflect.Struct:
-			for member, value := range a.Fields() {
-				walk(path+"."+member.Name, field+"."+member.Name, value, b.FieldByIndex(member.Index))
+		switch a.Kind() {
+		case reflect.Struct:
+			for i := range a.NumField() {
+				if own, others := a.Field(i), b.Field(i); own.Kind() == reflect.Slice || !own.Equal(others) {
+					name := "." + a.Type().Field(i).Name
+					walk(path+name, field+name, own, others)
+				}
 			}
-		case a.Kind() == reflect.Slice:
-			walk(path+" count", field, reflect.ValueOf(a.Len()), reflect.ValueOf(b.Len()))
-			for i := range min(a.Len(), b.Len()) {
-				walk(fmt.Sprintf("%s[%d]", path, i), field, a.Index(i), b.Index(i))
+		case reflect.Slice:
+			own, others := a.Interface().([]Layer), b.Interface().([]Layer)
+			if len(own) != len(others) {
+				walk(path+" count", field, reflect.ValueOf(len(own)), reflect.ValueOf(len(others)))
 			}
-		case !seen[field]:
-			seen[field] = true
-			differences = append(differences, fmt.Sprintf("%s is %#v, not %#v%s", path[1:], a, b, keyNote(field)))
+			for i := range min(len(own), len(others)) {
+				// Reflection is slow, and most layers repeat the one before.
+				if own[i] != others[i] && (i == 0 || own[i] != own[i-1] || others[i] != others[i-1]) {
+					walk(fmt.Sprintf("%s[%d]", path, i), field, a.Index(i), b.Index(i))
+				}
+			}
+		default:
+			if !seen[field] {
+				seen[field] = true
+				differences = append(differences, fmt.Sprintf("%s is %#v, not %#v%s", path[1:], a, b, keyNote(field)))
+			}
 		}
 	}
 	walk("", "", reflect.ValueOf(*s), reflect.ValueOf(*other))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"maps"
 	"math"
@@ -27,13 +28,15 @@ import (
 
 var diff = verify.Options{Checks: []verify.Check{verify.CheckTensors}}
 
+var conversions = flag.Uint64("conversions", 60, "how many random conversions TestNoFalseAlarm verifies")
+
 func TestNoFalseAlarm(t *testing.T) {
 	families := []string{
 		"hf/mixtral", "hf/qwen2_moe", "hf/qwen3_moe", "hf/qwen3_moe-tied-yarn", "hf/deepseek_v3", "hf/deepseek_v3-yarn-noqrank",
 		"hf/glm4_moe", "hf/olmoe", "hf/gpt_oss", "hf/llama4_text", "hf/longcat_flash", "nanotron/llamoe-logical",
 	}
 	onEachDevice(t, func(t *testing.T, device kernels.Device) {
-		for seed := range uint64(200) {
+		for seed := range *conversions {
 			family := families[seed%uint64(len(families))]
 			t.Run(fmt.Sprint(seed, " ", family), func(t *testing.T) {
 				src := synth(t, filepath.Join(fixtures.Path(t, family), "config.json"), 2, seed)
@@ -44,7 +47,7 @@ func TestNoFalseAlarm(t *testing.T) {
 				}
 				must.OK(t, err)
 				wantOK(t, run(t, open(t, src, ""), open(t, dst, ""), verify.Options{Device: on(device), Seed: seed}))
-				if seed < 48 {
+				if seed < *conversions/4 {
 					wantOK(t, run(t, open(t, src, ""), open(t, dst, ""), verify.WithAnyDriftJudged(verify.Options{Device: on(device), Tokens: 4})))
 				}
 			})

@@ -17,9 +17,11 @@ func (c *Checkpoint) merge(own, given sideFiles) error {
 	if err := c.checkConfig(given); err != nil {
 		return fmt.Errorf("--config: %w", err)
 	}
-	if _, err := ConfigOf(c.Model, given.config); err != nil && len(given.carried) > 0 {
-		c.Warnf("no tensors are taken from --config, because %v", err)
-		given.carried = nil
+	if len(given.carried) > 0 {
+		if _, err := ConfigOf(c.Model, given.config); err != nil {
+			c.Warnf("no tensors are taken from --config, because %v", err)
+			given.carried = nil
+		}
 	}
 	if err := c.checkConfig(own); err != nil && given.config != nil {
 		c.Warnf("%v, so nothing that was kept with it is used", err)

@@ -3,7 +3,6 @@ package rankview
 import (
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
-	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify"
 )
@@ -61,8 +60,8 @@ type plusOne struct{ verify.Weight }
 func (plusOne) DType() tensor.DType { return tensor.F32 }
 
 func (w plusOne) Read(box tensor.Box, dst tensor.Block) error {
-	stored, err := shard.Load(w.Weight, tensor.F32)
-	if err != nil {
+	stored := tensor.NewBlock(tensor.F32, w.Shape())
+	if err := w.Weight.Read(tensor.Whole(w.Shape()), stored); err != nil {
 		return err
 	}
 	values := kernels.Floats(stored)
