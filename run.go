@@ -70,7 +70,7 @@ func checkLimits(jobs int, memory int64) error {
 
 // bufferBudget returns how much of a limit on the whole process is left for buffers.
 func bufferBudget(limit int64) (int64, error) {
-	const program = 24 << 20 // code, stacks and the runtime's own
+	const program = 34 << 20 // code, stacks and the runtime's own
 	runtime.GC()
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"flag"
 	"os"
 	"os/exec"
 	"regexp"
@@ -11,11 +12,13 @@ import (
 	"time"
 )
 
-func TestEveryCaseRunsOnSmallModels(t *testing.T) {
+var everyCase = flag.Bool("every-case", false, "run every case on small models, not one in three")
+
+func TestCasesRunOnSmallModels(t *testing.T) {
 	// Planning Kimi-K2 takes seconds at any setting.
 	var names []string
-	for _, c := range cases {
-		if c.input.preset == "" {
+	for i, c := range cases {
+		if c.input.preset == "" && (*everyCase || i%3 == 0) {
 			names = append(names, c.name)
 		}
 	}

@@ -189,7 +189,7 @@ func (f flagSet) limits(jobs *int, memory *int64) {
 	f.parsed("max-memory", "SIZE", "keep the process's memory under this, such as 512MiB", func(text string) (err error) {
 		if *memory, err = units.ParseBytes(text); err == nil {
 			// The program's code and a conversion's buffers, which take a quarter, lie outside the runtime's count.
-			const programText = 16 << 20
+			const programText = 24 << 20
 			heapFloor = nil
 			debug.SetMemoryLimit(max(*memory/4*3-programText, programText))
 		}

@@ -13,6 +13,7 @@ import (
 	"github.com/nlpodyssey/safetensors"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/verify"
@@ -21,7 +22,7 @@ import (
 // TestMain runs the tests from the module's root, since they read its docs and its sources.
 func TestMain(m *testing.M) {
 	must.Do(os.Chdir("../.."))
-	m.Run()
+	fixtures.Main(m)
 }
 
 func to(layout string, grid layouts.Grid) moeckpt.ConvertOptions {

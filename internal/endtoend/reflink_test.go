@@ -18,7 +18,7 @@ const wideModel = `{"model_type": "qwen3_moe", "num_hidden_layers": 1, "hidden_s
 func TestReflinkWritesTheSameBytesSharedOrCopied(t *testing.T) {
 	dir, sharing := t.TempDir(), os.Getenv("MOECKPT_REFLINK_DIR")
 	if sharing != "" {
-		dir = must.Get(os.MkdirTemp(sharing, "reflink"))
+		dir = must.Get(os.MkdirTemp(sharing, "reflink")) //nolint:usetesting // It must lie on that file system.
 		t.Cleanup(func() { os.RemoveAll(dir) })
 	}
 	src, config, quick := filepath.Join(dir, "hf"), filepath.Join(dir, "config.json"), moeckpt.RunOptions{NoSync: true}

@@ -40,9 +40,7 @@ func TestFamilyFixtures(t *testing.T) {
 
 			if len(want.Model.Carried) > 0 { // a tower, which only --config gives back
 				o := options{To: "hf"}
-				for _, carried := range want.Model.Carried {
-					o.Drop = append(o.Drop, carried)
-				}
+				o.Drop = want.Model.Carried
 				want = open(t, convert(t, want.Path, o), "")
 			}
 			if out, err := tryConvert(t, f.path, options{To: "hf"}); needsConfig[twinName] != "" {
