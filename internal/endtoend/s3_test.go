@@ -1,6 +1,7 @@
 package endtoend
 
 import (
+	"fmt"
 	"maps"
 	"math/rand/v2"
 	"net/http"
@@ -177,4 +178,28 @@ func TestS3ShowsNoMarkerIfVerificationFails(t *testing.T) {
 	o.Overwrite = true
 	must.Get(moeckpt.Convert(t.Context(), src, s3Out, o))
 	w.wantOutput(t, want)
+}
+
+func TestS3HoldsTrainersCheckpointsAndTheirState(t *testing.T) {
+	w := startS3(t)
+	withState, rules, quantised := to("megatron-dist", layouts.Grid{EP: 1}), to("docs/examples/qwen3-moe.yaml", layouts.Grid{TP: 2, EP: 2}), to("hf", noGrid)
+	withState.WithOptimizer, quantised.Quantize = true, "fp8-channel"
+	fromFSDP := to("hf", noGrid)
+	fromFSDP.Config = fixtures.Path(t, "fsdp/qwen3_moe-accelerate-hf")
+	for i, c := range []struct {
+		fixture string
+		options moeckpt.ConvertOptions
+	}{
+		{"trained/qwen3_moe-torch_dist-ep2", withState}, {"hf/qwen3_moe", to("bridge", noGrid)}, {"hf/qwen3_moe", rules},
+		{"hf/qwen3_moe", quantised}, {"fsdp/qwen3_moe-accelerate", fromFSDP},
+	} {
+		local, src, o := fixtures.Path(t, c.fixture), fmt.Sprint(s3test.Bucket, "/source", i), c.options
+		for name, contents := range tree(t, local) {
+			must.OK(t, storetest.Put(src+"/"+name, contents))
+		}
+		want := tree(t, convert(t, local, o))
+		o.Verify, o.Overwrite = true, true
+		must.Get(moeckpt.Convert(t.Context(), src, s3Out, o))
+		w.wantOutput(t, want)
+	}
 }
