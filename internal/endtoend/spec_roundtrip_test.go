@@ -246,3 +246,14 @@ func TestEverySettingSurvivesOrIsNamed(t *testing.T) {
 func without(all, known []string) []string {
 	return slices.DeleteFunc(slices.Clone(all), func(text string) bool { return slices.Contains(known, text) })
 }
+
+// Megatron builds an MTP layer like the last layer, which in a Qwen3.5 of another depth is a delta net.
+func TestAnMTPLayerMayBeADeltaNet(t *testing.T) {
+	registerAnySpec()
+	config := must.Get(os.ReadFile(filepath.Join(fixtures.Path(t, "linear/hf/qwen3_5_moe_text"), "config.json")))
+	spec := must.Get(must.Get(model.ParseConfig(config)).Spec())
+	spec.Layers, spec.MTP = append(spec.Layers, spec.Layers[0]), []model.Layer{spec.Layers[0]}
+	if got := writeAndRead(t, spec, "megatron"); got.refused || len(got.lost) > 0 {
+		t.Errorf("%+v", got)
+	}
+}

@@ -112,7 +112,8 @@ func (l *layout) foundDialect(a *args.Args, stored disk.States) blocks.Dialect {
 	case stored.Find(".experts.weight1") != nil:
 		d.Form = blocks.LegacyGrouped
 	}
-	if stored.Find("."+blocks.MTPModelLayer+".self_attention.linear_proj.weight") != nil || stored.Find(disk.HybridFinalNormName) != nil && !l.dist {
+	const mixer = "." + blocks.MTPModelLayer + ".self_attention."
+	if stored.Find(mixer+"linear_proj.weight") != nil || stored.Find(mixer+"out_proj.weight") != nil || stored.Find(disk.HybridFinalNormName) != nil && !l.dist {
 		d.MTPModule = blocks.MTPModelLayer
 	}
 	return d

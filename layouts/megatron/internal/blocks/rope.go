@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
@@ -244,7 +245,11 @@ func describeYarn(s *args.Settings, y yarn, keys yarnKeys) {
 func (arch *Architecture) RopeCaveats() (respelled, ignored string) {
 	s := arch.Attention.Rope.Scaling
 	y := yarnFrom(s)
-	respelled = cond.Text(s.Kind == "yarn" && y.scaling() != s, fmt.Sprintf("the args give YaRN's attention factor as mscale %v and mscale_all_dim %v, "+
+	differs := slices.ContainsFunc(AllLayers(arch.Spec), func(l *model.Layer) bool {
+		own := l.Attention.Rope.Scaling
+		return own.Kind == "yarn" && yarnFrom(own).scaling() != own
+	})
+	respelled = cond.Text(differs, fmt.Sprintf("the args give YaRN's attention factor as mscale %v and mscale_all_dim %v, "+
 		"which compute the same as the model's settings; an export without --config spells it that way", y.mscale, y.mscaleAllDim))
 	// pretrain_gpt.py parses and saves the factor, but never hands it to the model.
 	ignored = cond.Text(!arch.Framework.OnlyYarn && s.Kind == "llama3" && s.Factor != defaultLlama3.Factor,
