@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/display"
 	"github.com/moeckpt/moeckpt/internal/units"
 )
 
@@ -31,7 +32,7 @@ func checkCommand(t *terminal) *cobra.Command {
 					rows.row("added since", some(checked.Unlisted))
 				}
 				if len(checked.Problems) == 0 {
-					rows.row("intact", fmt.Sprintf("%s, %s", count(checked.Files, "file"), units.Bytes(checked.Bytes)))
+					rows.row("intact", fmt.Sprintf("%s, %s", display.Count(checked.Files, "file"), units.Bytes(checked.Bytes)))
 				}
 				return rows.Flush()
 			})

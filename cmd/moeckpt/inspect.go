@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/display"
 	"github.com/moeckpt/moeckpt/internal/units"
 )
 
@@ -82,10 +83,10 @@ func writeInspection(w io.Writer, in *moeckpt.Inspection) error {
 	if len(in.Files) > 0 {
 		largest := slices.MaxFunc(in.Files, func(a, b moeckpt.FileSize) int { return cmp.Compare(a.Size, b.Size) })
 		t.row("files", fmt.Sprintf("%s in all; the weights are in %s, the largest of %s",
-			units.Bytes(in.TotalBytes), count(len(in.Files), "file"), units.Bytes(largest.Size)))
+			units.Bytes(in.TotalBytes), display.Count(len(in.Files), "file"), units.Bytes(largest.Size)))
 	}
 	if len(in.Carried) > 0 {
-		t.row("carried", count(len(in.Carried), "tensor")+": "+some(in.Carried))
+		t.row("carried", display.Count(len(in.Carried), "tensor")+": "+some(in.Carried))
 	}
 	if len(in.Assets) > 0 {
 		t.row("also stored", some(in.Assets))
@@ -115,7 +116,7 @@ func writeInspection(w io.Writer, in *moeckpt.Inspection) error {
 func writeGrids(w io.Writer, in *moeckpt.Inspection) error {
 	const most = 40
 	fmt.Fprintf(w, "\n%s for %s, by the bytes on the fullest rank (distributed Adam; no gradients or activations)\n",
-		count(len(in.Grids), "grid"), count(in.GPUs, "GPU"))
+		display.Count(len(in.Grids), "grid"), display.Count(in.GPUs, "GPU"))
 	t := newTable(w)
 	t.row("--tp", "--pp", "--ep", "--etp", "DP", "weights", "optimizer", "both")
 	for _, fit := range in.Grids[:min(most, len(in.Grids))] {
@@ -131,13 +132,13 @@ func writeGrids(w io.Writer, in *moeckpt.Inspection) error {
 
 func describeArchitecture(a *moeckpt.Architecture) string {
 	if a.MoELayers == 0 && a.MTPLayers == 0 {
-		return fmt.Sprintf("%s, hidden %d, no experts, vocabulary %d", count(a.Layers, "layer"), a.Hidden, a.Vocab)
+		return fmt.Sprintf("%s, hidden %d, no experts, vocabulary %d", display.Count(a.Layers, "layer"), a.Hidden, a.Vocab)
 	}
-	layers := fmt.Sprintf("%s (%d MoE)", count(a.Layers, "layer"), a.MoELayers)
+	layers := fmt.Sprintf("%s (%d MoE)", display.Count(a.Layers, "layer"), a.MoELayers)
 	if a.MTPLayers > 0 {
 		layers += fmt.Sprintf(" + %d MTP", a.MTPLayers)
 	}
-	experts := count(a.Experts, "expert")
+	experts := display.Count(a.Experts, "expert")
 	if a.ZeroExperts > 0 {
 		experts += fmt.Sprintf(" + %d zero", a.ZeroExperts)
 	}

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/display"
 	"github.com/moeckpt/moeckpt/internal/units"
 	"github.com/moeckpt/moeckpt/layouts"
 )
@@ -52,14 +53,14 @@ func writeSummary(w io.Writer, s *moeckpt.Summary) error {
 		t.row("edit", edit)
 	}
 	if len(s.Carried) > 0 {
-		t.row("carried", count(len(s.Carried), "tensor")+": "+some(s.Carried))
+		t.row("carried", display.Count(len(s.Carried), "tensor")+": "+some(s.Carried))
 	}
 	if s.Training != nil {
 		t.row("training state", describeTraining(s.Training))
 	}
 	writeOmissions(t, "left out", s.Omitted)
 	writeRounding(t, s.Rounding)
-	size := fmt.Sprintf("%s, %s", count(len(s.Files), "file"), units.Bytes(s.Bytes))
+	size := fmt.Sprintf("%s, %s", display.Count(len(s.Files), "file"), units.Bytes(s.Bytes))
 	speed := fmt.Sprintf("in %.2f s (%s/s)", s.Seconds, units.Bytes(int64(float64(s.Written)/max(s.Seconds, 1e-9))))
 	if s.Shared > 0 {
 		speed += fmt.Sprintf(", %s of it in blocks shared with the source", units.Bytes(s.Shared))

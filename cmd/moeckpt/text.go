@@ -4,12 +4,13 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"strconv"
 	"strings"
 	"text/tabwriter"
 	"unicode"
 	"unicode/utf16"
 	"unicode/utf8"
+
+	"github.com/moeckpt/moeckpt/internal/display"
 )
 
 // A table writes aligned rows. Names come from files, so every cell is made printable.
@@ -25,25 +26,9 @@ func (t table) row(cells ...any) {
 	fmt.Fprintln(t, strings.Join(texts, "\t"))
 }
 
-// printable escapes whatever could move the cursor, recolour the screen or forge a line.
+// printable is display.Printable with one replacement character for each run of invalid bytes.
 func printable(text string) string {
-	var safe strings.Builder
-	for _, r := range strings.ToValidUTF8(text, string(utf8.RuneError)) {
-		if unicode.IsGraphic(r) {
-			safe.WriteRune(r)
-		} else {
-			safe.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
-		}
-	}
-	return safe.String()
-}
-
-// count writes "1 file" or "3 files".
-func count(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return strconv.Itoa(n) + " " + noun
+	return display.Printable(strings.ToValidUTF8(text, string(utf8.RuneError)))
 }
 
 // some lists the first few names, and says how many more there are.

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/moeckpt/moeckpt"
+	"github.com/moeckpt/moeckpt/internal/display"
 	"github.com/moeckpt/moeckpt/internal/units"
 	"github.com/moeckpt/moeckpt/layouts"
 )
@@ -34,5 +35,5 @@ func describeTraining(s *moeckpt.TrainingState) string {
 			counters = append(counters, fmt.Sprintf(c[1], value))
 		}
 	}
-	return fmt.Sprintf("%s of %s, %s; %s", what, count(s.Parameters, "tensor"), units.Bytes(s.Bytes), joinSet(counters...))
+	return fmt.Sprintf("%s of %s, %s; %s", what, display.Count(s.Parameters, "tensor"), units.Bytes(s.Bytes), joinSet(counters...))
 }

@@ -48,11 +48,12 @@ func (c *Conversion) Warnings() []string {
 	return warnings
 }
 
-// Omitted lists all that the source stores and the output does not. Padding rows that are kept are not.
+// Omitted lists all that the source stores and the output does not. It leaves off the
+// padding rows and the training state that the output keeps.
 func (c *Conversion) Omitted() (omitted []layouts.Omission) {
 	var stored, kept int64
 	for role, rows := range c.source.Model.Padding {
-		if written := c.Output.Extra[model.Param{Role: role}.String()+" padding"]; written != nil {
+		if written := c.Output.Extra[model.PaddingName(role)]; written != nil {
 			stored, kept = int64(rows.Shape()[0]), int64(min(rows.Shape()[0], written.Shape()[0]))
 		}
 	}

@@ -64,12 +64,16 @@ func (c *Checkpoint) Watch(o *run.Options) {
 		copied[file] = true
 	}
 	for _, file := range c.dir.Opened() {
+		name := filepath.Base(file.Name())
 		// A trainer that saves beside the iteration being read rewrites its pointer to the latest one.
-		if !strings.HasPrefix(filepath.Base(file.Name()), "latest") || copied[file] {
-			entry := recorded[file.(*store.File).Version()]
-			ofConfig := c.givenConfig != "" && strings.HasPrefix(file.Name(), c.givenConfig)
-			o.Inputs = append(o.Inputs, run.Input{File: file, Recorded: entry, Replaceable: ofConfig && !copied[file] && (entry != nil || filepath.Base(file.Name()) == manifest.Name)})
+		if strings.HasPrefix(name, "latest") && !copied[file] {
+			continue
 		}
+		entry := recorded[file.(*store.File).Version()]
+		// --config may name the earlier output that this run overwrites, if nothing is copied from it.
+		ofConfig := c.givenConfig != "" && strings.HasPrefix(file.Name(), c.givenConfig)
+		ours := entry != nil || name == manifest.Name
+		o.Inputs = append(o.Inputs, run.Input{File: file, Recorded: entry, Replaceable: ofConfig && ours && !copied[file]})
 	}
 }
 

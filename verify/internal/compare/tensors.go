@@ -144,7 +144,7 @@ func (m *Models) comparePadding(ctx context.Context) error {
 			continue
 		}
 		want, got = want.Narrow(0, 0, rows), got.Narrow(0, 0, rows)
-		c := &comparison{finding: outcome.Finding{Check: outcome.Tensors, Param: model.Param{Role: role}.String() + " padding"}, want: want, got: got, box: tensor.Whole(got.Shape())}
+		c := &comparison{finding: outcome.Finding{Check: outcome.Tensors, Param: model.PaddingName(role)}, want: want, got: got, box: tensor.Whole(got.Shape())}
 		if m.A.Edited != nil {
 			if zeros, err := diagnose.AllZero(want); err != nil {
 				return err
