@@ -2,6 +2,7 @@ package cpu
 
 import (
 	"math"
+	"slices"
 
 	"github.com/moeckpt/moeckpt/kernels"
 )
@@ -42,6 +43,19 @@ func (d *Device) IndexScores(dst kernels.Matrix, q kernels.Heads, keys, weights 
 	})
 }
 
+// BestKeys implements kernels.SparseDevice.
+func (d *Device) BestKeys(dst, scores kernels.Matrix, length, pool int) {
+	d.parallel(dst.Rows, dst.Rows*scores.Cols*nanosPerExp, func(i int) {
+		keys, list := best(sequence(0, min((i%length+1)/pool, scores.Cols)), row(scores, i), dst.Cols), row(dst, i)
+		slices.Sort(keys)
+		for place := range list {
+			if list[place] = -1; place < len(keys) {
+				list[place] = float32(keys[place])
+			}
+		}
+	})
+}
+
 // Pool implements kernels.SparseDevice.
 func (d *Device) Pool(dst, values, gates, bias, chosen kernels.Matrix) {
 	d.parallel(dst.Rows, dst.Rows*dst.Cols*chosen.Cols*nanosPerExp, func(i int) {
@@ -77,4 +91,51 @@ func (d *Device) LayerNorm(x, weight, bias kernels.Matrix, eps float32) {
 			values[j] = float32((float64(v)-mean)/math.Sqrt(variance+float64(eps))*float64(weights[j]) + float64(biases[j]))
 		}
 	})
+}
+
+// Connect implements kernels.SparseDevice.
+func (d *Device) Connect(x kernels.Matrix, c kernels.Connection) {
+	n, eps, scales, biases := c.Streams, float64(c.Eps), row(c.Scales, 0), row(c.Bias, 0)
+	d.parallel(x.Rows, x.Rows*x.Cols*(nanosPerExp+c.Iterations), func(i int) {
+		exact := make([]float64, x.Cols)
+		for j, v := range row(x, i) {
+			switch exact[j] = float64(v)*float64(scales[min(j/n, 2)]) + float64(biases[j]); j / n {
+			case 0:
+				exact[j] = sigmoid(exact[j]) + eps
+			case 1:
+				exact[j] = 2 * sigmoid(exact[j])
+			}
+		}
+		if x.Cols > n {
+			sinkhorn(exact[2*n:], n, c.Iterations, eps)
+		}
+		round(row(x, i), exact)
+	})
+}
+
+// sinkhorn turns n*n logits into a mixing matrix, in place.
+func sinkhorn(mixing []float64, n, iterations int, eps float64) {
+	// divide scales each row, or each column, by its sum.
+	divide := func(lineStep, step int) {
+		for line := range n {
+			sum := eps
+			for i := range n {
+				sum += mixing[line*lineStep+i*step]
+			}
+			for i := range n {
+				mixing[line*lineStep+i*step] /= sum
+			}
+		}
+	}
+	for logits := range slices.Chunk(mixing, n) {
+		softmax(logits)
+	}
+	for i := range mixing {
+		mixing[i] += eps
+	}
+	divide(1, n)
+	for range iterations - 1 {
+		divide(n, 1)
+		divide(1, n)
+	}
 }

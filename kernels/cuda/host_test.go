@@ -110,6 +110,7 @@ func TestEveryKernelIsLaunchedWithItsParameters(t *testing.T) {
 	}
 	d.Route(kernels.Routing{}, m, kernels.Router{})
 	d.Sort(kernels.Dispatch{Offsets: m}, m)
+	d.BestKeys(m, m, 1, 1)
 	d.Gather(m, m, m, m)
 	d.Scatter(m, m, m, m)
 	d.Activate(m, m, m, kernels.Activation{})

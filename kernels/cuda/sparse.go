@@ -15,6 +15,11 @@ func (d *Device) IndexScores(dst kernels.Matrix, q kernels.Heads, keys, weights 
 	d.launch(kernel{"sparse", "indexScores"}, perRow(dst), dst, q, keys, weights, dst.Cols, q.Count, q.Width, length)
 }
 
+// BestKeys implements kernels.SparseDevice.
+func (d *Device) BestKeys(dst, scores kernels.Matrix, length, pool int) {
+	d.launch(kernel{"routing", "bestKeys"}, perHead(dst.Heads(1, dst.Cols)), dst, scores, dst.Cols, scores.Cols, length, pool)
+}
+
 // Pool implements kernels.SparseDevice.
 func (d *Device) Pool(dst, values, gates, bias, chosen kernels.Matrix) {
 	d.launch(kernel{"sparse", "pool"}, perRow(dst), dst, values, gates, bias, chosen, dst.Cols, chosen.Cols, values.Rows)
@@ -23,4 +28,9 @@ func (d *Device) Pool(dst, values, gates, bias, chosen kernels.Matrix) {
 // LayerNorm implements kernels.SparseDevice.
 func (d *Device) LayerNorm(x, weight, bias kernels.Matrix, eps float32) {
 	d.launch(kernel{"sparse", "layerNorm"}, perHead(x.Heads(1, x.Cols)), x, weight, bias, x.Cols, eps)
+}
+
+// Connect implements kernels.SparseDevice.
+func (d *Device) Connect(x kernels.Matrix, c kernels.Connection) {
+	d.launch(kernel{"sparse", "connect"}, perHead(x.Heads(1, x.Cols)), x, c.Scales, c.Bias, x.Cols, c.Streams, c.Iterations, c.Eps)
 }

@@ -56,6 +56,32 @@ func TestIndexScores(t *testing.T) {
 	}
 }
 
+func TestBestKeys(t *testing.T) {
+	for name, c := range map[string]struct{ length, pool, keys, k int }{
+		"small": {40, 1, 40, 5}, "small, pooled": {9, 2, 5, 2}, "GLM-5.2": {2200, 1, 2200, 2048}, "DeepSeek-V4-Flash": {2400, 4, 600, 512},
+	} {
+		agreeAnyhow(t, name, 0, func(r *rig) {
+			rows := c.length + 3
+			scores := r.matrix(rows, c.keys)
+			r.Clamp(scores, 1) // which makes ties
+			r.set(scores, c.length-1, 3, nan)
+			r.sparse().BestKeys(r.matrix(rows, c.k), scores, c.length, c.pool)
+		})
+	}
+}
+
+func TestConnect(t *testing.T) {
+	for name, c := range map[string]struct{ rows, streams, cols, iterations int }{
+		"small": {3, 2, 8, 1}, "small, collapse": {3, 4, 4, 20}, "more streams than lanes": {3, 40, 1680, 3}, "DeepSeek-V4-Flash": {512, 4, 24, 20},
+	} {
+		agreeAnyhow(t, name, floatTolerance, func(r *rig) {
+			x := r.matrix(c.rows, c.cols)
+			r.set(x, 1, c.cols-1, nan)
+			r.sparse().Connect(x, kernels.Connection{Scales: r.matrix(1, 3), Bias: r.matrix(1, c.cols), Streams: c.streams, Iterations: c.iterations, Eps: 1e-3})
+		})
+	}
+}
+
 func TestPool(t *testing.T) {
 	for name, c := range map[string]struct{ pools, size, width int }{"small": {3, 2, 5}, "overlapping": {128, 8, 512}, "heavy": {4, 128, 512}} {
 		agreeAnyhow(t, name, floatTolerance, func(r *rig) {

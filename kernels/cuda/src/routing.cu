@@ -1,4 +1,4 @@
-// The router, and the movement of tokens to their experts and back.
+// The router, the movement of tokens to their experts and back, and an indexer's choice of keys.
 #include "common.cuh"
 
 // A key orders candidates as one integer: by score, NaN highest, then by lowest index.
@@ -153,4 +153,27 @@ KERNEL scatter(float* dst, i64 dstStride, const float* y, i64 yStride, const flo
     }
     sum.store(dst + j, cols - j);
   }
+}
+
+// One warp takes one row. k is in the thousands, so it finds the k-th highest bit by bit, and then lists those that reach it.
+KERNEL bestKeys(float* dst, i64 dstStride, const float* scores, i64 scoresStride, i64 k, i64 cols, i64 length,
+                i64 pool) {
+  dst += blockIdx.x * dstStride;
+  scores += blockIdx.x * scoresStride;
+  int n = min((blockIdx.x % length + 1) / pool, cols);
+  u64 cut = 0;
+  ROLLED for (u64 bit = n > k ? 1ull << 63 : 0; bit; bit >>= 1) {
+    int reach = 0;
+    FOR_LANES(j, n) reach += keyOf(scores[j], j) >= (cut | bit);
+    if (warpSum(reach) >= k) cut |= bit;
+  }
+  int listed = 0;
+  ROLLED for (int first = 0; first < n; first += WARP) {
+    int j = first + threadIdx.x;
+    bool chosen = j < n && keyOf(scores[j], j) >= cut;
+    u32 all = __ballot_sync(ALL_LANES, chosen);
+    if (chosen) dst[listed + __popc(all & ((1u << threadIdx.x) - 1))] = j;
+    listed += __popc(all);
+  }
+  FOR_LANES(place, k - listed) dst[listed + place] = -1;
 }

@@ -1,4 +1,4 @@
-// Attention over chosen keys, and what chooses and pools those keys, in plain float32.
+// Attention over chosen keys, what scores and pools those keys, and hyper-connections, in plain float32.
 #include "common.cuh"
 
 // listed reads a float as the number of one of n rows, or as -1 if it is none.
@@ -103,4 +103,40 @@ KERNEL layerNorm(float* x, i64 xStride, const float* weight, i64, const float* b
   FOR_LANES(j, cols) squares += (x[j] - mean) * (x[j] - mean);
   float scale = 1 / sqrtf(warpSum(squares) / cols + eps);
   FOR_LANES(j, cols) x[j] = (x[j] - mean) * scale * weight[j] + bias[j];
+}
+
+// divideLines divides each row, or each column, of an n x n matrix by its sum. A lane takes whole lines.
+INLINE void divideLines(float* m, int n, int lineStep, int step, float eps) {
+  __syncwarp();
+  FOR_LANES(line, n) {
+    float sum = eps;
+    ROLLED for (int i = 0; i < n; i++) sum += m[line * lineStep + i * step];
+    ROLLED for (int i = 0; i < n; i++) m[line * lineStep + i * step] /= sum;
+  }
+  __syncwarp();
+}
+
+// One warp takes one token.
+KERNEL connect(float* x, i64 xStride, const float* scales, i64, const float* bias, i64, i64 cols, i64 streams,
+               i64 iterations, float eps) {
+  x += blockIdx.x * xStride;
+  int n = streams;
+  FOR_LANES(j, cols) {
+    float logit = x[j] * scales[min(j / n, 2)] + bias[j];
+    x[j] = j < n ? sigmoid(logit) + eps : j < 2 * n ? 2 * sigmoid(logit) : logit;
+  }
+  if (cols == n) return;
+  __syncwarp();
+  float* mixing = x + 2 * n;
+  FOR_LANES(row, n) {
+    float top = -INFINITY;
+    ROLLED for (int i = row * n; i < (row + 1) * n; i++) top = fmaxf(top, mixing[i]);
+    ROLLED for (int i = row * n; i < (row + 1) * n; i++) mixing[i] = expf(mixing[i] - top);
+  }
+  divideLines(mixing, n, n, 1, 0);
+  FOR_LANES(i, n * n) mixing[i] += eps;
+  ROLLED for (int round = 0; round < iterations; round++) {
+    if (round > 0) divideLines(mixing, n, n, 1, eps);
+    divideLines(mixing, n, 1, n, eps);
+  }
 }

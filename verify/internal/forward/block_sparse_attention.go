@@ -90,7 +90,9 @@ func (a *attention) indexer(view rankview.Share, rotate func(kernels.Heads), key
 		onHost := a.download(scores)
 		a.probes.see("indexer", indexerRoles, onHost)
 		if a.selection = a.probes.chosen; a.probes.topK != a.Indexer.TopK {
-			a.selection = a.bestKeys(onHost)
+			best := a.matrix(x.Rows, min(a.Indexer.TopK, scores.Cols))
+			device.BestKeys(best, scores, a.length, max(a.Compressed.Pool, 1))
+			a.selection = a.selectionOf(a.download(best), onHost)
 		}
 		if a.probes.chosen == nil {
 			a.probes.chosen, a.probes.topK = a.selection, a.Indexer.TopK
@@ -98,18 +100,16 @@ func (a *attention) indexer(view rankview.Share, rotate func(kernels.Heads), key
 	}
 }
 
-// bestKeys keeps each token's TopK best keys, of those that lie wholly at or before it.
-func (a *attention) bestKeys(scores table) selection {
-	best := make(selection, scores.Rows())
-	for token := range best {
-		keys, row := span(0, a.keysBefore(token)), scores.Row(token)
-		if len(keys) > a.Indexer.TopK {
-			slices.SortStableFunc(keys, func(i, j int) int { return cmp.Compare(row[j], row[i]) })
-			keys = slices.Sorted(slices.Values(a.probes.settleTies(token, row[:len(keys)], keys[:a.Indexer.TopK])))
+// selectionOf reads the lists of each token's best keys.
+func (a *attention) selectionOf(best, scores table) selection {
+	chosen := make(selection, best.Rows())
+	for token := range chosen {
+		visible := a.keysBefore(token)
+		if chosen[token] = recording.Integers(best.Row(token)[:min(visible, best.Cols)]); visible > best.Cols {
+			chosen[token] = a.probes.settleTies(token, scores.Row(token)[:visible], chosen[token])
 		}
-		best[token] = keys
 	}
-	return best
+	return chosen
 }
 
 // settleTies returns the recording's choice for a token, unless the scores rule that out. Then it returns best.
@@ -122,7 +122,8 @@ func (ps *probes) settleTies(token int, scores []float32, best []int) []int {
 	if len(recorded) != len(best) || recorded[0] < 0 || recorded[len(recorded)-1] >= len(scores) {
 		return best
 	}
-	least, margin := scores[best[len(best)-1]], ps.margin*max(slices.Max(scores), -slices.Min(scores))
+	least := scores[slices.MinFunc(best, func(i, j int) int { return cmp.Compare(scores[i], scores[j]) })]
+	margin := ps.margin*max(slices.Max(scores), -slices.Min(scores))
 	for key, score := range scores {
 		if _, chosen := slices.BinarySearch(recorded, key); chosen && score < least-margin || !chosen && score > least+margin {
 			return best

@@ -1,9 +1,7 @@
 package forward
 
 import (
-	"math"
-	"slices"
-
+	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/verify/internal/diagnose"
 	"github.com/moeckpt/moeckpt/verify/internal/lists"
@@ -124,9 +122,8 @@ func (s *side) finalCollapse() connection {
 	return connection{model.Collapse(), outer.Collapse, outcome.Finding{Check: outcome.Logits, Block: collapseName}, true}
 }
 
-// coefficients projects the streams on the device. The few numbers of each token that result are finished on the host.
 func (s *side) coefficients(c connection) computation {
-	h, n := s.spec.Layers[0].Hyper, s.spec.Streams()
+	device, h, n := s.sparse(), s.spec.Layers[0].Hyper, s.spec.Streams()
 	rows, parts := (2+n)*n, 3
 	if c.reads {
 		rows, parts = n, 1
@@ -135,59 +132,9 @@ func (s *side) coefficients(c connection) computation {
 	bias, scales := s.vector(c.share[c.roles.Bias], c.roles.Bias, rows), s.vector(c.share[c.roles.Scale], c.roles.Scale, parts)
 	return func(dst, x matrix) {
 		defer s.scope()()
-		t, exact := s.download(project.product(s.normalised(x, nil, s.spec.NormEps))), make([]float64, rows)
-		for token := range slices.Chunk(t.Values, rows) {
-			for i, v := range token {
-				exact[i] = float64(v)*float64(scales[min(i/n, 2)]) + float64(bias[i])
-			}
-			finishCoefficients(exact, h)
-			for i, v := range exact {
-				token[i] = float32(v)
-			}
-		}
-		s.Add(dst, s.upload(t), 1)
-	}
-}
-
-// finishCoefficients turns one token's logits into its coefficients, in place.
-func finishCoefficients(c []float64, h model.Hyper) {
-	n := h.Streams
-	for i, logit := range c[:n] {
-		c[i] = 1/(1+math.Exp(-logit)) + h.Eps
-	}
-	if len(c) == n {
-		return
-	}
-	for i, logit := range c[n : 2*n] {
-		c[n+i] = 2 / (1 + math.Exp(-logit))
-	}
-	mixing := c[2*n:]
-	// divide scales each row, or each column, by its sum.
-	divide := func(lineStep, step int, eps float64) {
-		for line := range n {
-			sum := eps
-			for i := range n {
-				sum += mixing[line*lineStep+i*step]
-			}
-			for i := range n {
-				mixing[line*lineStep+i*step] /= sum
-			}
-		}
-	}
-	for row := range slices.Chunk(mixing, n) {
-		top := slices.Max(row)
-		for i, logit := range row {
-			row[i] = math.Exp(logit - top)
-		}
-	}
-	divide(n, 1, 0)
-	for i := range mixing {
-		mixing[i] += h.Eps
-	}
-	divide(1, n, h.Eps)
-	for range h.Iterations - 1 {
-		divide(n, 1, h.Eps)
-		divide(1, n, h.Eps)
+		x = project.product(s.normalised(x, nil, s.spec.NormEps))
+		device.Connect(x, kernels.Connection{Scales: s.uploadRow(scales), Bias: s.uploadRow(bias), Streams: n, Iterations: h.Iterations, Eps: float32(h.Eps)})
+		s.Add(dst, x, 1)
 	}
 }
 
