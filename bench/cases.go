@@ -4,6 +4,7 @@ package main
 
 import (
 	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -13,22 +14,31 @@ type benchCase struct {
 	input *input
 	// command is what follows "moeckpt", less the two paths. It runs in the workspace.
 	command string
-	// target is the least speed wanted on tmpfs, as a fraction of cp's. With none, cp does not run.
-	target float64
+	goal
 	// script is a peer in peers/ that does the same job, and its arguments less the two paths.
 	script string
 }
 
-const (
-	copying      = 0.8
-	training     = 0.7 // with the proof that master weights round to the weights
-	narrowing    = 0.7 // by bytes read
-	dequantising = 0.6
-	encoding     = 0.5 // by bytes read; so is merging
-	transposing  = 0.55
-	banded       = 0.45 // transposing a matrix that is too large to take whole
-	toDisk       = 0.9
+// A goal is a baseline and the least speed wanted on tmpfs, as a fraction of the baseline's.
+type goal struct {
+	baseline baseline
+	target   float64
+}
+
+var (
+	copying      = goal{cpOutput, 0.8}
+	training     = goal{cpOutput, 0.7} // with the proof that master weights round to the weights
+	narrowing    = goal{cpSource, 0.7}
+	dequantising = goal{cpOutput, 0.6}
+	encoding     = goal{cpSource, 0.5} // and merging
+	transposing  = goal{cpOutput, 0.55}
+	banded       = goal{cpOutput, 0.45} // transposing a matrix that is too large to take whole
+	verifying    = goal{bareRead, 0.6}
+	none         = goal{}
 )
+
+// toDisk replaces the target of a case that is measured against cp, under -disk.
+const toDisk = 0.9
 
 const (
 	toHF        = "convert --to hf"
@@ -41,13 +51,22 @@ const (
 	toFP8       = toHF + " --dtype fp8"
 	toBF16      = toHF + " --dtype bf16"
 	in512MiB    = " --max-memory 512MiB"
+	toTP8       = "convert --to megatron --tp 8 --etp 8"
 	toQuantised = toHF + in512MiB + " --quantize "
-	// A model of one layer has no pipeline.
-	toOneStage = "convert --to megatron --tp 2 --ep 4"
+)
+
+// The inputs of the main table. With its pair or its output, each is a job of 25 to 60 GB.
+var (
+	largeQwen3    = &input{model: qwen3.withLayers(20), pair: toMegatron}
+	largeINT4     = &input{model: largeQwen3.model, convert: toHF + " --quantize int4", pair: toDist + " --dtype bf16"}
+	largeFP8      = &input{model: deepseekV3, convert: toFP8, pair: toDist + " --dtype bf16"}
+	largeMXFP4    = &input{model: gptOSS.withLayers(12), convert: toHF + " --quantize mxfp4", pair: toDist + " --dtype bf16"}
+	largeScout    = &input{model: scout.withLayers(4), pair: toMegatron}
+	largeDeltaNet = &input{model: qwen35, pair: "convert --to megatron --tp 2 --pp 2 --ep 4 --etp 1"}
 )
 
 var (
-	fromHF       = &input{model: qwen3}
+	fromHF       = &input{model: qwen3, pair: toHF}
 	fromMegatron = &input{model: qwen3, convert: toMegatron}
 	fromDist     = &input{model: qwen3, convert: toDist}
 	fromLegacy   = &input{model: qwen3, convert: toLegacy}
@@ -73,19 +92,34 @@ var (
 	fromMaverick = &input{model: scout.with(config{"num_local_experts": 128}), sparse: true}
 )
 
-// Cases with one input stand together, since only the latest input is kept.
-var cases = []benchCase{
+// mainTable runs by default. Here and below, cases with one input stand together, since only the latest input is kept.
+var mainTable = []benchCase{
+	{"verify:qwen3", largeQwen3, "verify", verifying, ""},
+	{"verify:qwen3:4096-tokens", largeQwen3, "verify --tokens 4096", goal{bareRead, 0.4}, ""},
+	{"convert:verify:megatron", largeQwen3, toMegatron + " --verify", goal{withoutFlag, 1.0 / 2}, ""},
+	{"convert:verify:dist", largeQwen3, toDist + " --verify", goal{withoutFlag, 1.0 / 2}, ""},
+	{"convert:fp8", largeQwen3, toFP8, goal{cpSource, 1 / 1.3}, ""},
+	{"convert:tp8", largeQwen3, toTP8, goal{bareCopy, 0.85}, ""},
+	{"verify:int4", largeINT4, "verify", verifying, ""},
+	{"verify:deepseek-v3:fp8", largeFP8, "verify", verifying, ""},
+	{"verify:gpt-oss:mxfp4", largeMXFP4, "verify", verifying, ""},
+	{"verify:delta-net", largeDeltaNet, "verify", verifying, ""},
+	{"verify:scout", largeScout, "verify", verifying, ""},
+	{"convert:scout", largeScout, toMegatron, goal{cpOutput, 0.6}, ""},
+}
+
+var otherCases = []benchCase{
+	{"hf:verify", fromHF, "verify", none, "transformers_logits.py"},
 	{"hf:hf", fromHF, toHF, copying, ""},
 	{"hf:hf-fused", fromHF, toFused, copying, "transformers_fused.py"},
 	{"hf:megatron", fromHF, toMegatron, copying, "torch_megatron.py --tp 2 --pp 2 --ep 2"},
 	{"hf:dist", fromHF, toDist, copying, ""},
 	{"hf:rules", fromHF, toRules, copying, ""},
 	{"transpose:hf:legacy", fromHF, toLegacy, transposing, ""},
-	{"64MiB:hf:megatron", fromHF, toMegatron + " --max-memory 64MiB", 0, ""},
+	{"64MiB:hf:megatron", fromHF, toMegatron + " --max-memory 64MiB", none, ""},
 	{"megatron:hf", fromMegatron, toHF, copying, ""},
 	{"megatron:dist", fromMegatron, toDist, copying, ""},
 	{"megatron:megatron", fromMegatron, "reshard --tp 4 --pp 1 --ep 4 --etp 1", copying, ""},
-	{"megatron:tp8", fromMegatron, "reshard --tp 8 --etp 8 --ep 1", copying, ""},
 	{"dist:hf", fromDist, toHF, copying, ""},
 	{"dist:megatron", fromDist, toMegatron, copying, ""},
 	{"dist:dist", fromDist, toDist, copying, ""},
@@ -95,15 +129,13 @@ var cases = []benchCase{
 	{"transpose:legacy:hf", fromLegacy, toHF, transposing, ""},
 	{"transpose:gpt-oss:fused", fromGPTOSS, toFused, transposing, ""},
 	{"banded:scout:fused", fromScout, toFused, banded, ""},
-	{"banded:scout:megatron", fromScout, toOneStage, banded, ""},
-	{"64MiB:scout:fused", fromScout, toFused + " --max-memory 64MiB", 0, ""},
+	{"64MiB:scout:fused", fromScout, toFused + " --max-memory 64MiB", none, ""},
 	{"fsdp:hf", fromFSDP, toBF16, narrowing, "torch_dcp.py"},
 	{"dequantise:fp8", fromFP8, toBF16, dequantising, ""},
 	{"dequantise:mxfp4", fromMXFP4, toBF16, dequantising, ""},
 	{"dequantise:int4", fromINT4, toBF16 + in512MiB, dequantising, "torch_quantised.py decode"},
 	{"dequantise:nvfp4", fromNVFP4, toBF16 + in512MiB, dequantising, ""},
 	{"dequantise:mxfp8", fromMXFP8, toBF16 + in512MiB, dequantising, ""},
-	{"quantise:fp8", fromExperts, toQuantised + "fp8", encoding, ""},
 	{"quantise:fp8-channel", fromExperts, toQuantised + "fp8-channel", encoding, ""},
 	{"quantise:int4", fromExperts, toQuantised + "int4", encoding, "torch_quantised.py encode"},
 	{"quantise:nvfp4", fromExperts, toQuantised + "nvfp4", encoding, ""},
@@ -114,19 +146,30 @@ var cases = []benchCase{
 	{"state:named:named", fromNamed, "reshard --ep 1", training, ""},
 	{"state:named:buckets", fromNamed, "reshard --optimizer-form buckets --ep 8", training, ""},
 	{"state:megatron:megatron", fromRanks, "reshard --tp 1 --ep 4", training, ""},
-	{"plan:deepseek-v3:buckets", fromV3Flat, "reshard --pp 8 --ep 32 --dry-run", 0, ""},
-	{"plan:deepseek-v3:named", fromV3Named, "reshard --pp 8 --ep 32 --dry-run", 0, ""},
-	{"plan:kimi-k2:megatron", fromKimi, "convert --to megatron --tp 8 --pp 8 --ep 64 --etp 1 --dry-run", 0, ""},
-	{"plan:kimi-k2:dist", fromKimi, toDist + " --dry-run", 0, ""},
-	{"large:ten-times", fromTenTimes, toMegatron, 0, ""},
-	{"large:21GB-tensor", fromMaverick, toFused, 0, ""},
+	{"plan:deepseek-v3:buckets", fromV3Flat, "reshard --pp 8 --ep 32 --dry-run", none, ""},
+	{"plan:deepseek-v3:named", fromV3Named, "reshard --pp 8 --ep 32 --dry-run", none, ""},
+	{"plan:kimi-k2:megatron", fromKimi, "convert --to megatron --tp 8 --pp 8 --ep 64 --etp 1 --dry-run", none, ""},
+	{"plan:kimi-k2:dist", fromKimi, toDist + " --dry-run", none, ""},
+	{"large:ten-times", fromTenTimes, toMegatron, none, ""},
+	{"large:21GB-tensor", fromMaverick, toFused, none, ""},
 }
 
-func (c benchCase) chosenBy(pattern *regexp.Regexp) bool {
+func allCases() []benchCase { return slices.Concat(mainTable, otherCases) }
+
+func casesMatching(pattern *regexp.Regexp) []benchCase {
 	if pattern == nil {
-		return !strings.HasPrefix(c.name, "large:")
+		return mainTable
 	}
-	return pattern.MatchString(c.name)
+	return slices.DeleteFunc(allCases(), func(c benchCase) bool { return !pattern.MatchString(c.name) })
 }
 
-func (c benchCase) dryRun() bool { return strings.Contains(c.command, "--dry-run") }
+// paths are the two that the command takes.
+func (c benchCase) paths() []string {
+	if c.verifies() {
+		return []string{sourceDir, pairDir}
+	}
+	return []string{sourceDir, outputDir}
+}
+
+func (c benchCase) verifies() bool { return strings.HasPrefix(c.command, "verify") }
+func (c benchCase) dryRun() bool   { return strings.Contains(c.command, "--dry-run") }

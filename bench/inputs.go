@@ -7,12 +7,17 @@ import (
 	"embed"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
 )
 
 //go:embed peers/*.py rules.yaml
@@ -29,9 +34,11 @@ type input struct {
 	sparse bool
 	// convert is a command that gives the model another form.
 	convert string
+	// pair is the command that makes the checkpoint to verify it against.
+	pair string
 	// adapterRank, if set, puts an adapter on all its experts in adapterDir.
 	adapterRank int
-	// fsdpRanks, if set, makes it the float32 checkpoint of that many FSDP ranks. cp then copies it, and not the smaller output.
+	// fsdpRanks, if set, makes it the float32 checkpoint of that many FSDP ranks.
 	fsdpRanks int
 }
 
@@ -47,6 +54,7 @@ type workspace struct {
 const (
 	synthDir     = "synth"
 	sourceDir    = "source"
+	pairDir      = "pair"
 	adapterDir   = "adapter"
 	outputDir    = "output"
 	referenceDir = "reference" // our first output, which cp copies
@@ -71,18 +79,41 @@ func (w *workspace) path(names ...string) string {
 	return filepath.Join(w.dir, filepath.Join(names...))
 }
 
-func (w *workspace) remove(names ...string) (err error) {
-	for _, name := range names {
-		err = errors.Join(err, os.RemoveAll(w.path(name)))
+// remove deletes directories. One core would take seconds to free their pages.
+func (w *workspace) remove(dirs ...string) (err error) {
+	for _, dir := range dirs {
+		err = errors.Join(err, w.eachFile(dir, os.Remove), os.RemoveAll(w.path(dir)))
 	}
 	return err
+}
+
+// eachFile acts in parallel on the files of a directory, if it exists.
+func (w *workspace) eachFile(dir string, act func(path string) error) error {
+	files, err := listFiles(w.path(dir))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	var group errgroup.Group
+	group.SetLimit(64)
+	for name := range files {
+		group.Go(func() error { return act(w.path(dir, name)) })
+	}
+	return errors.Join(err, group.Wait())
 }
 
 // command prepares a program with the words of line, and then more, as its arguments.
 func (w *workspace) command(ctx context.Context, program, line string, more ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, program, slices.Concat(strings.Fields(line), more)...)
 	cmd.Dir = w.dir
+	w.log(cmd)
 	return cmd
+}
+
+// log shows a step under -v.
+func (w *workspace) log(step any) {
+	if w.verbose {
+		fmt.Fprintln(os.Stderr, time.Now().Format("15:04:05.00"), step)
+	}
 }
 
 // write prepares a moeckpt command that writes a checkpoint.
@@ -97,10 +128,6 @@ func (w *workspace) write(ctx context.Context, line string, more ...string) *exe
 func (w *workspace) prepare(ctx context.Context, in *input) (err error) {
 	if w.current == in {
 		return nil
-	}
-	w.current = nil
-	if err := w.remove(sourceDir, synthDir, adapterDir); err != nil {
-		return err
 	}
 	modelBytes, err := w.synth(ctx, in)
 	switch {
@@ -126,8 +153,19 @@ func (w *workspace) prepare(ctx context.Context, in *input) (err error) {
 	return w.remove(synthDir)
 }
 
-// synth writes the input's model and returns its size.
+// synth drops the current input, puts the next one's model in synthDir, and returns its size.
 func (w *workspace) synth(ctx context.Context, in *input) (int64, error) {
+	last := w.current
+	w.current = nil
+	if err := w.remove(synthDir, adapterDir, pairDir); err != nil {
+		return 0, err
+	}
+	if last != nil && reflect.DeepEqual(*last, input{model: in.model, pair: last.pair}) && !in.sparse && in.training == "" {
+		return w.needed, os.Rename(w.path(sourceDir), w.path(synthDir))
+	}
+	if err := w.remove(sourceDir); err != nil {
+		return 0, err
+	}
 	line := "synth --like " + in.preset
 	if in.model != nil {
 		if err := writeJSON(w.path(configFile), w.sized(in.model)); err != nil {
@@ -148,9 +186,33 @@ func (w *workspace) synth(ctx context.Context, in *input) (int64, error) {
 	return files.bytes(), err
 }
 
+// preparePair puts the current input's pair in pairDir, unless it is there, and returns the size of the two.
+func (w *workspace) preparePair(ctx context.Context) (int64, error) {
+	if _, err := os.Stat(w.path(pairDir)); err != nil {
+		if _, err := output(w.write(ctx, w.current.pair, sourceDir, pairDir)); err != nil {
+			return 0, err
+		}
+	}
+	source, errSource := listFiles(w.path(sourceDir))
+	pair, errPair := listFiles(w.path(pairDir))
+	return source.bytes() + pair.bytes(), errors.Join(errSource, errPair)
+}
+
+// warmUp has the driver compile the kernels, which it does once on a machine.
+func (w *workspace) warmUp(ctx context.Context) error {
+	const dir = "tiny"
+	if _, err := output(w.write(ctx, "synth --like tiny", dir)); err != nil {
+		return err
+	}
+	_, err := output(w.command(ctx, w.moeckpt, "verify --device "+w.device, dir, dir))
+	return err
+}
+
 func (w *workspace) sized(model config) config {
 	if w.small {
 		return model.shrunk()
+	} else if w.layers > 0 {
+		return model.atMost(w.layers)
 	}
 	return model
 }

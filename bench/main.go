@@ -1,17 +1,17 @@
 //go:build linux
 
-// Command bench measures conversions beside their limit, a parallel cp of the same output, and
-// beside converters in Python. It makes its own inputs, alternates the contestants, and prints
-// medians as Markdown tables.
+// Command bench measures moeckpt beside its limits, which are a parallel cp and bare loops over the same
+// files, and beside Python. It makes its own inputs, alternates the contestants, and prints medians as
+// Markdown tables.
 //
 //	go run ./bench
+//	go run ./bench -layers 4 -repeats 1 -run '^verify:' -try 'GOGC=off --jobs 8'
 //	go run ./bench -python python3 -run '^hf:(megatron|hf-fused)$'
 //	go run ./bench -disk -dir /scratch -run '^(hf|megatron|dist):'
-//	go run ./bench -dir /scratch -run large
 //	go run ./bench -remote -rclone rclone
 //
-// The default cases need 16 GB in the directory, and the large ones 40 GB. On a machine without Go,
-// run a built bench with -moeckpt.
+// The main table needs 64 GB in the directory, large:* 40 GB, state:* 35 GB, and the other cases 16 GB.
+// On a machine without Go, run a built bench with -moeckpt.
 package main
 
 import (
@@ -25,19 +25,33 @@ import (
 	"os/signal"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"syscall"
 )
 
 type options struct {
-	moeckpt, python, rclone, dir string
-	pattern                      *regexp.Regexp
-	repeats                      int
-	disk, small, remote          bool
+	moeckpt, python, rclone, dir, device string
+	pattern                              *regexp.Regexp
+	variants                             []variant
+	repeats, layers                      int
+	disk, small, remote, verbose         bool
 }
 
 func main() {
-	var o options
+	if len(os.Args) > 1 && os.Args[1] == loopCommand {
+		exit(runLoop(os.Args[2:], os.Stdout))
+	}
+	o := options{device: "cpu"}
+	if _, err := os.Stat("/dev/nvidiactl"); err == nil {
+		o.device = "cuda"
+	}
+	flag.StringVar(&o.device, "device", o.device, "where to verify: cpu or cuda")
+	flag.IntVar(&o.layers, "layers", 0, "cut the models to this many layers; most cases need an even number")
+	flag.BoolVar(&o.verbose, "v", false, "show each command as it starts, and each time")
+	flag.Func("try", "also run a variant, in a row of its own: `'[NAME=VALUE...] [BINARY] [FLAG...]'` (repeatable)", func(text string) error {
+		v, err := parseVariant(text)
+		o.variants = append(o.variants, v)
+		return err
+	})
 	flag.StringVar(&o.moeckpt, "moeckpt", "", "the `binary` to measure (default: build this checkout's)")
 	flag.StringVar(&o.python, "python", "", "an `interpreter` with torch, safetensors and transformers 5 (default: no peers)")
 	flag.StringVar(&o.dir, "dir", "/dev/shm", "the `directory` to work in")
@@ -46,14 +60,14 @@ func main() {
 	flag.BoolVar(&o.small, "small", false, "shrink the models, to try the benchmark itself")
 	flag.BoolVar(&o.remote, "remote", false, "run the cases of the Hub and S3, against servers on loopback")
 	flag.StringVar(&o.rclone, "rclone", "", "the `command` of rclone, with any flags, to run beside those")
-	flag.Func("run", "run the cases that match this `regexp` (default: all but large:*)", func(text string) (err error) {
+	flag.Func("run", "run the cases that match this `regexp` (default: the main table)", func(text string) (err error) {
 		o.pattern, err = regexp.Compile(text)
 		return err
 	})
 	list := flag.Bool("list", false, "name the cases and stop")
 	flag.Parse()
 	if *list {
-		for _, c := range cases {
+		for _, c := range allCases() {
 			fmt.Printf("%-26s %s\n", c.name, c.command)
 		}
 		return
@@ -61,14 +75,19 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, o, os.Stdout)
 	stop()
+	exit(err)
+}
+
+func exit(err error) {
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)
 	}
+	os.Exit(0)
 }
 
 func run(ctx context.Context, o options, out io.Writer) error {
-	chosen := slices.DeleteFunc(slices.Clone(cases), func(c benchCase) bool { return !c.chosenBy(o.pattern) })
+	chosen := casesMatching(o.pattern)
 	if len(chosen) == 0 && !o.remote || o.repeats < 1 {
 		return errors.New("nothing to run; -list names the cases, and -repeats is at least 1")
 	}
@@ -76,7 +95,7 @@ func run(ctx context.Context, o options, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(w.dir)
+	defer w.remove(".") //nolint:errcheck // nothing more can be done
 	if w.moeckpt == "" {
 		// Not in the workspace: /dev/shm is often mounted noexec.
 		bin, err := os.MkdirTemp("", "moeckpt-bench-")
@@ -93,6 +112,11 @@ func run(ctx context.Context, o options, out io.Writer) error {
 	if o.remote {
 		return w.measureRemote(ctx, out)
 	}
+	if o.device == "cuda" {
+		if err := w.warmUp(ctx); err != nil {
+			return err
+		}
+	}
 	printHeading(out, o)
 	var results []*result
 	var failures []error
@@ -105,7 +129,7 @@ func run(ctx context.Context, o options, out io.Writer) error {
 			failures = append(failures, fmt.Errorf("%s: %w", c.name, err))
 			continue
 		}
-		printResult(out, r, o.disk)
+		printResult(out, r, o)
 		results = append(results, r)
 	}
 	printPeers(out, results)

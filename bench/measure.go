@@ -3,7 +3,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -11,12 +10,10 @@ import (
 	"maps"
 	"math/rand/v2"
 	"os"
+	"os/exec"
 	"path/filepath"
-	"runtime"
-	"slices"
-	"time"
+	"strings"
 
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/moeckpt/moeckpt/internal/units"
@@ -25,53 +22,96 @@ import (
 // A result holds every run of one case.
 type result struct {
 	benchCase
-	output         fileSizes
-	needed         int64
-	ours, cp, peer []sample
+	// output is what a conversion is to write.
+	output fileSizes
+	// size is what the rates are of: both sides of a verification, and else what the baseline moves.
+	size, needed     int64
+	ours, base, peer []sample
+	// variants has the runs of each -try.
+	variants [][]sample
+}
+
+type contestant struct {
+	samples *[]sample
+	run     func(context.Context, *result) (sample, error)
 }
 
 // measure runs the contestants of a case in turn, so that a change in the machine's load meets them all.
 func (w *workspace) measure(ctx context.Context, c benchCase) (*result, error) {
-	if err := w.prepare(ctx, c.input); err != nil {
+	r, err := w.setUp(ctx, c)
+	if err != nil {
 		return nil, err
 	}
 	defer w.remove(outputDir, outputDir+".partial", referenceDir) //nolint:errcheck // the next case fails if they stay
-	r := &result{benchCase: c, needed: w.needed}
-	var err error
-	if r.output, err = w.predict(ctx, c); err != nil {
-		return nil, err
-	}
-	type contestant struct {
-		samples *[]sample
-		run     func(context.Context, *result) (sample, error)
-		reads   string
-	}
-	contestants := []contestant{{&r.ours, w.runOurs, sourceDir}}
-	if c.target > 0 {
-		contestants = append(contestants, contestant{&r.cp, w.runCp, c.copied()})
-	}
-	if c.script != "" && w.python != "" {
-		contestants = append(contestants, contestant{&r.peer, w.runPeer, sourceDir})
-	}
-	repeats := w.repeats
-	if c.target == 0 && !c.dryRun() {
+	contestants, repeats := w.contestants(r), w.repeats
+	if len(contestants) == 1 && !c.dryRun() {
 		repeats = 1 // Only its memory is of interest.
 	}
 	for range repeats {
 		for _, next := range contestants {
-			if err := errors.Join(w.remove(outputDir), w.settle(next.reads)); err != nil {
+			if err := errors.Join(w.remove(outputDir), w.settle(sourceDir, pairDir, referenceDir)); err != nil {
 				return nil, err
 			}
 			s, err := next.run(ctx, r)
 			if err != nil {
 				return nil, err
 			}
+			w.log(s.time)
 			*next.samples = append(*next.samples, s)
 		}
 		// A virtual machine gives free memory back on a timer, and a fixed order can fall in step with that.
 		rand.Shuffle(len(contestants), func(i, j int) { contestants[i], contestants[j] = contestants[j], contestants[i] })
 	}
 	return r, nil
+}
+
+// setUp makes what a case reads, and returns its result without any runs.
+func (w *workspace) setUp(ctx context.Context, c benchCase) (r *result, err error) {
+	if err := w.prepare(ctx, c.input); err != nil {
+		return nil, err
+	}
+	r = &result{benchCase: c, size: w.needed, needed: w.needed, variants: make([][]sample, len(w.variants))}
+	if c.verifies() {
+		r.size, err = w.preparePair(ctx)
+		r.needed = r.size
+		return r, err
+	}
+	if err := w.remove(pairDir); err != nil {
+		return nil, err
+	}
+	if r.output, err = w.predict(ctx, c); c.baseline != cpSource && c.baseline != bareCopy {
+		r.size = r.output.bytes()
+	}
+	return r, err
+}
+
+// contestants begins with moeckpt, whose first output a baseline may copy.
+func (w *workspace) contestants(r *result) []contestant {
+	all := []contestant{{&r.ours, w.runOurs}}
+	if r.baseline != "" {
+		all = append(all, contestant{&r.base, w.runBaseline})
+	}
+	if r.script != "" && w.python != "" {
+		all = append(all, contestant{&r.peer, w.runPeer})
+	}
+	for i, v := range w.variants {
+		all = append(all, contestant{&r.variants[i], func(ctx context.Context, r *result) (sample, error) {
+			return observeReads(v.apply(w.commandOf(ctx, r.benchCase)))
+		}})
+	}
+	return all
+}
+
+func (w *workspace) commandOf(ctx context.Context, c benchCase) *exec.Cmd {
+	switch onDevice := c.command + " --device " + w.device; {
+	case c.verifies() && w.small:
+		return w.command(ctx, w.moeckpt, onDevice+" --tokens 8", c.paths()...)
+	case c.verifies():
+		return w.command(ctx, w.moeckpt, onDevice, c.paths()...)
+	case strings.Contains(c.command, "--verify"):
+		return w.write(ctx, onDevice, c.paths()...)
+	}
+	return w.write(ctx, c.command, c.paths()...)
 }
 
 // predict returns the files that a dry run promises, provided that there is room for them.
@@ -95,7 +135,7 @@ func (w *workspace) predict(ctx context.Context, c benchCase) (fileSizes, error)
 		files[file.Path] = file.Size
 	}
 	room, free := files.bytes(), int64(disk.Bavail)*disk.Bsize
-	if c.target > 0 {
+	if c.baseline == cpOutput {
 		room *= 2
 	}
 	if room > free && !c.dryRun() {
@@ -105,8 +145,8 @@ func (w *workspace) predict(ctx context.Context, c benchCase) (fileSizes, error)
 }
 
 func (w *workspace) runOurs(ctx context.Context, r *result) (sample, error) {
-	s, err := observeReads(w.write(ctx, r.command, sourceDir, outputDir))
-	if err != nil || r.dryRun() || len(r.ours) > 0 {
+	s, err := observeReads(w.commandOf(ctx, r.benchCase))
+	if err != nil || r.dryRun() || r.verifies() || len(r.ours) > 0 {
 		return s, err
 	}
 	written, err := listFiles(w.path(outputDir))
@@ -116,51 +156,10 @@ func (w *workspace) runOurs(ctx context.Context, r *result) (sample, error) {
 	if !maps.Equal(written, r.output) {
 		return s, fmt.Errorf("wrote %d bytes in %d files, but the dry run said %d in %d", written.bytes(), len(written), r.output.bytes(), len(r.output))
 	}
-	return s, os.Rename(w.path(outputDir), w.path(referenceDir))
-}
-
-// copied names the directory that cp copies.
-func (c benchCase) copied() string {
-	if c.input.fsdpRanks > 0 || c.input.adapterRank > 0 {
-		return sourceDir
+	if r.baseline == cpOutput {
+		err = os.Rename(w.path(outputDir), w.path(referenceDir))
 	}
-	return referenceDir
-}
-
-// runCp copies with a cp a core, the largest files first.
-func (w *workspace) runCp(ctx context.Context, r *result) (sample, error) {
-	files, err := listFiles(w.path(r.copied()))
-	if err != nil {
-		return sample{}, err
-	}
-	paths := slices.SortedFunc(maps.Keys(files), func(a, b string) int { return cmp.Compare(files[b], files[a]) })
-	for _, path := range paths {
-		if err := os.MkdirAll(filepath.Dir(w.path(outputDir, path)), 0o777); err != nil {
-			return sample{}, err
-		}
-	}
-	var flags string
-	if w.disk {
-		flags = "--reflink=never" // XFS and Btrfs would share the blocks and write nothing.
-	}
-	var group errgroup.Group
-	group.SetLimit(runtime.GOMAXPROCS(0))
-	start := time.Now()
-	for _, path := range paths {
-		group.Go(func() error {
-			_, err := output(w.command(ctx, "cp", flags, filepath.Join(r.copied(), path), filepath.Join(outputDir, path)))
-			return err
-		})
-	}
-	err = cmp.Or(group.Wait(), w.syncOutput())
-	return sample{time: time.Since(start)}, err
-}
-
-func (w *workspace) runPeer(ctx context.Context, r *result) (sample, error) {
-	start := time.Now()
-	peak, err := observeMemory(w.command(ctx, w.python, "peers/"+r.script, sourceDir, outputDir))
-	err = cmp.Or(err, w.syncOutput())
-	return sample{time: time.Since(start), peak: peak}, err
+	return s, err
 }
 
 // syncOutput makes a rival's output as durable as ours.
@@ -168,30 +167,27 @@ func (w *workspace) syncOutput() error {
 	return w.eachFileOnDisk(outputDir, (*os.File).Sync)
 }
 
-// settle empties the page cache of a directory's files. Unlike drop_caches, it needs no root.
-func (w *workspace) settle(dir string) error {
-	return w.eachFileOnDisk(dir, func(file *os.File) error {
-		return errors.Join(file.Sync(), unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED))
-	})
+// settle empties the page cache of some directories' files. Unlike drop_caches, it needs no root.
+func (w *workspace) settle(dirs ...string) (err error) {
+	for _, dir := range dirs {
+		err = errors.Join(err, w.eachFileOnDisk(dir, func(file *os.File) error {
+			return errors.Join(file.Sync(), unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED))
+		}))
+	}
+	return err
 }
 
-// eachFileOnDisk acts on a directory's files in parallel, and does nothing without -disk.
+// eachFileOnDisk acts on a directory's open files, and does nothing without -disk.
 func (w *workspace) eachFileOnDisk(dir string, act func(*os.File) error) error {
 	if !w.disk {
 		return nil
 	}
-	files, err := listFiles(w.path(dir))
-	var group errgroup.Group
-	group.SetLimit(64)
-	for path := range files {
-		group.Go(func() error {
-			file, err := os.Open(w.path(dir, path))
-			if err != nil {
-				return err
-			}
-			defer file.Close()
-			return act(file)
-		})
-	}
-	return errors.Join(err, group.Wait())
+	return w.eachFile(dir, func(path string) error {
+		file, err := os.Open(path)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		return act(file)
+	})
 }

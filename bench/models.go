@@ -13,7 +13,9 @@ func (c config) with(changes config) config {
 	return changed
 }
 
-// Each model is about 4 GB of a published one, with experts of their real shape.
+func (c config) withLayers(n int) config { return c.with(config{"num_hidden_layers": n}) }
+
+// Each model is a few layers of a published one, at their real shapes.
 var (
 	// Two layers of Qwen3-30B-A3B.
 	qwen3 = config{
@@ -40,6 +42,19 @@ var (
 		"num_hidden_layers": 2, "hidden_size": 2880, "vocab_size": 4096,
 		"num_local_experts": 32, "intermediate_size": 2880,
 	}
+	// One dense layer of DeepSeek-V3, and one of experts.
+	deepseekV3 = config{
+		"model_type": "deepseek_v3", "dtype": "bfloat16",
+		"num_hidden_layers": 2, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0, "hidden_size": 7168, "vocab_size": 129280,
+		"num_attention_heads": 128, "num_key_value_heads": 128, "q_lora_rank": 1536, "intermediate_size": 18432,
+		"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "moe_intermediate_size": 2048,
+	}
+	// Eight layers of Qwen3.5-35B-A3B, of which six are delta nets.
+	qwen35 = config{
+		"model_type": "qwen3_5_moe_text", "dtype": "bfloat16",
+		"num_hidden_layers": 8, "hidden_size": 2048, "vocab_size": 248320, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+		"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+	}
 	// One layer of Llama 4 Scout. With 128 experts it is one of Maverick.
 	scout = config{
 		"model_type": "llama4_text", "dtype": "bfloat16",
@@ -53,12 +68,20 @@ var (
 func (c config) shrunk() config {
 	small := c.with(config{"hidden_size": 128, "vocab_size": 1000})
 	for key, value := range (config{
-		"num_experts": 8, "num_local_experts": 8, "head_dim": 16,
+		"num_experts": 8, "num_local_experts": 8, "n_routed_experts": 32, "head_dim": 16,
+		"q_lora_rank": 128, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
 		"intermediate_size": 128, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128,
 	}) {
 		if _, ok := small[key]; ok {
 			small[key] = value
 		}
 	}
-	return small
+	if small["model_type"] == "deepseek_v3" {
+		small["num_attention_heads"], small["num_key_value_heads"] = 4, 4
+	}
+	return small.atMost(2)
+}
+
+func (c config) atMost(layers int) config {
+	return c.withLayers(min(layers, c["num_hidden_layers"].(int)))
 }

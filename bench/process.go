@@ -20,6 +20,8 @@ type sample struct {
 	// peak is resident memory, in bytes.
 	peak             int64
 	readBytes, reads int64
+	// loopSeconds is the time of a bare loop without the start and end of its process.
+	loopSeconds float64
 }
 
 // output runs a command. Its error quotes what the command complained of.
@@ -29,14 +31,17 @@ func output(cmd *exec.Cmd) ([]byte, error) {
 
 func outputWhile(cmd *exec.Cmd, started func()) ([]byte, error) {
 	var stdout, stderr bytes.Buffer
-	cmd.Stdout, cmd.Stderr = &stdout, &stderr
+	cmd.Stdout = &stdout
+	if cmd.Stderr == nil {
+		cmd.Stderr = &stderr
+	}
 	err := cmd.Start()
 	if err == nil {
 		started()
 		err = cmd.Wait()
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w: %s", cmd, err, bytes.TrimSpace(stderr.Bytes()))
+		return nil, fmt.Errorf("%s: %w: %s", cmd, err, bytes.TrimSpace(append(stdout.Bytes(), stderr.Bytes()...)))
 	}
 	return stdout.Bytes(), nil
 }
@@ -49,7 +54,7 @@ func observeReads(cmd *exec.Cmd) (sample, error) {
 		return sample{}, err
 	}
 	elapsed, after := time.Since(start), procCounts("/proc/self/io")
-	return sample{elapsed, maxResident(cmd), after["rchar"] - before["rchar"], after["syscr"] - before["syscr"]}, nil
+	return sample{time: elapsed, peak: maxResident(cmd), readBytes: after["rchar"] - before["rchar"], reads: after["syscr"] - before["syscr"]}, nil
 }
 
 // observeMemory returns the peak memory of a command and its descendants together. The kernel

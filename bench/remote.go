@@ -24,7 +24,6 @@ const (
 	hubSource = "hf://org/model"
 	s3Source  = s3test.Bucket + "/source"
 	s3Output  = s3test.Bucket + "/output"
-	toTP8     = "convert --to megatron --tp 8 --etp 8"
 )
 
 // A remoteCase is a command whose source or destination is one of the benchmark's own servers.

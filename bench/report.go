@@ -7,7 +7,6 @@ import (
 	"io"
 	"runtime"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/units"
@@ -18,28 +17,44 @@ func printHeading(out io.Writer, o options) {
 	if o.disk {
 		mode = "cold cache, sync included"
 	}
-	fmt.Fprintf(out, "%d cores, %s, %s. Times are medians of %d runs of the whole process; memory is the highest peak.\n\n",
-		runtime.GOMAXPROCS(0), o.dir, mode, o.repeats)
-	printColumns(out, "Case", "Output", "Files", "moeckpt", "cp", "Speed / cp", "Target", "Memory", "Read / needed", "Mean read")
+	fmt.Fprintf(out, "%d cores, device %s, %s, %s. Times are medians of %d runs of the whole process; memory is the highest peak.\n\n",
+		runtime.GOMAXPROCS(0), o.device, o.dir, mode, o.repeats)
+	printColumns(out, "Case", "Size", "Time", "GB/s", "Baseline", "Its time", "Speed / its", "Target", "Memory", "Read / needed", "Mean read")
 }
 
-func printResult(out io.Writer, r *result, disk bool) {
-	var cp, speed, target, amplification, meanRead string
-	if len(r.cp) > 0 {
-		ratio, want := medianSeconds(r.cp)/medianSeconds(r.ours), r.target
-		if disk {
+func printResult(out io.Writer, r *result, o options) {
+	printRuns(out, r.name, r.ours, r, o)
+	for i, v := range o.variants {
+		printRuns(out, r.name+" with "+v.text, r.variants[i], r, o)
+	}
+}
+
+func printRuns(out io.Writer, name string, runs []sample, r *result, o options) {
+	var rate, baseTime, speed, target, amplification, meanRead string
+	if len(r.base) > 0 {
+		ratio, want := medianSeconds(r.base)/medianSeconds(runs), r.target
+		if o.disk && (r.baseline == cpOutput || r.baseline == cpSource) {
 			want = toDisk
 		}
-		cp, speed, target = seconds(r.cp), fmt.Sprintf("%.2f", ratio), fmt.Sprint(want)
+		baseTime, speed, target = seconds(r.base), fmt.Sprintf("%.2f", ratio), fmt.Sprintf("%.2g", want)
 		if ratio < want {
 			target += ", missed"
 		}
+		if loop := median(r.base, func(s sample) float64 { return s.loopSeconds }); loop > 0 {
+			baseTime += fmt.Sprintf(" (%.2f)", loop)
+		}
 	}
-	if s := r.ours[0]; s.reads > 0 && !r.dryRun() {
+	if !r.dryRun() {
+		rate = fmt.Sprintf("%.1f", float64(r.size)/1e9/medianSeconds(runs))
+	}
+	if s := runs[0]; s.reads > 0 && !r.dryRun() {
 		amplification, meanRead = fmt.Sprintf("%.2f", float64(s.readBytes)/float64(r.needed)), units.Bytes(s.readBytes/s.reads)
 	}
-	printRow(out, r.name, units.Bytes(r.output.bytes()), strconv.Itoa(len(r.output)),
-		seconds(r.ours), cp, speed, target, mebibytes(r.ours), amplification, meanRead)
+	against := string(r.baseline)
+	if r.baseline == bareRead && o.device == "cuda" {
+		against = "upload loop"
+	}
+	printRow(out, name, units.Bytes(r.size), seconds(runs), rate, against, baseTime, speed, target, mebibytes(runs), amplification, meanRead)
 }
 
 func printPeers(out io.Writer, results []*result) {
@@ -69,9 +84,13 @@ func seconds(samples []sample) string   { return fmt.Sprintf("%.2f s", medianSec
 func mebibytes(samples []sample) string { return fmt.Sprintf("%d MiB", highestPeak(samples)>>20) }
 
 func medianSeconds(samples []sample) float64 {
+	return median(samples, func(s sample) float64 { return s.time.Seconds() })
+}
+
+func median(samples []sample, of func(sample) float64) float64 {
 	times := make([]float64, len(samples))
 	for i, s := range samples {
-		times[i] = s.time.Seconds()
+		times[i] = of(s)
 	}
 	slices.Sort(times)
 	return (times[(len(times)-1)/2] + times[len(times)/2]) / 2
