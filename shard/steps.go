@@ -39,42 +39,17 @@ func CompareRounded(want, got Value, box tensor.Box) (d Difference, rounded sche
 				return d, rounded, err
 			}
 		}
-		grid, scales := quantised.scheme.Steps(blocks)
-		for r := range band.Size[0] {
-			row, wants, gots := band.Start[0]+r, vector.As[float32](x.Data)[r*band.Size[1]:][:band.Size[1]], vector.As[float32](y.Data)[r*band.Size[1]:][:band.Size[1]]
-			d.addBeyondSteps(wants, gots, [2]int{row, band.Start[1]}, grid, scales[(row/tile[0]-band.Start[0]/tile[0])*blocks[1].Shape[1]:], tile)
-			gap, norm := vector.Distance(wants, gots)
-			rounded.Add(schemes.Error{Gap: gap, Norm: norm})
-		}
+		rounded.Add(quantised.scheme.Formula().Judge(x, y, blocks, [2]int(band.Start), tile, d.addGap))
 	}
 	return d, rounded, nil
 }
 
-// addBeyondSteps judges a run of a row that begins at an index. Each scale serves a tile. Where the run
-// holds all of a tile, a scale that is too large for it excuses no more than an honest one.
-func (d *Difference) addBeyondSteps(want, got []float32, at [2]int, grid schemes.Grid, scales []float32, tile [2]int) {
-	group := tile[1]
-	abs := func(v float32) float32 { return math.Float32frombits(math.Float32bits(v) &^ (1 << 31)) }
-	for start, g := 0, 0; start < len(want); g++ {
-		end, scale := min(len(want), start+group-(at[1]+start)%group), abs(scales[g])
-		if tile[0] == 1 && end-start == group {
-			var largest [1]float32
-			vector.Largest(largest[:], want[start:end], group)
-			scale = min(scale, grid.Coarsest(largest[0]))
-		}
-		for i := start; i < end; i++ {
-			gap := abs(want[i] - got[i])
-			if gap == 0 || gap <= scale*grid.Allowance(abs(want[i])/scale) {
-				continue
-			}
-			if d.Count++; d.Count == 1 {
-				d.First = []int{at[0], at[1] + i}
-			}
-			if !vector.Finite(gap) {
-				gap = float32(math.Inf(1))
-			}
-			d.MaxAbs = max(d.MaxAbs, float64(gap))
-		}
-		start = end
+func (d *Difference) addGap(row, col int, gap float32) {
+	if d.Count++; d.Count == 1 {
+		d.First = []int{row, col}
 	}
+	if !vector.Finite(gap) {
+		gap = float32(math.Inf(1))
+	}
+	d.MaxAbs = max(d.MaxAbs, float64(gap))
 }

@@ -22,7 +22,8 @@ const module = "github.com/moeckpt/moeckpt"
 // layers lists the packages from the top down. A pattern ending in /* stands for packages that are
 // siblings; each entry also covers what lies below it in the tree.
 var layers = []string{
-	"bench", "cmd", ".", "internal/engine", "layouts/*", "layouts/internal", "layouts", "internal/lora", "verify", "model", "shard/run", "shard", "formats", "internal/schemes", "kernels", "internal", "tensor",
+	"bench", "cmd", ".", "internal/engine", "layouts/*", "layouts/internal", "layouts", "internal/lora", "verify", "model", "shard/run", "shard", "formats",
+	"kernels/cuda", "kernels/cpu", "internal/region", "internal/schemes", "kernels", "internal", "tensor",
 }
 
 // layerOf returns a package's place in layers, and the sibling to which it belongs.

@@ -63,7 +63,7 @@ func (f FP8) Decode(dst tensor.Block, parts []tensor.Block, at [2]int) error {
 			origin[axis] = at[axis] % size
 		}
 	}
-	if f.Maker == ModelOpt { // It multiplies in BF16.
+	if f.Formula().RoundedScale {
 		scales = kernels.FloatBlock([]float32{vector.BF16(first(scales))}, scales.Shape)
 	}
 	return kernels.DecodeFP8(dst, parts[0], scales, block, origin)
@@ -86,11 +86,11 @@ func (f FP8) Encode(parts []tensor.Block, src tensor.Block) error {
 func (f FP8) scaleIn(dtype tensor.DType) func(float32) float32 {
 	switch {
 	case f.PowerOfTwo || dtype == tensor.F8E8M0:
-		return func(largest float32) float32 { return powerAbove(cmp.Or(largest/e4m3.top, 1)) }
+		return func(largest float32) float32 { return powerAbove(cmp.Or(largest/e4m3.Top, 1)) }
 	case f.Maker == CompressedTensors:
-		return func(largest float32) float32 { return positive(largest / e4m3.top) }
+		return func(largest float32) float32 { return positive(largest / e4m3.Top) }
 	}
-	return func(largest float32) float32 { return cmp.Or(largest/e4m3.top, 1) }
+	return func(largest float32) float32 { return cmp.Or(largest/e4m3.Top, 1) }
 }
 
 // powerAbove rounds up to a power of two, and gives at least 2^-126.
@@ -114,7 +114,7 @@ func (f FP8) FillGlobals(parts []tensor.Block, _ tensor.Shape, largest func() (f
 }
 
 // Reach implements WithGlobals.
-func (FP8) Reach(parts []tensor.Block) float32 { return first(parts[1]) * e4m3.top }
+func (FP8) Reach(parts []tensor.Block) float32 { return first(parts[1]) * e4m3.Top }
 
-// Steps implements Scheme.
-func (f FP8) Steps(parts []tensor.Block) (Grid, []float32) { return e4m3, kernels.Floats(parts[1]) }
+// Formula implements Scheme.
+func (f FP8) Formula() Formula { return Formula{RoundedScale: f.Maker == ModelOpt, Grid: e4m3} }

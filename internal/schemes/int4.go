@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/vector"
-	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -133,10 +132,11 @@ func (n Int4) Like(codes []byte) Scheme {
 	return n
 }
 
-// Steps implements Scheme.
-func (n Int4) Steps(parts []tensor.Block) (Grid, []float32) {
+// Formula implements Scheme.
+func (n Int4) Formula() Formula {
+	f := Formula{Nibbles: int4Values, Sizes: int4Shape, Grid: Grid{Least: 1, FractionBits: 23, Top: 7, Reach: 8}}
 	if n.Asymmetric { // Rounding the range and the sum with the zero point to BF16 costs up to 0.2 of a step.
-		return Grid{least: 1.4, fractionBits: 23, top: 16, reach: 16}, kernels.Floats(parts[1])
+		f.Zeros, f.Grid = int4Zeros, Grid{Least: 1.4, FractionBits: 23, Top: 16, Reach: 16}
 	}
-	return Grid{least: 1, fractionBits: 23, top: 7, reach: 8}, kernels.Floats(parts[1])
+	return f
 }

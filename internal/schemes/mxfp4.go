@@ -37,12 +37,12 @@ func (MXFP4) Decode(dst tensor.Block, parts []tensor.Block, _ [2]int) error {
 func (m MXFP4) Encode(parts []tensor.Block, src tensor.Block) error {
 	e := encoder{tile: [2]int{1, mxGroup}, scale: func(largest float32) float32 { return powerNear(largest, 2) }, pack: vector.TiesToEven.PackE2M1}
 	if m.Maker == DeepSeekV4 {
-		e.scale, e.pack = func(largest float32) float32 { return powerAbove(cmp.Or(largest/e2m1.top, 1)) }, vector.TiesToZero.PackE2M1
+		e.scale, e.pack = func(largest float32) float32 { return powerAbove(cmp.Or(largest/e2m1.Top, 1)) }, vector.TiesToZero.PackE2M1
 	}
 	return e.encode(parts[0], parts[1], src)
 }
 
-// Steps implements Scheme.
-func (MXFP4) Steps(parts []tensor.Block) (Grid, []float32) {
-	return e2m1.saturating(8), kernels.Floats(asFloat(parts[1]))
+// Formula implements Scheme.
+func (MXFP4) Formula() Formula {
+	return Formula{Nibbles: e2m1Values[CompressedTensors], Grid: e2m1.saturating(8)}
 }

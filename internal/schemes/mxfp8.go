@@ -5,7 +5,6 @@ import (
 	"math"
 
 	"github.com/moeckpt/moeckpt/internal/vector"
-	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -36,7 +35,7 @@ func (MXFP8) Decode(dst tensor.Block, parts []tensor.Block, _ [2]int) error {
 func (m MXFP8) Encode(parts []tensor.Block, src tensor.Block) error {
 	e := encoder{tile: [2]int{1, mxGroup}, scale: func(largest float32) float32 { return powerNear(largest, 8) }, pack: vector.PackE4M3}
 	if e.PlusZero = m.Maker == CompressedTensors; m.Maker == ModelOpt {
-		e.scale = func(largest float32) float32 { return max(powerAbove(largest/e4m3.top), leastPower) }
+		e.scale = func(largest float32) float32 { return max(powerAbove(largest/e4m3.Top), leastPower) }
 	}
 	return e.encode(parts[0], parts[1], src)
 }
@@ -53,7 +52,5 @@ func powerNear(largest float32, shift uint32) float32 {
 	return math.Float32frombits((exponent - shift) << 23)
 }
 
-// Steps implements Scheme.
-func (MXFP8) Steps(parts []tensor.Block) (Grid, []float32) {
-	return e4m3.saturating(512), kernels.Floats(asFloat(parts[1]))
-}
+// Formula implements Scheme.
+func (MXFP8) Formula() Formula { return Formula{Grid: e4m3.saturating(512)} }

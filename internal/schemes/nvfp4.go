@@ -5,7 +5,6 @@ import (
 	"math"
 
 	"github.com/moeckpt/moeckpt/internal/vector"
-	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -31,17 +30,6 @@ func (n NVFP4) Parts() []Part {
 	return []Part{codes, groupScales(asE4M3, nvfp4Group), global}
 }
 
-// applyGlobal turns the scales of groups into what their codes are multiplied by.
-func (n NVFP4) applyGlobal(scales []float32, global float32) {
-	if n.Maker != ModelOpt {
-		vector.Division{}.Divide(scales, []float32{global}, len(scales))
-		return
-	}
-	for i := range scales {
-		scales[i] *= global
-	}
-}
-
 // e2m1Values is by code. ModelOpt reads code 8 as 0, and the others as -0.
 var e2m1Values = map[Maker]*vector.Nibbles{
 	ModelOpt:          {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6},
@@ -50,21 +38,21 @@ var e2m1Values = map[Maker]*vector.Nibbles{
 
 // Decode implements Scheme.
 func (n NVFP4) Decode(dst tensor.Block, parts []tensor.Block, _ [2]int) error {
-	global, values, zeros := first(parts[2]), e2m1Values[n.Maker], make([]float32, parts[1].Shape[1])
+	f, global, zeros := n.Formula(), first(parts[2]), make([]float32, parts[1].Shape[1])
 	return decodeRows(dst, parts, func(_ int, dst []uint16, codes []byte, scales []float32) error {
-		n.applyGlobal(scales, global)
-		return expandNibbles(values, dst, codes, zeros, scales, nvfp4Group)
+		f.applyGlobal(scales, global)
+		return expandNibbles(f.Nibbles, dst, codes, zeros, scales, nvfp4Group)
 	})
 }
 
 // Encode implements Scheme.
 func (n NVFP4) Encode(parts []tensor.Block, src tensor.Block) error {
-	global := first(parts[2])
+	f, global := n.Formula(), first(parts[2])
 	e := encoder{tile: [2]int{1, nvfp4Group}, pack: vector.TiesToEven.PackE2M1}
-	e.divisor = func(stored, _ []float32) { n.applyGlobal(stored, global) }
+	e.divisor = func(stored, _ []float32) { f.applyGlobal(stored, global) }
 	e.scale = func(largest float32) float32 {
 		const lostToZero = 0x1p-10 // the greatest number that E4M3 rounds to 0
-		if scale := global * vector.BF16(largest/e2m1.top); scale > lostToZero {
+		if scale := global * vector.BF16(largest/e2m1.Top); scale > lostToZero {
 			return scale
 		}
 		return 0.125
@@ -74,7 +62,7 @@ func (n NVFP4) Encode(parts []tensor.Block, src tensor.Block) error {
 			if largest == 0 {
 				return 1
 			}
-			return max(largest/(e2m1.top*global), 0x1p-9)
+			return max(largest/(e2m1.Top*global), 0x1p-9)
 		}
 	}
 	return e.encode(parts[0], parts[1], src)
@@ -96,15 +84,13 @@ func (n NVFP4) FillGlobals(parts []tensor.Block, _ tensor.Shape, largest func() 
 // Reach implements WithGlobals.
 func (n NVFP4) Reach(parts []tensor.Block) float32 {
 	reach := []float32{nvfp4Top}
-	n.applyGlobal(reach, first(parts[2]))
+	n.Formula().applyGlobal(reach, first(parts[2]))
 	return reach[0]
 }
 
-// Steps implements Scheme. The least scales of E4M3 may be rounded down by a third.
-func (n NVFP4) Steps(parts []tensor.Block) (Grid, []float32) {
-	scales := kernels.Floats(parts[1])
-	n.applyGlobal(scales, first(parts[2]))
-	grid := e2m1.saturating(9)
-	grid.floor = n.Reach(parts) / nvfp4Top / 32 // a group whose scale underflows in E4M3 becomes zeros
-	return grid, scales
+// Formula implements Scheme. The least scales of E4M3 may be rounded down by a third.
+func (n NVFP4) Formula() Formula {
+	f := Formula{Nibbles: e2m1Values[n.Maker], Global: 2, Divide: n.Maker != ModelOpt, Grid: e2m1.saturating(9)}
+	f.Grid.Floor = 1.0 / 32 // a group whose scale underflows in E4M3 becomes zeros
+	return f
 }

@@ -24,8 +24,8 @@ type Scheme interface {
 	// Encode fills the parts from src, which is made of whole Tiles unless it ends the matrix. The Global
 	// parts are filled already. The rows of every block are dense.
 	Encode(parts []tensor.Block, src tensor.Block) error
-	// Steps returns the values that a code can have, and what each cell of the scales multiplies them by.
-	Steps(parts []tensor.Block) (Grid, []float32)
+	// Formula states what Decode computes.
+	Formula() Formula
 }
 
 // WithGlobals is a Scheme that may have Global parts.
