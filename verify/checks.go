@@ -126,6 +126,10 @@ func (r *run) conclude() {
 	if b := r.models.B; b != nil && !slices.Equal(unknownSettings(r.models.A.Model), unknownSettings(b.Model)) {
 		report.NotShown = append(report.NotShown, checkConfig)
 	}
+	if report.Shares != nil {
+		report.Shares[0].Passed = report.Passed
+	}
+	report.summarise(r.models.B != nil || r.pass.Expect != nil && len(r.pass.Expect.MoE) > 0)
 	report.Verdict = report.verdict()
 }
 

@@ -33,6 +33,10 @@ type Report struct {
 	Modules []ModuleResult `json:"modules,omitempty"`
 	// Rounding is set if Options.Quantized was.
 	Rounding *Rounding `json:"rounding,omitempty"`
+	// Optimizer is set if the subjects have Training.
+	Optimizer *OptimizerTotals `json:"optimizer,omitempty"`
+	// Shares is set if Options.Part was. With fewer than their Count, the report covers only those.
+	Shares []ShareResult `json:"shares,omitempty"`
 }
 
 // CheckResult is the verdict of one check.
@@ -83,12 +87,24 @@ type TensorTotals struct {
 	Different int   `json:"different"`
 }
 
+// OptimizerTotals counts the work of the optimizer check.
+type OptimizerTotals struct {
+	Compared int `json:"compared"`
+	Replicas int `json:"replicas"`
+	// Masters were held to their weights.
+	Masters   int `json:"masters"`
+	Counters  int `json:"counters"`
+	Different int `json:"different"`
+}
+
 // Rounding measures how far the quantised tensors lie from the originals: all together, and the worst.
 type Rounding struct {
 	Tensors    int     `json:"tensors"`
 	Error      Measure `json:"error"`
 	Worst      string  `json:"worst,omitempty"`
 	WorstError Measure `json:"worst_error"`
+	// Norm is the L2 norm of all the originals, to which Error is relative.
+	Norm Measure `json:"norm"`
 }
 
 // Forward holds the measurements of the forward checks.
@@ -100,10 +116,13 @@ type Forward struct {
 	Tolerance float64 `json:"tolerance"`
 	// Lossy says that changes of routing were excused, as Options.AllowRerouting asks.
 	Lossy bool `json:"lossy,omitempty"`
-	// Outer has the embedding, the head and the logits.
+	// Outer has the embedding, the head and the logits, and the drift of each share that ends before the head.
 	Outer   []Block       `json:"outer,omitempty"`
 	Layers  []LayerResult `json:"layers"`
 	Routing Routing       `json:"routing"`
+	// MoEBlocks counts those that ran, and Experts their routed experts.
+	MoEBlocks int `json:"moe_blocks"`
+	Experts   int `json:"experts"`
 	// Padding has an element for each subject whose head has padding rows.
 	Padding []Padding `json:"padding,omitempty"`
 	// Unexercised lists what no forward pass ran.

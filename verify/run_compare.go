@@ -2,9 +2,7 @@ package verify
 
 import (
 	"context"
-	"fmt"
 
-	"github.com/moeckpt/moeckpt/internal/display"
 	"github.com/moeckpt/moeckpt/verify/internal/forward"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
@@ -14,16 +12,9 @@ func (r *run) checkTensors(ctx context.Context) error {
 		return err
 	}
 	totals, err := r.models.Tensors(ctx, func(done, total int64) { r.Progress(CheckTensors, done, total) })
-	summary := display.Count(totals.Replicas, "replica") + " compared"
-	if r.models.B != nil {
-		summary = display.Count(totals.Compared, "tensor") + " and " + summary
-	}
 	r.report.Tensors = new(TensorTotals(totals))
-	r.report.result(CheckTensors).Summary = fmt.Sprintf("%s, %d different", summary, totals.Different)
-	if r.Quantized {
-		rounding := r.models.Rounding
-		r.report.Rounding = &Rounding{rounding.Tensors, Measure(rounding.Error), rounding.Worst, Measure(rounding.WorstError)}
-		r.report.result(CheckTensors).Summary += " beyond rounding"
+	if rounding := r.models.Rounding; r.Quantized {
+		r.report.Rounding = &Rounding{rounding.Tensors, Measure(rounding.Error), rounding.Worst, Measure(rounding.WorstError), Measure(rounding.Norm)}
 	}
 	return err
 }

@@ -16,7 +16,7 @@ import (
 // prepareForward comes before any check, so that a wrong path or too little memory does not cost a long run.
 func (r *run) prepareForward(context.Context) (err error) {
 	r.pass = forward.Options{
-		Pair: r.models.Pair, MoE: r.runs(CheckMoE), Logits: r.runs(CheckLogits), Tensors: r.runs(CheckTensors),
+		Pair: r.models.Pair, Share: r.models.Share, MoE: r.runs(CheckMoE), Logits: r.runs(CheckLogits), Tensors: r.runs(CheckTensors),
 		Rounded: r.Cast != 0, AllowRerouting: r.AllowRerouting, Limits: forward.LimitsFor(r.Tolerance, r.Cast, r.subjects[0].Model.Spec),
 		Seed: r.Seed, Record: r.Dump != "", Jobs: r.readers, CompareJobs: r.models.Jobs, Log: &r.log,
 	}
@@ -65,14 +65,14 @@ func (r *run) checkForward(ctx context.Context) error {
 		return err
 	}
 	for _, check := range checks {
-		if r.report.result(check).Summary = result.Summaries[string(check)]; result.Stopped {
+		if result.Stopped {
 			r.report.result(check).Status = Stopped
 		}
 	}
 	r.dump, r.report.Forward = result.Recording, &Forward{
 		Device: device.Name(), Tokens: r.pass.Tokens, Seed: r.Seed, Tolerance: r.pass.Limits.Block, Lossy: r.AllowRerouting,
 		Outer: lists.Map(result.Outer, exportBlock), Layers: append([]LayerResult{}, lists.Map(result.Layers, exportLayer)...), Routing: Routing(result.Routing),
-		Padding: lists.Map(result.Padding, exportPadding), Unexercised: result.Unexercised,
+		Padding: lists.Map(result.Padding, exportPadding), Unexercised: result.Unexercised, MoEBlocks: result.MoEBlocks, Experts: result.Experts,
 	}
 	return nil
 }

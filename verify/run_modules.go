@@ -3,14 +3,13 @@ package verify
 import (
 	"cmp"
 	"context"
-	"fmt"
 
-	"github.com/moeckpt/moeckpt/internal/display"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/verify/internal/forward"
 	"github.com/moeckpt/moeckpt/verify/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/modules"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
+	"github.com/moeckpt/moeckpt/verify/internal/share"
 )
 
 // checkModules holds each subject's modules against the other's unsharded weights, or against its own if it is alone.
@@ -34,22 +33,22 @@ func (r *run) checkModules(ctx context.Context) error {
 	if a.Edited != nil {
 		references = []*model.Model{a.Model, a.Edited}
 	}
-	tolerance, worst := forward.LimitsFor(r.Tolerance, cast, nil).Block, outcome.Measure(0)
+	tolerance := forward.LimitsFor(r.Tolerance, cast, nil).Block
 	for i, s := range subjects {
 		if len(s.Modules) == 0 {
 			continue
 		}
-		results, err := modules.Run(ctx, lists.Map(s.Modules, func(_ int, m Module) modules.Module { return m.runnable() }), references[i].Values, o)
+		own := lists.Map(share.Slice(r.models.Share, s.Modules), func(_ int, m Module) modules.Module { return m.runnable() })
+		results, err := modules.Run(ctx, own, references[i].Values, o)
 		if err != nil {
 			return err
 		}
 		for _, m := range results {
 			result := ModuleResult{s.Name + ": " + m.Name, Measure(m.Error), tolerance, m.Error.Within(tolerance), m.Problem}
-			if r.report.Modules, worst = append(r.report.Modules, result), max(worst, m.Error); !result.OK {
+			if r.report.Modules = append(r.report.Modules, result); !result.OK {
 				r.log.Add(outcome.Finding{Check: outcome.Modules, Block: result.Name, Message: cmp.Or(m.Problem, outcome.Exceeds(m.Error, tolerance))})
 			}
 		}
 	}
-	r.report.result(checkModules).Summary = fmt.Sprintf("%s, worst error %v", display.Count(len(r.report.Modules), "module"), worst)
 	return nil
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/moeckpt/moeckpt/internal/display"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
@@ -25,13 +24,6 @@ func (r *run) checkTraining(ctx context.Context) error {
 		}
 	}
 	totals, err := r.models.Training(ctx, states[0], states[1], func(done, total int64) { r.Progress(CheckOptimizer, done, total) })
-	summary := display.Count(totals.Replicas, "replica") + " compared"
-	if r.models.B != nil {
-		summary = fmt.Sprintf("%s, %s and %s", display.Count(totals.Compared, "tensor"), display.Count(totals.Counters, "counter"), summary)
-	}
-	if totals.Masters > 0 {
-		summary += fmt.Sprintf(", %s held to the weights", display.Count(totals.Masters, "master"))
-	}
-	r.report.Checks = append(r.report.Checks, CheckResult{CheckOptimizer, Passed, fmt.Sprintf("%s, %d different", summary, totals.Different)})
+	r.report.Optimizer, r.report.Checks = new(OptimizerTotals(totals)), append(r.report.Checks, CheckResult{Check: CheckOptimizer, Status: Passed})
 	return err
 }

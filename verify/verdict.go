@@ -14,8 +14,14 @@ import (
 // verdict sums the report up in a line that claims only what was shown.
 func (r *Report) verdict() string {
 	line := r.claim()
+	if r.partial() {
+		line = strings.Replace(line, ": ", ": in "+r.coverage()+": ", 1)
+	}
 	if r.Forward != nil {
 		line += ", on " + r.Forward.Device
+	}
+	if logits := r.result(CheckLogits); logits != nil && logits.Status == Passed && len(r.Shares) > 0 && !r.partial() {
+		line += fmt.Sprintf("; run in %d shares, not from end to end", len(r.Shares))
 	}
 	if r.Passed && r.B != "" && r.result(CheckOptimizer) != nil {
 		line += "; the training state is equal"

@@ -76,6 +76,8 @@ type Options struct {
 	// against. Dump is where to write such a file from the first subject. It replaces only an earlier
 	// recording, and only if every check passes.
 	Expect, Dump string
+	// Part confines the run to a share of the layers. Merge joins the reports.
+	Part Part
 	// Jobs is the number of goroutines that read; by default, one for each core.
 	Jobs int
 	// MaxMemory bounds the memory of the process, in bytes. The forward pass then takes fewer tokens
@@ -160,5 +162,5 @@ func newRun(a, b *Subject, o Options) (*run, error) {
 	if o.MaxMemory > 0 {
 		r.models.Jobs = min(readers, max(1, int((o.MaxMemory-forward.ProgramBytes)/compare.PartBytes)))
 	}
-	return r, r.chooseChecks()
+	return r, cmp.Or(r.chooseChecks(), r.chooseShare())
 }

@@ -10,12 +10,15 @@ import (
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
+	"github.com/moeckpt/moeckpt/verify/internal/share"
 )
 
 // Models is the logical models of a pair, brought into one form by Align.
 type Models struct {
 	rankview.Pair
-	Log *outcome.Log
+	// Share confines every comparison of tensors, states and counters.
+	Share *share.Share
+	Log   *outcome.Log
 	// Jobs is the number of goroutines that may compare at once.
 	Jobs int
 	// Rounded allows each of B's weights its rounding. Tensors then sets Rounding.

@@ -2,6 +2,7 @@ package compare
 
 import (
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/schemes"
@@ -18,6 +19,8 @@ type Rounding struct {
 	Tensors           int
 	Error, WorstError outcome.Measure
 	Worst             string
+	// Norm is the L2 norm of the originals.
+	Norm outcome.Measure
 }
 
 func (m *Models) sumRounding(pairs []*comparison) {
@@ -34,5 +37,5 @@ func (m *Models) sumRounding(pairs []*comparison) {
 			m.Log.Add(f)
 		}
 	}
-	m.Rounding.Error = outcome.Distance(total).Relative()
+	m.Rounding.Error, m.Rounding.Norm = outcome.Distance(total).Relative(), outcome.Measure(math.Sqrt(total.Norm))
 }

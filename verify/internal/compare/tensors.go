@@ -27,7 +27,7 @@ func (m *Models) Tensors(ctx context.Context, progress func(done, total int64)) 
 		pairs = m.pairTensors()
 	}
 	for _, s := range m.Subjects() {
-		replicas = append(replicas, replicasOf(s.Model)...)
+		replicas = append(replicas, m.replicasOf(s.Model)...)
 	}
 	all := slices.Concat(pairs, replicas)
 	bytes, err := compareAll(ctx, m.Jobs, all, progress)
@@ -46,12 +46,13 @@ func (m *Models) Tensors(ctx context.Context, progress func(done, total int64)) 
 	return Totals{len(pairs), len(replicas), bytes, len(m.Log.Findings)}, err
 }
 
-// places lists a model's values in the order of its architecture, each as a Finding that lacks a message.
-func places(m *model.Model) []outcome.Finding {
+// places lists the share's values of a model in the order of its architecture, each as a Finding that lacks a message.
+func (m *Models) places(of *model.Model) []outcome.Finding {
 	var found []outcome.Finding
-	rest := maps.Clone(m.Values)
-	if m.Spec != nil {
-		for param := range m.Spec.Params() {
+	rest := maps.Clone(of.Values)
+	maps.DeleteFunc(rest, func(name string, _ shard.Value) bool { return !m.Share.Has(name) })
+	if of.Spec != nil {
+		for param := range of.Spec.Params() {
 			if name := param.String(); rest[name] != nil {
 				found = append(found, placeOf(param))
 				delete(rest, name)
@@ -78,7 +79,7 @@ func placeOf(p model.Param) outcome.Finding {
 // pairTensors returns the tensors to compare, and reports those that have no counterpart.
 func (m *Models) pairTensors() []*comparison {
 	var pairs []*comparison
-	for _, place := range places(m.want) {
+	for _, place := range m.places(m.want) {
 		want, got := m.want.Values[place.Param], m.got.Values[place.Param]
 		if got == nil {
 			m.Log.Add(place.At(shard.Views(want)).Saying("only in %s", m.A.Name))
@@ -94,7 +95,7 @@ func (m *Models) pairTensors() []*comparison {
 			pairs = append(pairs, &comparison{finding: place, want: want, got: got, box: tensor.Whole(shape), mayRound: m.Rounded})
 		}
 	}
-	for _, place := range places(m.got) {
+	for _, place := range m.places(m.got) {
 		if m.want.Values[place.Param] == nil {
 			m.Log.Add(place.At(shard.Views(m.got.Values[place.Param])).Saying("only in %s", m.B.Name))
 		}
@@ -116,10 +117,10 @@ func (m *Models) commonShape(name string, want, got tensor.Shape) (tensor.Shape,
 	return tensor.Shape{rows, want[1]}, true
 }
 
-func replicasOf(m *model.Model) []*comparison {
+func (m *Models) replicasOf(of *model.Model) []*comparison {
 	var replicas []*comparison
-	for _, place := range places(m) {
-		replicas = append(replicas, replicasAt(place, m.Values[place.Param])...)
+	for _, place := range m.places(of) {
+		replicas = append(replicas, replicasAt(place, of.Values[place.Param])...)
 	}
 	return replicas
 }
@@ -138,6 +139,9 @@ func replicasAt(place outcome.Finding, value shard.Value) (replicas []*compariso
 // not zeros. Between any other two checkpoints a difference is told, but changes no token's logit.
 func (m *Models) comparePadding(ctx context.Context) error {
 	for _, role := range []model.Role{model.Embedding, model.Head} {
+		if !m.Share.Has(model.PaddingName(role)) {
+			continue
+		}
 		want, got := m.PaddingRows(m.A, role), m.PaddingRows(m.B, role)
 		rows := min(want.Len(0), got.Len(0))
 		if rows == 0 || want.Len(1) != got.Len(1) || m.TokenRows(m.A) != m.TokenRows(m.B) || role == model.Head && m.A.Model.Spec.Tied && m.B.Model.Spec.Tied {

@@ -22,13 +22,13 @@ func (m *Models) Training(ctx context.Context, a, b *model.Training, progress fu
 	before := len(m.Log.Findings)
 	var pairs, replicas, masters []*comparison
 	if m.A.Edited == nil {
-		replicas, masters = stateReplicas(m.A.Model, a), roundedMasters(m.A.Model, a)
+		replicas, masters = m.stateReplicas(m.A.Model, a), m.roundedMasters(m.A.Model, a)
 	}
 	if b != nil {
 		if pairs, err = m.pairStates(a, b); err != nil {
 			return totals, err
 		}
-		replicas = append(replicas, stateReplicas(m.B.Model, b)...)
+		replicas = append(replicas, m.stateReplicas(m.B.Model, b)...)
 		totals.Counters = m.compareCounters(a.Counters, b.Counters)
 	}
 	all := slices.Concat(pairs, replicas, masters)
@@ -53,7 +53,7 @@ func stateOf(weight outcome.Finding, state model.State) outcome.Finding {
 func (m *Models) pairStates(a, b *model.Training) ([]*comparison, error) {
 	var pairs []*comparison
 	// The tensors check reports a weight that only B has.
-	for _, weight := range places(m.A.Model) {
+	for _, weight := range m.places(m.A.Model) {
 		for _, state := range model.OptimizerStates() {
 			place := stateOf(weight, state)
 			switch want, got := a.Values[place.Param], b.Values[place.Param]; {
@@ -82,7 +82,7 @@ func (m *Models) pairPaddingStates(a, b *model.Training) (pairs []*comparison, e
 	}
 	for _, name := range slices.Sorted(maps.Keys(a.Padding)) {
 		want, got := a.Padding[name], b.Padding[name]
-		if got == nil && !m.padded(name) || got != nil && want.Shape()[1] != got.Shape()[1] {
+		if !m.Share.Has(name) || got == nil && !m.padded(name) || got != nil && want.Shape()[1] != got.Shape()[1] {
 			continue
 		}
 		if m.A.Edited != nil || got == nil {
@@ -117,7 +117,7 @@ func (m *Models) padded(state string) bool {
 func (m *Models) compareCounters(a, b map[string]string) int {
 	names := slices.AppendSeq(slices.Collect(maps.Keys(a)), maps.Keys(b))
 	slices.Sort(names)
-	names = slices.Compact(names)
+	names = slices.DeleteFunc(slices.Compact(names), func(name string) bool { return !m.Share.Has(name) })
 	for _, name := range names {
 		place := outcome.Finding{Check: outcome.Optimizer, Param: name}
 		switch want, got := a[name], b[name]; {
@@ -133,8 +133,8 @@ func (m *Models) compareCounters(a, b map[string]string) int {
 	return len(names)
 }
 
-func stateReplicas(m *model.Model, t *model.Training) (replicas []*comparison) {
-	for _, weight := range places(m) {
+func (m *Models) stateReplicas(of *model.Model, t *model.Training) (replicas []*comparison) {
+	for _, weight := range m.places(of) {
 		for _, state := range model.OptimizerStates() {
 			place := stateOf(weight, state)
 			replicas = append(replicas, replicasAt(place, t.Values[place.Param])...)
@@ -143,9 +143,9 @@ func stateReplicas(m *model.Model, t *model.Training) (replicas []*comparison) {
 	return replicas
 }
 
-func roundedMasters(m *model.Model, t *model.Training) (masters []*comparison) {
-	for _, place := range places(m) {
-		weight, _ := model.AsTrained(m.Values[place.Param])
+func (m *Models) roundedMasters(of *model.Model, t *model.Training) (masters []*comparison) {
+	for _, place := range m.places(of) {
+		weight, _ := model.AsTrained(of.Values[place.Param])
 		place := stateOf(place, model.Master)
 		if master := t.Values[place.Param]; master != nil {
 			place.Cause = "the master weights do not round to the weights"

@@ -123,7 +123,7 @@ func (ps *probes) settleTies(token int, scores []float32, best []int) []int {
 		return best
 	}
 	least := scores[slices.MinFunc(best, func(i, j int) int { return cmp.Compare(scores[i], scores[j]) })]
-	margin := ps.margin*max(slices.Max(scores), -slices.Min(scores))
+	margin := ps.margin * max(slices.Max(scores), -slices.Min(scores))
 	for key, score := range scores {
 		if _, chosen := slices.BinarySearch(recorded, key); chosen && score < least-margin || !chosen && score > least+margin {
 			return best

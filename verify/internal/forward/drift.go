@@ -12,16 +12,16 @@ import (
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
 )
 
-// judgeDrift judges B's own logits against A's, and reports whether they pass.
+// judgeDrift judges B's own logits, or its activations at the end of a share, against A's, and reports whether they pass.
 //
 // A deep model can amplify rounding without bound, and a fault that is too small for its block's
 // tolerance just as well. The size of the drift cannot tell the two apart, but the weights can: if both
 // sides' ranks compute with the same ones, only the order of their sums differs.
-func (p *pass) judgeDrift(err outcome.Measure) (ok bool) {
+func (p *pass) judgeDrift(place outcome.Finding, err outcome.Measure) (ok bool) {
 	if err.Within(p.Limits.Logits) || p.AllowRerouting && err.Finite() {
 		return true
 	}
-	place := outcome.Finding{Check: outcome.Logits, Block: outcome.Logits, Message: outcome.Exceeds(err, p.Limits.Logits)}
+	place.Message = outcome.Exceeds(err, p.Limits.Logits)
 	switch {
 	case p.broken:
 		return false
@@ -37,24 +37,37 @@ func (p *pass) judgeDrift(err outcome.Measure) (ok bool) {
 			place.Cause = fmt.Sprintf("%s is within its tolerance, but its weights or settings differ; %s", found.Place(), found.Cause)
 		}
 	}
-	if ok {
-		p.Log.Warnf("the logits drift by %v although every block agrees on the same input: this model amplifies rounding", err)
-	} else {
+	if !ok {
 		p.Log.Add(place)
+		return false
 	}
-	return ok
+	what := "the logits"
+	if place.Layer != nil {
+		what = fmt.Sprint("the activations after layer ", *place.Layer)
+	}
+	p.Log.Warnf("%s drift by %v although every block agrees on the same input: this model amplifies rounding", what, err)
+	return true
 }
 
-// firstUnequalBlock reads both sides' weights again, as their ranks hold them. It returns nil if all are equal.
+// firstUnequalBlock reads the share's weights again, as each side's ranks hold them. It returns nil if all are equal.
 func (p *pass) firstUnequalBlock() []located {
 	for layer := range p.spec().Layers {
+		if !p.Share.HasLayer(layer) {
+			continue
+		}
 		if unequal := p.firstUnequal(p.sides[0].inputsIn(layer), p.sides[1].inputsIn(layer)); unequal != nil {
 			return unequal
 		}
 	}
 	embedding, head := p.outerInputs(model.Embedding), p.outerInputs(model.Head)
-	outer := func(i int) []located {
-		return []located{embedding[i], p.sides[i].finalCollapse().inputs(p.sides[i].spec), head[i]}
+	outer := func(i int) (all []located) {
+		if p.Share.HasEmbedding() {
+			all = append(all, embedding[i])
+		}
+		if p.Share.HasHead() {
+			all = append(all, p.sides[i].finalCollapse().inputs(p.sides[i].spec), head[i])
+		}
+		return all
 	}
 	return p.firstUnequal(outer(0), outer(1))
 }

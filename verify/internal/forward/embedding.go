@@ -42,6 +42,10 @@ func (p *pass) embed() {
 		p.stream = p.upload(p.normal(0, p.Tokens))
 		return
 	}
+	if !p.Share.HasEmbedding() {
+		p.seedStream()
+		return
+	}
 	p.predicted = p.embedded(lists.Map(p.sides, func(_ int, s *side) rankview.Weight {
 		embedding, _ := s.outer(model.Embedding)
 		return embedding

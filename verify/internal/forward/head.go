@@ -108,7 +108,7 @@ func (p *pass) judgeLogits(d logitDistances) {
 	place := outcome.Finding{Check: outcome.Logits, Block: outcome.Logits}
 	if p.B != nil {
 		err := d.endToEnd.Relative()
-		p.result.Outer = append(p.result.Outer, outcome.Block{Name: outcome.Logits, Error: err, Tolerance: p.Limits.Logits, OK: p.judgeDrift(err)})
+		p.result.Outer = append(p.result.Outer, outcome.Block{Name: outcome.Logits, Error: err, Tolerance: p.Limits.Logits, OK: p.judgeDrift(place, err)})
 		if _, ok := rankview.CommonVocabulary(p.spec(), p.last().spec); !ok {
 			p.Log.Add(place.Saying("%s has %d tokens, want %d", p.B.Name, p.last().spec.Vocab, p.spec().Vocab))
 		}

@@ -33,6 +33,10 @@ func (p *pass) paddingMeter(s *side) *paddingMeter {
 	if rows.Absent() || p.TokenRows(s.Subject) != p.vocabulary() {
 		return nil
 	}
+	if !p.Share.HasEmbedding() { // Only the model's own activations give its own probabilities.
+		p.result.Unexercised = append(p.result.Unexercised, "the probability on the padding rows")
+		return nil
+	}
 	tokens := min(p.Tokens, max(leastTokens, paddingLogits/p.vocabulary()))
 	return &paddingMeter{s, s.linear(rows, rankview.Weight{}, model.Head, rows.Len(0), s.spec.Hidden), slices.Repeat([]float64{math.Inf(-1)}, tokens), make([]float64, tokens)}
 }

@@ -15,11 +15,13 @@ import (
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
 	"github.com/moeckpt/moeckpt/verify/internal/recording"
+	"github.com/moeckpt/moeckpt/verify/internal/share"
 )
 
 // Options say what to run. Those with a namesake in verify.Options have its meaning.
 type Options struct {
 	rankview.Pair
+	Share *share.Share
 	// MoE forces tokens through every expert. Logits runs the whole model; without it each MoE block gets random input.
 	MoE, Logits bool
 	// Tensors says that the tensors check has run, and Rounded that B is a cast of A.
@@ -46,9 +48,10 @@ type Result struct {
 	Routing     outcome.Routing
 	Padding     []outcome.Padding
 	Unexercised []string
-	// Summaries says what each check compared, or if Stopped, where a NaN ended the pass.
-	Summaries map[string]string
-	Stopped   bool
+	// MoEBlocks counts those that ran, and Experts their routed experts.
+	MoEBlocks, Experts int
+	// Stopped says that a NaN ended the pass before the head.
+	Stopped bool
 	// Recording is nil if A's activations were not finite.
 	Recording *recording.Recording
 }
@@ -149,7 +152,7 @@ type part struct {
 	bytesSoFar int64
 }
 
-// parts lists the layers, the head, and the MTP layers with the head again after the first.
+// parts lists the share's layers, the head, and the MTP layers with the head again after the first.
 func (p *pass) parts() (parts []part) {
 	spec := p.spec()
 	sizes, head := make([]int64, len(spec.Layers)+len(spec.MTP)), int64(0)
@@ -168,11 +171,15 @@ func (p *pass) parts() (parts []part) {
 		parts = append(parts, part{prepare, total})
 	}
 	for i := range p.depth() {
-		add(sizes[i], func() step { return p.layer(i) })
-		switch i {
-		case len(spec.Layers) - 1:
+		if p.Share.HasLayer(i) {
+			add(sizes[i], func() step { return p.layer(i) })
+		}
+		switch last := len(spec.Layers) - 1; {
+		case i == last && p.Share.HasHead():
 			add(head, p.head)
-		case len(spec.Layers):
+		case i == last:
+			add(0, func() step { return p.judgeShareEnd })
+		case i == last+1:
 			add(0, p.mtpHead)
 		}
 	}

@@ -3,6 +3,7 @@ package lists
 
 import (
 	"fmt"
+	"slices"
 )
 
 // Map returns the results of f for the elements of a list, or nil for an empty one.
@@ -15,6 +16,16 @@ func Map[T, R any](list []T, f func(int, T) R) []R {
 		results[i] = f(i, element)
 	}
 	return results
+}
+
+// Union appends to a list those of more that it lacks.
+func Union[T comparable](list, more []T) []T {
+	for _, element := range more {
+		if !slices.Contains(list, element) {
+			list = append(list, element)
+		}
+	}
+	return list
 }
 
 // Abridged writes the first few elements of a list.

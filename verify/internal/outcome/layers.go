@@ -13,6 +13,7 @@ const (
 	RecordedMoE       = "recorded moe"
 	RecordedLayer     = "recorded layer"
 	Head              = "head"
+	Drift             = "drift"
 	RecordedLogits    = "recorded logits"
 	RecordedMTPLogits = "recorded mtp logits"
 )
