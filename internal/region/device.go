@@ -74,3 +74,15 @@ func (o Operand) Transposed() bool {
 	first := o.Parts[0]
 	return first.Shape[0] > 1 && first.Shape[1] > 1 && first.Strides[0] < first.Strides[1]
 }
+
+// ScaleTile returns the rows and columns that share a scale, and where in such a tile the operand begins.
+func (o Operand) ScaleTile() (tile, at [2]int) {
+	own := o.Scheme.Parts()[1]
+	tile = own.TileOf(tensor.Shape{o.Rows, o.Cols})
+	for axis, size := range own.Tile {
+		if size > 0 {
+			at[axis] = o.At[axis] % size
+		}
+	}
+	return tile, at
+}

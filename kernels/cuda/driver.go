@@ -24,6 +24,7 @@ type driver interface {
 	enter() error // makes the context current on this thread
 	close() error // destroys the context and all that was made in it
 
+	freeMemory() (bytes int64, err error)
 	alloc(bytes int) (address, error)
 	free(address) error
 	allocPinned(bytes int) ([]byte, error)

@@ -45,6 +45,11 @@ func check(result C.CUresult) error {
 func (d *cuDriver) enter() error { return cu.SetCurrentContext(d.context) }
 func (d *cuDriver) close() error { return d.context.Destroy() }
 
+func (*cuDriver) freeMemory() (int64, error) {
+	free, _, err := cu.MemInfo()
+	return free, err
+}
+
 func (*cuDriver) alloc(bytes int) (address, error) {
 	p, err := cu.MemAlloc(int64(bytes))
 	return address(p), err

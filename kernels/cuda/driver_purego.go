@@ -38,6 +38,7 @@ type library struct {
 	ctxCreate          func(context *uintptr, flags uint32, device int32) status
 	ctxSetCurrent      func(context uintptr) status
 	ctxDestroy         func(context uintptr) status
+	memGetInfo         func(free, total *int64) status
 	memAlloc           func(a *address, bytes int) status
 	memFree            func(a address) status
 	memAllocHost       func(p **byte, bytes int) status
@@ -96,6 +97,7 @@ func (l *library) symbols() map[string]any {
 		"cuCtxCreate_v2":       &l.ctxCreate,
 		"cuCtxSetCurrent":      &l.ctxSetCurrent,
 		"cuCtxDestroy_v2":      &l.ctxDestroy,
+		"cuMemGetInfo_v2":      &l.memGetInfo,
 		"cuMemAlloc_v2":        &l.memAlloc,
 		"cuMemFree_v2":         &l.memFree,
 		"cuMemAllocHost_v2":    &l.memAllocHost,
@@ -160,6 +162,11 @@ func openDriver(index int) (driver, hardware, error) {
 
 func (d *puregoDriver) enter() error { return d.check(d.ctxSetCurrent(d.context)) }
 func (d *puregoDriver) close() error { return d.check(d.ctxDestroy(d.context)) }
+
+func (d *puregoDriver) freeMemory() (free int64, err error) {
+	err = d.check(d.memGetInfo(&free, new(int64)))
+	return free, err
+}
 
 func (d *puregoDriver) alloc(bytes int) (a address, err error) {
 	err = d.check(d.memAlloc(&a, bytes))

@@ -15,6 +15,7 @@ import (
 	"unsafe"
 
 	"github.com/moeckpt/moeckpt/internal/must"
+	"github.com/moeckpt/moeckpt/internal/region"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -70,16 +71,17 @@ func (f *fakeDriver) alloc(bytes int) (address, error) {
 	return address(f.allocations), nil
 }
 
-func (f *fakeDriver) free(a address) error           { f.held -= f.sizes[a]; return nil }
-func (f *fakeDriver) close() error                   { f.closed = true; return nil }
-func (*fakeDriver) enter() error                     { return nil }
-func (*fakeDriver) newStream() (stream, error)       { return 0, nil }
-func (*fakeDriver) wait(stream) error                { return nil }
-func (*fakeDriver) newEvent() (event, error)         { return 0, nil }
-func (*fakeDriver) freeEvent(event) error            { return nil }
-func (*fakeDriver) record(event, stream) error       { return nil }
-func (*fakeDriver) waitFor(event) error              { return nil }
-func (*fakeDriver) load(text string) (module, error) { return text, nil }
+func (f *fakeDriver) free(a address) error               { f.held -= f.sizes[a]; return nil }
+func (f *fakeDriver) close() error                       { f.closed = true; return nil }
+func (*fakeDriver) enter() error                         { return nil }
+func (*fakeDriver) newStream() (stream, error)           { return 0, nil }
+func (*fakeDriver) upload(address, []byte, stream) error { return nil }
+func (*fakeDriver) wait(stream) error                    { return nil }
+func (*fakeDriver) newEvent() (event, error)             { return 0, nil }
+func (*fakeDriver) freeEvent(event) error                { return nil }
+func (*fakeDriver) record(event, stream) error           { return nil }
+func (*fakeDriver) waitFor(event) error                  { return nil }
+func (*fakeDriver) load(text string) (module, error)     { return text, nil }
 
 func (*fakeDriver) function(m module, name string, _ int) (function, error) {
 	for _, match := range entry.FindAllStringSubmatch(m.(string), -1) {
@@ -121,6 +123,10 @@ func TestEveryKernelIsLaunchedWithItsParameters(t *testing.T) {
 	d.RMSNorm(h, h, m, 0)
 	d.Rotate(h, m, m, false)
 	d.Attend(h, kernels.Attention{})
+	w := d.NewWeights(tensor.BF16, 1, 1, 1)
+	stored := region.Operand{Parts: []region.Part{{Bytes: &w, DType: tensor.BF16}}}
+	d.Unpack(w, []region.Placed{{Operand: stored}})
+	d.Match(m, []region.Pair{{Want: stored, Got: stored}, {Want: stored, Got: stored, Rounded: true}})
 	must.OK(t, d.Sync())
 	for _, compile := range d.modules {
 		text, err := compile()

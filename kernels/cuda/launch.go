@@ -81,7 +81,7 @@ func (d *Device) module(name string) func() (module, error) {
 
 // compileAhead starts on the modules that most runs need, while the caller reads its first weights.
 func (d *Device) compileAhead() {
-	for _, name := range []string{gemmHiLo.module, "routing", "attention"} {
+	for _, name := range []string{gemmHiLo.module, "routing", "attention", "regions"} {
 		compile := d.module(name)
 		d.compiling.Go(func() {
 			defer crash.Catch()
@@ -104,10 +104,7 @@ func parameters(args []any) []unsafe.Pointer {
 		case float32:
 			words = append(words, uint64(math.Float32bits(a)))
 		case bool:
-			words = append(words, 0)
-			if a {
-				words[len(words)-1] = 1
-			}
+			words = append(words, uint64(flag(a)))
 		default:
 			words = append(words, uint64(a.(int)))
 		}

@@ -51,8 +51,8 @@ func (s *staging) put(st stage) {
 
 // NewWeights implements kernels.Device.
 func (d *Device) NewWeights(dtype tensor.DType, count, out, in int) kernels.Weights {
-	if dtype != tensor.BF16 && dtype != tensor.F16 && dtype != tensor.F32 {
-		_ = d.fail(fmt.Errorf("weights of type %s; want BF16, F16 or F32", dtype))
+	if dtype != tensor.BF16 && dtype != tensor.F16 && dtype != tensor.F32 && dtype != tensor.U8 {
+		_ = d.fail(fmt.Errorf("weights of type %s; want BF16, F16, F32 or U8", dtype))
 	}
 	return kernels.Weights{Memory: d.newBlock(count * out * in * dtype.Size()), DType: dtype, Count: count, Out: out, In: in}
 }
