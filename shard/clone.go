@@ -20,20 +20,44 @@ type CopySink func(file, tensor int, offset int64, data []byte, source tensor.Fi
 // OnCopy makes the Mover hand such data to sink, and not to its Sink.
 func (m *Mover) OnCopy(sink CopySink) { m.copySink = sink }
 
-// originOf returns where a source holds the very bytes of a slab, if one does and there is a CopySink.
-func (m *Mover) originOf(s slab, writes []write, views []tensor.View) (tensor.View, bool) {
+// An origin is a run of a source file, and its offset in a slab.
+type origin struct {
+	tensor.View
+	start int64
+}
+
+// originsOf returns the runs of sources that make up a slab byte for byte, if some do and there is a CopySink.
+// There are several where the slab crosses from one rank's rows to the next one's.
+func (m *Mover) originsOf(s slab, writes []write, views []tensor.View) (origins []origin) {
 	if m.copySink == nil || len(s.members) > 1 || s.repeats != nil {
-		return tensor.View{}, false
+		return nil
 	}
 	only := s.members[0]
-	w := writes[only.index]
+	w, dtype, covered := writes[only.index], views[only.index].DType, int64(0)
 	for _, p := range w.source {
-		if within := w.box.Within(p.box); p.origin != nil && within.Inside(p.box.Size) {
-			from := p.origin.Slice(within)
-			return from, from.DType == views[only.index].DType && packedAlike(w.box.Size, only.strides, from.Strides)
+		box, ok := w.box.Intersect(p.box)
+		if !ok || p.origin == nil {
+			continue
+		}
+		from, to := p.origin.Slice(box.Within(p.box)), piece{box: w.box, strides: only.strides}.part(box)
+		if from.DType == dtype && packedAlike(box.Size, only.strides, from.Strides) {
+			origins, covered = append(origins, origin{from, int64(to.offset * dtype.Size())}), covered+from.Size()
 		}
 	}
-	return tensor.View{}, false
+	if covered != int64(s.size()) {
+		return nil
+	}
+	return origins
+}
+
+// storeCopies hands the bytes of a slab to the CopySink, an origin at a time.
+func (m *Mover) storeCopies(to write, offset int64, data []byte, origins []origin) error {
+	for _, o := range origins {
+		if err := m.copySink(int(to.file), int(to.tensor), offset+o.start, data[o.start:][:o.Size()], o.File, o.Offset); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // copiedRuns yields the long runs of a piece that a source holds byte for byte: the offset of each in its

@@ -92,8 +92,8 @@ func (m *Mover) store(g *group, window tensor.Box, sources []loaded) error {
 				return err
 			}
 			to := writes[s.members[0].index]
-			if from, copied := m.originOf(s, writes, views); copied {
-				err = m.copySink(int(to.file), int(to.tensor), s.offset, buffer, from.File, from.Offset)
+			if origins := m.originsOf(s, writes, views); origins != nil {
+				err = m.storeCopies(to, s.offset, buffer, origins)
 			} else {
 				err = s.each(buffer, func(data []byte, offset int64) error { return m.sink(int(to.file), int(to.tensor), offset, data) })
 			}
