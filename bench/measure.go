@@ -13,6 +13,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -49,20 +50,40 @@ func (w *workspace) measure(ctx context.Context, c benchCase) (*result, error) {
 	}
 	for range repeats {
 		for _, next := range contestants {
-			if err := errors.Join(w.remove(outputDir), w.settle(sourceDir, pairDir, referenceDir)); err != nil {
-				return nil, err
-			}
-			s, err := next.run(ctx, r)
+			s, err := w.runOnce(ctx, next, r)
 			if err != nil {
 				return nil, err
 			}
-			w.log(s.time)
 			*next.samples = append(*next.samples, s)
 		}
 		// A virtual machine gives free memory back on a timer, and a fixed order can fall in step with that.
 		rand.Shuffle(len(contestants), func(i, j int) { contestants[i], contestants[j] = contestants[j], contestants[i] })
 	}
 	return r, nil
+}
+
+func (w *workspace) runOnce(ctx context.Context, c contestant, r *result) (sample, error) {
+	if err := errors.Join(w.remove(outputDir), w.settle(sourceDir, pairDir, referenceDir)); err != nil {
+		return sample{}, err
+	}
+	before := w.freeSpace()
+	s, err := c.run(ctx, r)
+	s.space = before - w.freeSpace()
+	w.log(s.time)
+	return s, err
+}
+
+// freeSpace waits under -disk until the figure stops rising, since XFS frees a removed file in the background.
+func (w *workspace) freeSpace() int64 {
+	for last := int64(-1); ; time.Sleep(200 * time.Millisecond) {
+		var disk unix.Statfs_t
+		_ = unix.Statfs(w.dir, &disk) // It has none, then.
+		free := int64(disk.Bavail) * disk.Bsize
+		if !w.disk || last >= 0 && free <= last {
+			return free
+		}
+		last = free
+	}
 }
 
 // setUp makes what a case reads, and returns its result without any runs.
@@ -126,15 +147,14 @@ func (w *workspace) predict(ctx context.Context, c benchCase) (fileSizes, error)
 			Size int64
 		}
 	}
-	var disk unix.Statfs_t
-	if err := errors.Join(json.Unmarshal(text, &plan), unix.Statfs(w.dir, &disk)); err != nil {
+	if err := json.Unmarshal(text, &plan); err != nil {
 		return nil, err
 	}
 	files := fileSizes{}
 	for _, file := range plan.Files {
 		files[file.Path] = file.Size
 	}
-	room, free := files.bytes(), int64(disk.Bavail)*disk.Bsize
+	room, free := files.bytes(), w.freeSpace()
 	if c.baseline == cpOutput {
 		room *= 2
 	}

@@ -20,6 +20,8 @@ type sample struct {
 	// peak is resident memory, in bytes.
 	peak             int64
 	readBytes, reads int64
+	// space is what the output took of its file system, under -disk.
+	space int64
 	// loopSeconds is the time of a bare loop without the start and end of its process.
 	loopSeconds float64
 }

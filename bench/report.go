@@ -19,7 +19,11 @@ func printHeading(out io.Writer, o options) {
 	}
 	fmt.Fprintf(out, "%d cores, device %s, %s, %s. Times are medians of %d runs of the whole process; memory is the highest peak.\n\n",
 		runtime.GOMAXPROCS(0), o.device, o.dir, mode, o.repeats)
-	printColumns(out, "Case", "Size", "Time", "GB/s", "Baseline", "Its time", "Speed / its", "Target", "Memory", "Read / needed", "Mean read")
+	columns := []string{"Case", "Size", "Time", "GB/s", "Baseline", "Its time", "Speed / its", "Target", "Memory", "Read / needed", "Mean read"}
+	if o.disk {
+		columns = append(columns, "New space")
+	}
+	printColumns(out, columns...)
 }
 
 func printResult(out io.Writer, r *result, o options) {
@@ -54,7 +58,11 @@ func printRuns(out io.Writer, name string, runs []sample, r *result, o options) 
 	if r.baseline == bareRead && o.device == "cuda" {
 		against = "upload loop"
 	}
-	printRow(out, name, units.Bytes(r.size), seconds(runs), rate, against, baseTime, speed, target, mebibytes(runs), amplification, meanRead)
+	row := []string{name, units.Bytes(r.size), seconds(runs), rate, against, baseTime, speed, target, mebibytes(runs), amplification, meanRead}
+	if o.disk {
+		row = append(row, units.Bytes(int64(median(runs, func(s sample) float64 { return float64(s.space) }))))
+	}
+	printRow(out, row...)
 }
 
 func printPeers(out io.Writer, results []*result) {
