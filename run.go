@@ -100,6 +100,9 @@ func (s *Summary) write(ctx context.Context, plan *shard.Plan, o run.Options, dr
 		}
 	}
 	if s.DryRun = dryRun; dryRun {
+		if o.Clone {
+			s.Shared = plan.Cloneable()
+		}
 		return run.DryRun(ctx, s.Destination.Path, o)
 	}
 

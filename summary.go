@@ -35,7 +35,8 @@ type Summary struct {
 	// Written counts the bytes of tensors that this process wrote, in Seconds.
 	Written int64   `json:"written"`
 	Seconds float64 `json:"seconds"`
-	// Shared counts those of them that take no new space, because of Dialect.Reflink.
+	// Shared counts those of them that take no new space, because of Dialect.Reflink. In a dry run
+	// it is an estimate, for a file system that can share blocks.
 	Shared int64 `json:"shared,omitempty"`
 	// Part is "I/N" if the run is shared. Waiting lists the parts that have not finished.
 	Part    string `json:"part,omitempty"`

@@ -59,7 +59,7 @@ func conversionCommand(t *terminal, cmd *cobra.Command, o *moeckpt.ConvertOption
 	cmd.Flags().BoolVar(&o.Verify, "verify", false, "compare the output with the source before publishing it")
 	flags.device(&o.Device)
 	flags.run(&o.RunOptions)
-	cmd.Flags().BoolVar(&o.Dialect.Reflink, "reflink", false, "megatron-dist: share the source's disk blocks where the file system can")
+	cmd.Flags().BoolVar(&o.Dialect.Reflink, "reflink", false, "megatron-dist, bridge: share the source's disk blocks where the file system can")
 	flags.output(t)
 	cmd.Args = operands(2, 2)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {

@@ -68,6 +68,9 @@ func writeSummary(w io.Writer, s *moeckpt.Summary) error {
 	switch {
 	case s.DryRun:
 		t.row("would write", fmt.Sprintf("%s (%d bytes)", size, s.Bytes))
+		if s.Destination.Dialect.Reflink {
+			t.row("would share", "about "+units.Bytes(s.Shared)+" of that with the source, if both are on one XFS or Btrfs")
+		}
 	case s.Verification != nil && !s.Verification.OK():
 		t.row("staged", size)
 	case s.Part != "":
