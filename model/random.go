@@ -33,16 +33,22 @@ func Random(config *Config, depth int, seed uint64) (*Model, error) {
 }
 
 // withDepth cuts the layers short, or lengthens them: by starting over, or else with copies of the last.
+// A family may insist on the type of its last layer, so that is tried at the end too.
 func withDepth(config *Config, spec *Spec, depth int) (resized *Config, err error) {
 	if err := inRange("the number of layers", depth, 1, MaxLayers); err != nil {
 		return nil, err
 	}
-	for _, period := range []int{len(spec.Layers), 1} {
+	for _, way := range []struct {
+		period    int
+		keepsLast bool
+	}{{len(spec.Layers), false}, {1, false}, {len(spec.Layers), true}} {
 		wanted := spec.Clone()
 		for len(wanted.Layers) < depth {
-			wanted.Layers = append(wanted.Layers, wanted.Layers[len(wanted.Layers)-period])
+			wanted.Layers = append(wanted.Layers, wanted.Layers[len(wanted.Layers)-way.period])
 		}
-		wanted.Layers, wanted.MTP = wanted.Layers[:depth], nil
+		if wanted.Layers, wanted.MTP = wanted.Layers[:depth], nil; way.keepsLast {
+			wanted.Layers[depth-1] = spec.Layers[len(spec.Layers)-1]
+		}
 		if resized, err = ConfigFor(wanted, config); err == nil {
 			break
 		}

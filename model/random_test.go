@@ -94,3 +94,10 @@ func BenchmarkRandom(b *testing.B) {
 		}
 	}
 }
+
+func TestAShortGemmaEndsInAGlobalLayer(t *testing.T) {
+	config := must.Get(model.ParseConfig(fixtureBytes(t, "bridged/hf/gemma4_text")))
+	if layers := must.Get(model.Random(config, 2, 1)).Spec.Layers; layers[0].Attention.Window == 0 || layers[1].Attention.Window > 0 {
+		t.Errorf("got %+v", layers)
+	}
+}
