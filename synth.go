@@ -52,11 +52,17 @@ func Synth(ctx context.Context, dst string, o SynthOptions) (*Summary, error) {
 	to, target := hf.Published.Name(), layouts.Target{Grid: o.Grid, Dialect: o.Dialect}
 	target.Dialect.MaxShardSize = cmp.Or(o.MaxShardSize, o.Dialect.MaxShardSize)
 	if o.WithOptimizer {
-		to, target.Training = megatron.Dist.Name(), model.RandomTraining(m, cmp.Or(o.Dialect.Iteration, 1), o.Seed)
+		to = megatron.Dist.Name()
 	}
 	layout, err := source.LookupLayout(cmp.Or(o.To, to))
 	if err != nil {
 		return nil, err
+	}
+	if trained := m; o.WithOptimizer {
+		if conversion.MTPObstacle(layout, m.Spec, target) != "" {
+			trained, _, _ = m.SplitMTP() // The model has a config, and so a family.
+		}
+		target.Training = model.RandomTraining(trained, cmp.Or(o.Dialect.Iteration, 1), o.Seed)
 	}
 	c, err := conversion.Synthetic(m, layout, target)
 	if err != nil {

@@ -26,6 +26,8 @@ type Blueprint struct {
 	sparse sparseLayers
 	// global is the attention of the GlobalLayers, if that is hybrid.
 	global Attention
+	// mtpIs says which of the lists above the MTP layers count as in.
+	mtpIs struct{ dense, global, noRope bool }
 }
 
 func (b *Blueprint) spec() (*Spec, error) {
@@ -54,15 +56,15 @@ func (b *Blueprint) layer(i int) Layer {
 		}
 	}
 	b.sparse.apply(i, &layer)
-	attention := &layer.Attention
-	if slices.Contains(b.DenseLayers, i) {
+	attention, mtp := &layer.Attention, i >= b.Depth
+	if slices.Contains(b.DenseLayers, i) || mtp && b.mtpIs.dense {
 		layer.MoE = MoE{}
 	}
-	if slices.Contains(b.GlobalLayers, i) {
+	if slices.Contains(b.GlobalLayers, i) || mtp && b.mtpIs.global {
 		*attention = cmp.Or(b.global, *attention)
 		attention.Window, attention.Chunk = 0, 0
 	}
-	if !slices.Contains(b.NoRopeLayers, i) {
+	if noRope := slices.Contains(b.NoRopeLayers, i) || mtp && b.mtpIs.noRope; !noRope {
 		attention.Temperature = Temperature{}
 		return layer
 	}
@@ -78,6 +80,9 @@ func (b *Blueprint) absorb(spec *Spec) {
 	b.Hidden, b.Vocab, b.Tied, b.NormEps, b.MaxPositions = spec.Hidden, spec.Vocab, spec.Tied, spec.NormEps, spec.MaxPositions
 	b.ZeroCentredNorms, b.ScaledEmbedding, b.LogitCap = spec.ZeroCentredNorms, spec.ScaledEmbedding, spec.LogitCap
 	b.Depth, b.MTP = len(spec.Layers), len(spec.MTP)
+	if b.MTP > 0 {
+		b.mtpIs.global = spec.MTP[0].Attention.Window == 0
+	}
 	plainRope, windowed := b.Attention.Rope, b.Attention
 	for i := b.Depth + b.MTP - 1; i >= 0; i-- {
 		layer, before := spec.Layer(i), b.Attention

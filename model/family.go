@@ -27,6 +27,8 @@ type Family struct {
 	// as a plain state dict, with a warning. Otherwise that is refused.
 	Lenient bool
 
+	// outranks names an earlier family that fits the same models. This one is chosen for those with its vocabulary.
+	outranks string
 	defaults *pyjson.Object
 }
 

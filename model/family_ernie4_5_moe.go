@@ -21,12 +21,14 @@ var ernie45MoE = Family{
 		k.Size("moe_k|num_experts_per_tok", &b.MoE.Router.TopK)
 		k.sharedExperts("moe_num_shared_experts", &b.MoE)
 		b.MoE.Router.SelectionBias, b.MoE.Router.Renormalise = true, true
-		k.Harmless("moe_norm_min", mtpCountKey)
+		k.Harmless("moe_norm_min")
 		ernieDenseLayers(k, b)
+		k.predictionLayers(&b.MTP)
+		b.mtpIs.dense, b.SharesFinalNorm = true, true
 	},
 	Names: Names{
 		Paths: map[Role]string{SelectionBias: "mlp.moe_statics.e_score_correction_bias"}, SelectionBiasAsRow: true,
-		MTP: MTPNames{Layers: "model.mtp_block.", Carried: true, Paths: map[Role]string{
+		MTP: MTPNames{Layers: "model.mtp_block.", NoCopies: true, Paths: map[Role]string{
 			MTPEmbeddingNorm: "model.mtp_emb_norm.{n}.weight", MTPHiddenNorm: "model.mtp_hidden_norm.{n}.weight",
 			MTPProjection: "model.mtp_linear_proj.{n}.weight",
 		}},

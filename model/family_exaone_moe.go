@@ -1,5 +1,7 @@
 package model
 
+import "slices"
+
 var exaoneMoE = Family{
 	Name:         "exaone_moe",
 	Architecture: "ExaoneMoeForCausalLM",
@@ -26,11 +28,48 @@ var exaoneMoE = Family{
 		k.Require("hidden_act", "silu", "swish")
 		k.groupedExperts(b, "num_experts", "num_shared_experts")
 		k.mlpLayerTypes(b)
-		k.Harmless(mtpCountKey)
+		exaoneWindows(k, "sliding_windows", b.Depth, b.Attention.Window, func(i int) bool { return slices.Contains(b.GlobalLayers, i) })
+		exaoneMTP(k, b)
 	},
 	Names: Names{
-		EmptyShared: true, Paths: map[Role]string{SelectionBias: "mlp.e_score_correction_bias"},
-		MTP: MTPNames{Layers: qwenMTP.Layers, Paths: qwenMTP.Paths, Carried: true},
+		EmptyShared: true, Paths: map[Role]string{SelectionBias: "mlp.e_score_correction_bias"}, MTP: qwenMTP,
 	}.inMemory(func(n *Names) { n.Paths = nil }),
 	Lenient: true,
+}
+
+// exaoneMTP ties the keys of the dense MTP layers. As in Megatron-Bridge, they have no window unless the config lists their types.
+func exaoneMTP(k *Keys, b *Blueprint) {
+	const typesKey, windowsKey, sliding = "mtp_layer_types", "mtp_sliding_windows", "sliding_attention"
+	k.predictionLayers(&b.MTP)
+	k.Harmless("mtp_loss_scaling_factor", "mtp_num_speculative_steps", "mtp_share_layers") // for training and drafting
+	types, listed := list(k, typesKey, texts)
+	windowed := len(types) > 0 && types[0] == sliding
+	if k.mode != reading {
+		windowed = !b.mtpIs.global
+	}
+	kind := map[bool]string{false: "full_attention", true: sliding}[windowed]
+	if k.mode == reading && slices.ContainsFunc(types, func(own string) bool { return own != kind }) {
+		k.fail("%s must be all %s or all full_attention", typesKey, sliding)
+	} else if k.mode != reading && (listed || windowed) {
+		k.put(typesKey, slices.Repeat([]string{kind}, b.MTP))
+		k.put(windowsKey, []int{}) // which is filled next
+	}
+	b.mtpIs.dense, b.mtpIs.global, b.mtpIs.noRope = true, !windowed, !windowed && b.Attention.Window > 0
+	exaoneWindows(k, windowsKey, b.MTP, b.Attention.Window, func(int) bool { return !windowed })
+}
+
+// exaoneWindows ties a list of each layer's window, which vLLM and Megatron-Bridge read and transformers does not.
+func exaoneWindows(k *Keys, key string, layers, window int, isGlobal func(layer int) bool) {
+	windows := make([]int, layers)
+	for i := range windows {
+		if !isGlobal(i) {
+			windows[i] = window
+		}
+	}
+	stated, listed := list(k, key, integers(0, maxLength, false))
+	if n := min(len(stated), layers); k.mode == reading && !slices.Equal(stated[:n], windows[:n]) {
+		k.fail("%s must be sliding_window (%d) for each sliding_attention layer, and 0 for the others", key, window)
+	} else if k.mode != reading && listed {
+		k.put(key, windows)
+	}
 }

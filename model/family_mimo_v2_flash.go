@@ -24,9 +24,7 @@ var mimoV2Flash = Family{
 		k.sigmoidRouter(&b.MoE.Router)
 		k.listedTwice(b, "mlp_layer_types", "moe_layer_freq", &b.DenseLayers, [2]string{"sparse", "dense"}, func(i int) bool { return i == 0 })
 		k.predictionLayers(&b.MTP)
-		for i := range min(b.MTP, MaxLayers) { // They are dense and windowed.
-			b.DenseLayers = append(b.DenseLayers, b.Depth+i)
-		}
+		b.mtpIs.dense = true
 	},
 	Names: Names{
 		Roles: map[Role]string{Sinks: "attention_sink_bias", MTPFinalNorm: "final_layernorm.weight"},

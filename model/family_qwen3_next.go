@@ -19,7 +19,7 @@ var qwen3Next = Family{
 			DeltaQKV: "in_proj_qkvz.weight", DeltaGate: "in_proj_qkvz.weight", DeltaBeta: "in_proj_ba.weight", DeltaAlpha: "in_proj_ba.weight",
 		},
 	},
-	Lenient: true,
+	Lenient: true, outranks: "qwen3_5_moe_text",
 }
 
 const deltaNetDefaults = `"num_attention_heads": 16, "head_dim": 256, "max_position_embeddings": 32768, "rms_norm_eps": 1e-6,

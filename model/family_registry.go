@@ -85,38 +85,3 @@ func byPrecedence() []Family {
 	defer registry.RUnlock()
 	return slices.Concat(registry.original, registry.registered, registry.later)
 }
-
-// newConfig returns a config of the first family that can describe spec. A family of MoE models
-// describes a dense one only if no family of dense models can.
-func newConfig(spec *Spec) (*Config, error) {
-	dense := !slices.ContainsFunc(spec.Layers, func(l Layer) bool { return moeDef.in(&l) })
-	var fallback *Config
-	var nearest string
-	var nearestMisfits []string
-	for _, family := range byPrecedence() {
-		if family.TextType != "" {
-			continue
-		}
-		config, misfits := family.write(spec, nil)
-		if len(misfits) == 0 {
-			if blueprint, _ := family.read(config); !dense || !moeDef.in(&blueprint.Layer) {
-				return config, nil
-			}
-			fallback = cmp.Or(fallback, config)
-		} else if config != nil && (nearest == "" || len(misfits) < len(nearestMisfits)) {
-			nearest, nearestMisfits = family.Name, misfits
-		}
-	}
-	if fallback != nil {
-		return fallback, nil
-	}
-	if nearest != "" {
-		nearest = fmt.Sprintf(" (%s is the nearest, but %s)", nearest, nearestMisfits[0])
-	}
-	return nil, noFamilyFits("the architecture fits no known family" + nearest + "; give the model's Hugging Face config with --config")
-}
-
-type noFamilyFits string
-
-func (e noFamilyFits) Error() string { return string(e) }
-func (e noFamilyFits) Unwrap() error { return ErrUnknownFamily }

@@ -3,6 +3,8 @@ package model
 import (
 	"slices"
 	"testing"
+
+	"github.com/moeckpt/moeckpt/internal/must"
 )
 
 func restoreRegistry(t *testing.T) {
@@ -45,6 +47,21 @@ func TestPrecedence(t *testing.T) {
 	} {
 		if got := familyFor(t, keys); got != want {
 			t.Errorf("%s gives %s, want %s", keys, got, want)
+		}
+	}
+}
+
+func TestTheVocabularyTellsFamiliesApart(t *testing.T) {
+	for keys, want := range map[string][]string{
+		`"model_type": "qwen3_next", "vocab_size": 152064`: {"qwen3_next"},
+		`"model_type": "qwen3_5_moe_text"`:                 {"qwen3_5_moe_text"},
+		`"model_type": "qwen3_next", "vocab_size": 1000`:   {"qwen3_5_moe_text", "qwen3_next"},
+		`"model_type": "deepseek_v3"`:                      {"deepseek_v3"},
+		`"model_type": "glm4_moe_lite"`:                    {"deepseek_v3", "glm4_moe_lite"},
+	} {
+		config := must.Get(ConfigFor(must.Get(must.Get(ParseConfig([]byte("{"+keys+"}"))).Spec()), nil))
+		if got := append([]string{config.Family()}, config.OtherFamilies()...); !slices.Equal(got, want) {
+			t.Errorf("%s gives %q, want %q", keys, got, want)
 		}
 	}
 }

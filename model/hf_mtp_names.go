@@ -21,8 +21,6 @@ type MTPNames struct {
 	PerExpert bool
 	// Unannounced says that the family's configs need not count them.
 	Unannounced bool
-	// Carried says that no Spec describes them, since no framework shows how they compute. Their tensors are carried.
-	Carried bool
 }
 
 // qwenMTP is how Qwen and EXAONE name their one MTP layer.
@@ -82,7 +80,6 @@ func (r Role) endsLayer() bool {
 }
 
 // WithMTP returns the config with another number of MTP layers, each built as its family builds them.
-// Where they are carried, only the count changes.
 func (c *Config) WithMTP(count int) (*Config, error) {
 	family, err := c.family()
 	if err != nil {
@@ -93,10 +90,6 @@ func (c *Config) WithMTP(count int) (*Config, error) {
 		return nil, err
 	}
 	edited := c.edit()
-	if family.Names.MTP.Carried {
-		edited.text().Set(mtpCountKey, count)
-		return edited, nil
-	}
 	blueprint.MTP = count
 	family.Describe(family.keys(edited, updating), blueprint)
 	if spec, err := edited.Spec(); err != nil {

@@ -21,6 +21,9 @@ type Layer struct {
 	Hyper  Hyper
 	// Sandwich makes its Join JoinSandwich.
 	Sandwich bool
+	// SharesFinalNorm marks an MTP layer with no last norm of its own. It reads the stream before the
+	// model's final norm, and ends with that norm.
+	SharesFinalNorm bool
 }
 
 // blockDefs lists the kinds of block in the order in which they run.

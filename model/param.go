@@ -38,7 +38,7 @@ var predictionParams = append([]paramDef{
 	{MTPEmbeddingNorm, ClassNorm, inLayer, "enorm.weight", hiddenVector},
 	{MTPHiddenNorm, ClassNorm, inLayer, "hnorm.weight", hiddenVector},
 	{MTPProjection, ClassMatrix, inLayer, "eh_proj.weight", func(s sizes) tensor.Shape { return shapeIf(!s.isHyper(), s.hidden, 2*s.hidden) }},
-	{MTPFinalNorm, ClassNorm, inLayer, "shared_head.norm.weight", hiddenVector},
+	{MTPFinalNorm, ClassNorm, inLayer, "shared_head.norm.weight", func(s sizes) tensor.Shape { return shapeIf(!s.SharesFinalNorm, s.hidden) }},
 }, hyperPredictionParams...)
 
 // roleRow is a row of one of the tables. block is nil outside the blocks.

@@ -75,6 +75,7 @@ func (s *Spec) Normalise() error {
 		if err := layer.normalise(s.Hidden); err != nil {
 			return fmt.Errorf("layer %d: %w", i, err)
 		}
+		layer.SharesFinalNorm = layer.SharesFinalNorm && i >= len(s.Layers)
 		experts += layer.MoE.routed()
 	}
 	return cmp.Or(inRange("the number of experts in all layers", experts, 0, MaxExperts), s.checkSharedIndexers(), s.checkHyper())

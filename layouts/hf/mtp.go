@@ -17,7 +17,7 @@ import (
 // countMTP takes the number of MTP layers from the tensors.
 func (s *source) countMTP() error {
 	stored, announced := countMTP(s.names, s.spec, s.tensors), len(s.spec.MTP)
-	if stored == announced || s.names.MTP.Carried || stored > model.MaxLayers {
+	if stored == announced || stored > model.MaxLayers {
 		return nil
 	}
 	_, stated := s.config.Get("num_nextn_predict_layers")
@@ -58,13 +58,7 @@ func (s *source) setMTP(count int) (err error) {
 // announceCarriedMTP returns the config that also counts the MTP layers that are carried whole.
 func announceCarriedMTP(m *model.Model, config *model.Config) *model.Config {
 	names, _ := config.Names() // the family is known
-	carried := countMTP(names, m.Spec, m.Values)
-	outdated := carried > len(m.Spec.MTP)
-	if names.MTP.Carried {
-		announced, _ := config.Get("num_nextn_predict_layers")
-		outdated = announced != nil && announced != carried
-	}
-	if outdated {
+	if carried := countMTP(names, m.Spec, m.Values); carried > len(m.Spec.MTP) {
 		if announced, err := config.WithMTP(carried); err == nil {
 			return announced
 		}

@@ -164,13 +164,17 @@ func TestTiedConfigOverAnotherHead(t *testing.T) {
 	wantRecordedOutputs(t, src, twin)
 }
 
-func TestCountOfCarriedMTPLayersStaysAnInteger(t *testing.T) {
-	src := variant(t, fixtures.Path(t, "families/hf/exaone_moe"), func(tensors stateDict, _ keys) {
-		maps.DeleteFunc(tensors, func(name string, _ tensor.Block) bool { return strings.HasPrefix(name, "mtp.") })
-	})
-	config := must.Get(open(t, convert(t, src, "hf"))).Model.Config
-	if count, _ := config.Get("num_nextn_predict_layers"); count != 0 {
-		t.Errorf("num_nextn_predict_layers is the %T %v, want the int 0", count, count)
+func TestCountOfDenseMTPLayersFollowsTheWeights(t *testing.T) {
+	for _, twin := range []string{"families/hf/exaone_moe", "bridged/hf/ernie4_5_moe", "bridged/hf/mimo_v2_flash"} {
+		src := variant(t, fixtures.Path(t, twin), func(tensors stateDict, config keys) {
+			config["num_nextn_predict_layers"] = 3
+			maps.DeleteFunc(tensors, func(name string, _ tensor.Block) bool { return strings.Contains(name, "mtp") })
+		})
+		dst, warnings := warned(t, src, moeckpt.ConvertOptions{To: "hf"})
+		wantWords(t, warnings, "announces 3 multi-token-prediction layers, but the weights have 0")
+		if count, _ := must.Get(open(t, dst)).Model.Config.Get("num_nextn_predict_layers"); count != 0 {
+			t.Errorf("%s: num_nextn_predict_layers is the %T %v, want the int 0", twin, count, count)
+		}
 	}
 }
 

@@ -233,7 +233,6 @@ func (s *source) carry(left map[string]*shard.Stored) error {
 			continue
 		case usual[numbersHidden(name)] && stored.Shape().Elements() > 0, m.Values[name] != nil:
 			return fmt.Errorf("%s: %s has no place in the model that %s describes; is it the right config?", s.where, name, s.configName)
-		case s.names.MTP.Carried && s.names.LayerOf(name) >= len(s.spec.Layers):
 		case s.schemes != nil && schemes.IsCalibration(name):
 		case s.names.LayerOf(name) >= 0:
 			strangers = append(strangers, name)

@@ -37,7 +37,10 @@ var bridgeFamilies = map[string]bridgeFamily{
 	"glm4_moe": {numbered: true}, "glm4_moe_lite": {numbered: true}, "hy_v3": {numbered: true},
 	"olmoe":      {layerSpec: "olmoe.olmoe_provider.olmoe_layer_spec"},
 	"minimax_m2": {layerSpec: "minimax_m2.minimax_m2_provider.minimax_m2_layer_spec"},
-	"exaone_moe": {readOnly: ownProvider},
+	"exaone_moe": {
+		provider:  "exaone.exaone_moe.exaone_moe_provider.ExaoneMoeModelProvider",
+		layerSpec: "exaone.exaone_moe.exaone_moe_provider.build_exaone_moe_layer_spec", numbered: true,
+	},
 	"mimo_v2_flash": {
 		provider:  "mimo_v2_flash.mimo_v2_flash_provider.MiMoV2FlashModelProvider",
 		layerSpec: "mimo_v2_flash.modeling_mimo_v2_flash.mimo_v2_flash_layer_spec",

@@ -24,7 +24,7 @@ const (
 		make_vocab_size_divisible_by moe_grouped_gemm bf16 fp16`
 	architectureKeys = `num_layers hidden_size ffn_hidden_size normalization layernorm_epsilon layernorm_zero_centered_gamma add_bias_linear
 		num_attention_heads num_query_groups kv_channels add_qkv_bias qk_layernorm qk_l2_norm softmax_type attention_output_gate
-		no_rope_freq window_size window_attn_skip_freq
+		no_rope_freq window_size window_attn_skip_freq mtp_layer_types mtp_sliding_windows
 		position_embedding_type rotary_base rotary_percent rotary_interleaved use_rope_scaling rope_scaling_factor rotary_seq_len_interpolation_factor
 		multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim rope_type
 		original_max_position_embeddings beta_fast beta_slow

@@ -108,6 +108,11 @@ func (p *plan) runConfig(source *layouts.Checkpoint) (*runConfig, error) {
 		}
 		if len(p.arch.MTP) != len(source.Model.Spec.MTP) {
 			model["mtp_num_layers"] = args.If(len(p.arch.MTP) > 0, len(p.arch.MTP))
+			for _, key := range []string{"mtp_layer_types", "mtp_sliding_windows"} {
+				if run.provider[key] != nil {
+					model[key] = p.settings.Values[key]
+				}
+			}
 		}
 		if p.dialect.Numbered != nativeOf(source).dialect.Numbered {
 			model["moe_layer_freq"], model["hetereogenous_dist_checkpoint"] = p.settings.Values["moe_layer_freq"], p.dialect.Numbered

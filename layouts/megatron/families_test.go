@@ -26,7 +26,7 @@ func TestFamilyFixtures(t *testing.T) {
 			twinName, _, _ := strings.Cut(path.Base(name), "-torch")
 			published := fixtures.Path(t, path.Join(name, "../../hf", twinName))
 			want, got := open(t, published, ""), open(t, f.path, published)
-			if hasMTP := len(want.Model.Spec.MTP) > 0 || slices.Contains(want.Model.Carried, "mtp.fc.weight"); hasMTP && !strings.HasSuffix(name, "-mtp") {
+			if len(want.Model.Spec.MTP) > 0 && !strings.HasSuffix(name, "-mtp") {
 				o := options{To: "hf"}
 				o.Drop = []string{"mtp.*"}
 				want = open(t, convert(t, published, o), "")
@@ -36,7 +36,13 @@ func TestFamilyFixtures(t *testing.T) {
 
 			export := options{To: "hf"}
 			export.Config = published
-			wantSame(t, want, open(t, convert(t, f.path, export), ""), tensorsOnly)
+			exported := open(t, convert(t, f.path, export), "")
+			wantSame(t, want, exported, tensorsOnly)
+			for name, value := range want.Model.Values {
+				if got := exported.Model.Values[name].DType(); got != value.DType() {
+					t.Errorf("%s is exported as %v, and published as %v", name, got, value.DType())
+				}
+			}
 
 			if len(want.Model.Carried) > 0 { // a tower, which only --config gives back
 				o := options{To: "hf"}
@@ -63,4 +69,20 @@ func wantSameFunction(t *testing.T, got, want *moeckpt.Checkpoint, o verify.Opti
 	t.Helper()
 	got.Model.Spec.MaxPositions = want.Model.Spec.MaxPositions
 	wantSame(t, got, want, o)
+}
+
+func TestAnExportSaysWhatItCouldNotKnow(t *testing.T) {
+	minimax := variantOf(t, fixtures.Path(t, "families/hf/minimax_m2"), map[string]any{"num_attention_heads": 2, "num_key_value_heads": 2})
+	_, err := tryConvert(t, foreign(convert(t, minimax, options{To: "megatron", Grid: grid{TP: 2}})), options{To: "hf"})
+	must.Fail(t, err, "spans all heads", "--config")
+
+	for _, c := range []struct{ src, config, warning string }{
+		{"linear/megatron/qwen3_next-torch-tp2-ep2-etp1-grouped-mtp", "", "of the family qwen3_5_moe_text, but the checkpoint fits qwen3_next as well"},
+		{"bridge/qwen3_moe-import", fixtures.Path(t, "hf/qwen3_moe-tied-yarn"), `keeping the config's rope_scaling of type "yarn"`},
+	} {
+		o, warnings := options{To: "hf"}, ""
+		o.Config, o.Warn = c.config, func(warning string) { warnings += warning }
+		convert(t, fixtures.Path(t, c.src), o)
+		wantText(t, warnings, c.warning)
+	}
 }

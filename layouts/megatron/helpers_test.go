@@ -44,8 +44,13 @@ func twin(t testing.TB, family string) string {
 // variant returns a random model with a twin's config, changed as given.
 func variant(t testing.TB, family string, changes map[string]any) string {
 	t.Helper()
+	return variantOf(t, twin(t, family), changes)
+}
+
+func variantOf(t testing.TB, dir string, changes map[string]any) string {
+	t.Helper()
 	var config map[string]any
-	must.Do(json.Unmarshal(must.Get(os.ReadFile(filepath.Join(twin(t, family), "config.json"))), &config))
+	must.Do(json.Unmarshal(must.Get(os.ReadFile(filepath.Join(dir, "config.json"))), &config))
 	maps.Copy(config, changes)
 	like, dst := filepath.Join(t.TempDir(), "config.json"), filepath.Join(t.TempDir(), "model")
 	must.Do(os.WriteFile(like, must.Get(json.Marshal(config)), 0o644))

@@ -92,6 +92,9 @@ func (r *reading) checkpoint(dir layouts.Dir, saved *disk.Saved, hints layouts.H
 	if err := r.readArchitecture(chunks, rows, hints); err != nil {
 		return nil, err
 	}
+	if hints.Spec == nil {
+		r.refuseSplitHeadNorms(saved)
+	}
 	d := l.foundDialect(r.Args, chunks)
 	d.TE = d.TE || r.arch().NeedsTE() != "" // though no name may show it
 	g, held := r.grids(d, chunks)

@@ -46,6 +46,23 @@ func sameChecksums(a, b *shard.Stored) bool {
 	})
 }
 
+// refuseSplitHeadNorms asks for a config where MiniMax's norm over all heads would be taken for copies of a norm of one.
+func (r *reading) refuseSplitHeadNorms(saved *disk.Saved) {
+	const name = "decoder.layers.0.self_attention.q_layernorm.weight"
+	arch, ranks := r.arch(), saved.Stages[0]
+	if a := arch.Attention; a.QKNorm != model.QKNormPerHead || a.Heads != saved.TP || !arch.MoE.Router.Sigmoid || arch.MoE.Shared > 0 {
+		return
+	}
+	first := ranks[0].Chunks[0][name]
+	if first != nil && slices.ContainsFunc(ranks, func(rank *disk.Rank) bool {
+		own := rank.Chunks[0][name]
+		return own != nil && !sameChecksums(first, own)
+	}) {
+		r.Failf("each tensor rank has one head and another %s: either the norm spans all heads, as in MiniMax-M2, or its copies disagree; "+
+			"give the model's Hugging Face config with --config", name)
+	}
+}
+
 // toStoredDepth cuts a config's architecture down to the layers that are stored.
 func (r *reading) toStoredDepth(config *model.Spec, stored disk.States) *model.Spec {
 	depth := 0

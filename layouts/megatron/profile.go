@@ -39,6 +39,8 @@ type profile struct {
 	legacyIsLocal bool
 	// newerMTP says that its releases follow Megatron-LM's changes to MTP. See layout.mtpVaries.
 	newerMTP bool
+	// denseMTP says that it can build dense MTP layers after a layer with experts, whatever the attention.
+	denseMTP bool
 	// layerList says that it has --num-layer-list for uneven stages, and only even virtual ones.
 	layerList bool
 	// refusal says why it cannot hold a model in a dialect, or returns "".

@@ -13,10 +13,10 @@ import (
 var bridge = &profile{
 	framework: megatronLM.framework, distName: nameBridge,
 	recognise: bridgeArgs, runArgs: bridgeRunArgs, usesAllArgs: true,
-	noRelease: true,
-	dialect:   blocks.Dialect{TE: true, Form: blocks.TEGrouped, VocabMultiple: 1}, // Its imports are not padded.
-	refusal:   megatronRefusal,
-	describe:  describeMegatron, prepare: prepareBridge, finish: finishBridge,
+	noRelease: true, denseMTP: true,
+	dialect:  blocks.Dialect{TE: true, Form: blocks.TEGrouped, VocabMultiple: 1}, // Its imports are not padded.
+	refusal:  megatronRefusal,
+	describe: describeMegatron, prepare: prepareBridge, finish: finishBridge,
 }
 
 func init() {

@@ -22,10 +22,27 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, error) {
+// writer returns the layout that writes for l. What Megatron-Bridge saved stays its own when it is resharded.
+func (l *layout) writer(target layouts.Target) *layout {
 	if target.Reshard && l.Name() == nameDist && runOf(target.Source) != nil {
-		l = &layout{bridge, true, l.place}
+		return &layout{bridge, true, l.place}
 	}
+	return l
+}
+
+// MTPObstacle says why the framework cannot build an architecture's MTP layers, or returns "".
+func (l *layout) MTPObstacle(spec *model.Spec, target layouts.Target) string {
+	switch arch, name := blocks.Summarise(spec, l.framework), l.framework.Name; {
+	case arch.SharesFinalNorm():
+		return "they share the model's final norm, and " + name + " gives each one of its own"
+	case arch.NeedsExaoneProvider() && !l.writer(target).denseMTP:
+		return "they are dense, and " + name + " builds them like the last layer, with experts; --to " + nameBridge + " has them for EXAONE"
+	}
+	return ""
+}
+
+func (l *layout) Place(m *model.Model, target layouts.Target) (*layouts.Output, error) {
+	l = l.writer(target)
 	p, err := l.newPlan(m, target)
 	if err != nil {
 		return nil, err
@@ -99,6 +116,9 @@ func (l *layout) newPlan(m *model.Model, target layouts.Target) (*plan, error) {
 	p := &plan{layout: l, model: m, arch: blocks.Summarise(m.Spec, l.framework), iteration: cmp.Or(target.Dialect.Iteration, l.iteration)}
 	if err := p.arch.Check(); err != nil {
 		return nil, l.cannotHold(err)
+	}
+	if why := l.MTPObstacle(m.Spec, target); why != "" {
+		return nil, fmt.Errorf("%s cannot hold the MTP layers: %s", l.Name(), why)
 	}
 	kept, skipped := &native{dialect: l.defaultDialect()}, p.arch.SkippedShared()
 	if source := nativeOf(target.Source); source != nil {

@@ -47,6 +47,8 @@ type Conversion struct {
 	manifest manifest.Manifest
 	// weights are the source's own, and states what is taken of its optimizer.
 	weights, states shard.Values
+	// mtpAside holds the MTP layers that the target has no place for.
+	mtpAside []shard.Placement
 	// replacedDType is that of the weights whose masters were taken instead, if they were.
 	replacedDType tensor.DType
 }
@@ -135,7 +137,7 @@ func (c *Conversion) makePlan() (err error) {
 	if traits := c.target.Traits(); !traits.Published && !traits.Plain {
 		c.manifest.AbsentCopies, c.manifest.StackedMTP = c.model.Copies.Absent, c.model.StackedMTP
 	}
-	side, err := sideFiles(&c.manifest, c.model.Values, c.Output.Aside, c.configToKeep(), c.source.Assets, c.target.Traits().Published)
+	side, err := sideFiles(&c.manifest, c.model.Values, c.Output.Aside, c.mtpAside, c.configToKeep(), c.source.Assets, c.target.Traits().Published)
 	if err != nil {
 		return err
 	}

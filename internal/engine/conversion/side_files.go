@@ -21,7 +21,7 @@ const (
 )
 
 // sideFiles returns the files that hold what a layout's output does not, and records them in the manifest.
-func sideFiles(m *manifest.Manifest, values shard.Values, aside []string, config *model.Config, assets []layouts.Asset, published bool) ([]shard.File, error) {
+func sideFiles(m *manifest.Manifest, values shard.Values, aside []string, mtp []shard.Placement, config *model.Config, assets []layouts.Asset, published bool) ([]shard.File, error) {
 	var files []shard.File
 	if !published && config != nil {
 		m.Config, files = sideConfig, append(files, shard.TextFile(sideConfig, config.Bytes()))
@@ -32,7 +32,7 @@ func sideFiles(m *manifest.Manifest, values shard.Values, aside []string, config
 	for _, asset := range assets {
 		files = append(files, shard.CopiedFile(path.Join(m.Assets, asset.Path), asset.File))
 	}
-	if len(aside) == 0 {
+	if len(aside)+len(mtp) == 0 {
 		return files, nil
 	}
 	placements := make([]shard.Placement, len(aside))
@@ -43,7 +43,7 @@ func sideFiles(m *manifest.Manifest, values shard.Values, aside []string, config
 		placements[i] = shard.Placement{Name: name, Expr: shard.Param(name, values[name].Shape())}
 	}
 	m.Carried = sideCarried
-	carried, err := values.File(sideCarried, placements, func(tensors []tensor.Info) (formats.Image, error) {
+	carried, err := values.File(sideCarried, append(placements, mtp...), func(tensors []tensor.Info) (formats.Image, error) {
 		return safetensors.Image(tensors, map[string]string{"format": "pt"})
 	})
 	return append(files, carried), err

@@ -29,7 +29,7 @@ func Synthetic(m *model.Model, layout layouts.Layout, target layouts.Target) (c 
 	if err := checkGrid(target.Grid); err != nil {
 		return nil, err
 	}
-	if c.Output, err = layout.Place(m, target); err != nil {
+	if c.Output, err = c.layOut(target); err != nil {
 		return nil, err
 	}
 	// A weight that the layout stores in a form of its own is trained in that form.

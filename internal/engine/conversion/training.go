@@ -93,14 +93,14 @@ func (c *Conversion) offerWeightsOnly(err error) error {
 // placeModel has the target lay the model out, and tells a refusal of the state from one of the weights.
 func (c *Conversion) placeModel(target layouts.Target) (err error) {
 	if target.Training = c.Training; c.Training == nil {
-		c.Output, err = c.target.Place(c.model.Model, target)
+		c.Output, err = c.layOut(target)
 		return err
 	}
-	if c.Output, err = c.target.Place(c.model.Model, target); err == nil || strings.Contains(err.Error(), "--weights-only") {
+	if c.Output, err = c.layOut(target); err == nil || strings.Contains(err.Error(), "--weights-only") {
 		return err
 	}
 	target.Training, target.Dialect.OptimizerForm = nil, ""
-	if _, without := c.target.Place(c.model.Model, target); without == nil {
+	if _, without := c.layOut(target); without == nil {
 		return c.offerWeightsOnly(err)
 	}
 	return err

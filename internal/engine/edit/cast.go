@@ -1,12 +1,15 @@
 package edit
 
 import (
+	"maps"
 	"path/filepath"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/display"
 	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/hf"
+	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -23,6 +26,20 @@ func (m *Result) cast(dtype tensor.DType) error {
 	}
 	m.Notes = append(m.Notes, "cast to "+dtype.String())
 	return nil
+}
+
+// widen gives these parameters back the F32 that a trainer did not keep. No value changes.
+func (m *Result) widen(params []string) {
+	wide, count := *m.Model, 0
+	wide.Values = maps.Clone(m.Values)
+	for _, name := range params {
+		if v := wide.Values[name]; v != nil && v.DType() != tensor.F32 && v.DType().IsFloat() {
+			wide.Values[name], count = shard.Cast(v, tensor.F32), count+1
+		}
+	}
+	if count > 0 {
+		m.Model, m.Notes = &wide, append(m.Notes, "widened "+display.Count(count, "tensor")+" to F32, as the model of --config has them")
+	}
 }
 
 // leaveQuantiserFiles takes a quantiser's files out of the assets, unless they came with these very

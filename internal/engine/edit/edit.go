@@ -107,6 +107,9 @@ func (e Options) Apply(ctx context.Context, src *source.Checkpoint, target layou
 			return nil, err
 		}
 	}
+	if traits.Published && e.DType == 0 {
+		m.widen(src.PublishedInF32)
+	}
 	if err := m.editZeroExperts(e); err != nil {
 		return nil, err
 	}
@@ -140,6 +143,12 @@ func (e Options) Apply(ctx context.Context, src *source.Checkpoint, target layou
 		return nil, fmt.Errorf("%s: %w; give this model's own config with --config", src.ConfigPath, err)
 	} else if err != nil {
 		return nil, err
+	}
+	if src.BaseConfig == nil {
+		if others := described.Config.OtherFamilies(); len(others) > 0 {
+			src.Warnf("the export is of the family %s, but the checkpoint fits %s as well, with the same function; --config with the original model chooses",
+				described.Config.Family(), strings.Join(others, " and "))
+		}
 	}
 	if m.Model = &described; traits.Plain {
 		err = m.become(m.Flatten())

@@ -33,6 +33,7 @@ func (c *Checkpoint) merge(own, given sideFiles) error {
 	if fromOwn := c.addAssets(own.assets); len(fromGiven) > 0 && len(fromOwn) > 0 {
 		c.Warnf("the files of --config are joined by those that only %s has: %s", c.Path, strings.Join(fromOwn, ", "))
 	}
+	own.carried = c.joinMTP(own)
 	if added := c.carry(own.carried); added < len(own.carried) {
 		return fmt.Errorf("%s: a tensor is stored both there and in the checkpoint", c.dir.Path(own.manifest.Carried))
 	}
@@ -44,6 +45,7 @@ func (c *Checkpoint) merge(own, given sideFiles) error {
 	}
 	if traits := c.Format.Traits(); !traits.Published && !traits.AnyFamily {
 		c.mergeCopies(own, given)
+		c.PublishedInF32 = given.inF32
 	}
 	return nil
 }

@@ -35,6 +35,8 @@ type Checkpoint struct {
 	BaseConfig *model.Config
 	// ConfigPath is the file of the config that was handed to the layout, if any.
 	ConfigPath string
+	// PublishedInF32 names the parameters that the model of --config keeps in F32 among narrower weights.
+	PublishedInF32 []string
 	// Mismatch says why a state dict with a known family's config could not be read as that family.
 	Mismatch error
 

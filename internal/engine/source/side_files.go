@@ -15,6 +15,7 @@ import (
 	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // sideFiles hold what travels with a model but not in a training framework's own files.
@@ -30,6 +31,7 @@ type sideFiles struct {
 	// absentCopies names the copies that the MTP layers of the Hugging Face model did not store.
 	absentCopies []string
 	stackedMTP   bool
+	inF32        []string
 }
 
 // iteration matches the directories into which Megatron and nanotron save.
@@ -133,6 +135,7 @@ func givenSideFiles(ctx context.Context, source layouts.Dir, configPath string, 
 	case err == nil && reference.Model.Spec != nil: // With no Spec all is carried, and would stand in for lost weights.
 		m := reference.Model
 		c.carried, c.absentCopies, c.stackedMTP = shard.Values{}, m.Copies.Absent, m.StackedMTP
+		c.inF32 = keptInF32(m)
 		names, _ := c.config.Names() // It gave a Spec.
 		for _, name := range m.Carried {
 			if names.LayerOf(name) < len(m.Spec.Layers) { // An MTP layer's tensors suit only the weights that they came with.
@@ -141,6 +144,19 @@ func givenSideFiles(ctx context.Context, source layouts.Dir, configPath string, 
 		}
 	}
 	return c, ctx.Err()
+}
+
+// keptInF32 names the F32 parameters of a model whose embedding is narrower.
+func keptInF32(m *model.Model) (names []string) {
+	for p := range m.Spec.Params() {
+		if v := m.Values[p.String()]; v != nil && v.DType() == tensor.F32 {
+			if p.Role == model.Embedding {
+				return nil
+			}
+			names = append(names, p.String())
+		}
+	}
+	return names
 }
 
 func (c *sideFiles) readConfig(dir layouts.Dir, name string) (err error) {

@@ -53,6 +53,9 @@ func (p *pass) embed() {
 	if p.stream = p.spread(p.predicted); p.loader.Err() == nil {
 		p.judge(p.outerInputs(model.Embedding), &p.result.Outer, p.distance(p.stream.RowRange(0, p.Tokens), p.own(p.stream)))
 	}
+	if mtp := p.spec().MTP; len(mtp) > 0 && mtp[0].SharesFinalNorm { // The stream goes on without that norm.
+		p.predicted = p.matrix(p.predicted.Rows, p.predicted.Cols)
+	}
 }
 
 // embedded returns the rows for some tokens from each side's embedding in turn.

@@ -12,7 +12,8 @@ import (
 
 // A multi-token-prediction (MTP) layer runs after the head. It projects the next token's embedding and the
 // normed stream, side by side, into a new stream, runs its blocks on that, and ends with a norm of its own.
-// With hyper-connections it takes and passes on all streams, with no norm.
+// With hyper-connections it takes and passes on all streams, with no norm. One that shares the final norm
+// takes the stream before that norm, and ends with it.
 
 // depth counts the layers that run: all ordinary ones, and the MTP layers that every side can run.
 func (o *Options) depth() int {
@@ -47,6 +48,9 @@ func (p *pass) aroundBlocks(result *outcome.Layer) (before step, prepareAfter fu
 		if len(view.Ranks) == 0 {
 			view.Ranks = []rankview.Share{{}} // which then fails by the name of its first tensor
 		}
+		if s.spec.Layer(layer).SharesFinalNorm {
+			_, view.Ranks[0][model.MTPFinalNorm] = s.outer(model.Head)
+		}
 		embeddings[i] = view.Embedding.Narrow(0, 0, p.vocabulary())
 		s.fits(embeddings[i], model.Embedding, p.vocabulary(), s.spec.Hidden)
 		return block{Block: rankview.Block{Block: model.Block{Norm: model.MTPFinalNorm}, Ranks: view.Ranks}, spec: s.spec, layer: layer}
@@ -55,7 +59,7 @@ func (p *pass) aroundBlocks(result *outcome.Layer) (before step, prepareAfter fu
 	project := p.compared(result, sides, func(s *side, b block) computation { return s.mtpProjection(b, &next) }, block.projectionInputs)
 	norm := p.compared(result, sides, (*side).norm, block.normInputs)
 	before = func() {
-		if layer == len(p.spec().Layers) && p.spec().Streams() == 1 {
+		if layer == len(p.spec().Layers) && p.spec().Streams() == 1 && !p.spec().MTP[0].SharesFinalNorm {
 			p.applyFinalNorm()
 		}
 		next = p.embedded(embeddings, p.idsAhead(layer-len(p.spec().Layers)+1))

@@ -111,12 +111,18 @@ func (a *Reader) SetMTP(spec *model.Spec, count int) {
 	}
 	spec.MTP = slices.Repeat(spec.Layers[len(spec.Layers)-1:], count)
 	for n := range spec.MTP {
+		// It numbers them from 1 again, and so looks up their window and RoPE among the first layers'.
+		if own := &spec.MTP[n].Attention; own.Heads > 0 && n < len(spec.Layers) && spec.Layers[n].Attention.Heads > 0 && !own.IsHybrid() && !own.IsCompressed() {
+			like := spec.Layers[n].Attention
+			own.Window, own.Rope, own.QKNorm = like.Window, like.Rope, like.QKNorm
+		}
 		for _, b := range spec.MTP[n].Blocks() {
 			if k := kinds[b.Kind]; k != nil && k.readMTP != nil {
 				k.readMTP(a, &spec.MTP[n], len(spec.Layers)+n)
 			}
 		}
 	}
+	a.readExaone(spec)
 }
 
 // Complete takes from the config's architecture what args cannot record of the blocks.
@@ -155,6 +161,7 @@ func (arch *Architecture) Describe(s *args.Settings) {
 		k.describe(arch, s)
 	}
 	arch.describeProvider(s)
+	arch.describeExaone(s)
 }
 
 // Check refuses a model that neither GPTModel nor HybridModel can be.
@@ -185,6 +192,11 @@ func (arch *Architecture) Check() error {
 		}
 	}
 	return nil
+}
+
+// SharesFinalNorm reports whether an MTP layer lacks the last norm that each has in Megatron.
+func (arch *Architecture) SharesFinalNorm() bool {
+	return slices.ContainsFunc(arch.MTP, func(l model.Layer) bool { return l.SharesFinalNorm })
 }
 
 var errSomeBiases = errors.New("it has biases on some linear layers only, and those can be on all of them or on grouped-query QKV alone")

@@ -271,6 +271,7 @@ func moeGaps(arch *Architecture) []gap {
 	return []gap{
 		{"", arch.SkippedShared() != "", arch.SkippedShared()},
 		arch.ernieGap(),
+		{"", arch.NeedsExaoneProvider(), "only Megatron-Bridge builds dense MTP layers after a layer with experts, with its provider for EXAONE"},
 		{"Router.Renormalise", Scoring(r) != "softmax" && r.Renormalise != (r.TopK > 1),
 			who + " renormalises " + Scoring(r) + " scores when top-k is above 1 and only then, and the model does otherwise"},
 		{"", r.Groups > 0 && perGroup != best,

@@ -133,9 +133,14 @@ func (a *Reader) completeRope(at *model.Attention, config model.Rope) {
 	}
 	switch scaling := rope.Scaling; {
 	case scaling == throughFlags(config.Scaling, a.Framework, latent),
-		scaling.Kind == "yarn" && config.Scaling.Kind == "yarn" && scaling == yarnFrom(config.Scaling).scaling(),
-		scaling.Kind == "" && (!latent || a.Text("rope_type", "") != "rope"):
+		scaling.Kind == "yarn" && config.Scaling.Kind == "yarn" && scaling == yarnFrom(config.Scaling).scaling():
 		rope.Scaling = config.Scaling
+	case scaling.Kind == "" && (!latent || a.Text("rope_type", "") != "rope"):
+		// Scripts set the scaling of models with sinks in code, but a provider records all.
+		if rope.Scaling = config.Scaling; a.Origin == args.OfModel || !at.Sinks {
+			a.Warnf("the checkpoint's settings have no RoPE scaling; keeping the config's rope_scaling of type %q, "+
+				"which changes the logits unless the run set it in code", config.Scaling.Kind)
+		}
 	}
 }
 

@@ -1,0 +1,96 @@
+package model
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+)
+
+// This file chooses a family for an architecture that comes without a config.
+
+// A fit is a family that can describe an architecture, with its config for it.
+type fit struct {
+	family Family
+	config *Config
+}
+
+// hasVocabulary reports whether a vocabulary is that of the family's published models, give or take its padding.
+func (f fit) hasVocabulary(vocab int) bool { return f.vocabularyGap(vocab) < 0.01 }
+
+func (f fit) vocabularyGap(vocab int) float64 {
+	usual, _ := asFloat(f.family.defaults.Value("vocab_size"))
+	return math.Abs(usual/float64(vocab) - 1)
+}
+
+// newConfig returns a config of the first family that can describe spec, or of one that outranks it.
+func newConfig(spec *Spec) (*Config, error) {
+	fits, err := fitsOf(spec)
+	if err != nil {
+		return nil, err
+	}
+	if likely := likeliest(fits, spec); likely.family.outranks == fits[0].family.Name && likely.hasVocabulary(spec.Vocab) {
+		return likely.config, nil
+	}
+	return fits[0].config, nil
+}
+
+func likeliest(fits []fit, spec *Spec) fit {
+	return slices.MinFunc(fits, func(a, b fit) int { return cmp.Compare(a.vocabularyGap(spec.Vocab), b.vocabularyGap(spec.Vocab)) })
+}
+
+// OtherFamilies names the families that could describe the config's model too, under other keys or tensor
+// names. It names none if the vocabulary speaks for the config's own.
+func (c *Config) OtherFamilies() (names []string) {
+	spec, err := c.Spec()
+	if err != nil {
+		return nil
+	}
+	fits, err := fitsOf(spec)
+	if err != nil {
+		return nil
+	}
+	if likely := likeliest(fits, spec); likely.family.Name == c.Family() && likely.hasVocabulary(spec.Vocab) {
+		return nil
+	}
+	return slices.DeleteFunc(mapped(fits, func(f fit) string { return f.family.Name }), func(name string) bool { return name == c.Family() })
+}
+
+// fitsOf returns the text families that can describe spec, by precedence. A family of MoE models
+// describes a dense one only if no family of dense models can.
+func fitsOf(spec *Spec) ([]fit, error) {
+	dense := !slices.ContainsFunc(spec.Layers, func(l Layer) bool { return moeDef.in(&l) })
+	var fits, fallbacks []fit
+	var nearest string
+	var nearestMisfits []string
+	for _, family := range byPrecedence() {
+		if family.TextType != "" {
+			continue
+		}
+		config, misfits := family.write(spec, nil)
+		if len(misfits) == 0 {
+			if blueprint, _ := family.read(config); !dense || !moeDef.in(&blueprint.Layer) {
+				fits = append(fits, fit{family, config})
+			} else {
+				fallbacks = append(fallbacks, fit{family, config})
+			}
+		} else if config != nil && (nearest == "" || len(misfits) < len(nearestMisfits)) {
+			nearest, nearestMisfits = family.Name, misfits
+		}
+	}
+	if fits == nil {
+		fits = fallbacks
+	}
+	if fits != nil {
+		return fits, nil
+	}
+	if nearest != "" {
+		nearest = fmt.Sprintf(" (%s is the nearest, but %s)", nearest, nearestMisfits[0])
+	}
+	return nil, noFamilyFits("the architecture fits no known family" + nearest + "; give the model's Hugging Face config with --config")
+}
+
+type noFamilyFits string
+
+func (e noFamilyFits) Error() string { return string(e) }
+func (e noFamilyFits) Unwrap() error { return ErrUnknownFamily }
