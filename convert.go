@@ -9,11 +9,8 @@ import (
 	"github.com/moeckpt/moeckpt/internal/engine/device"
 	"github.com/moeckpt/moeckpt/internal/engine/edit"
 	"github.com/moeckpt/moeckpt/internal/engine/source"
-	"github.com/moeckpt/moeckpt/internal/errkind"
-	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/tensor"
-	"github.com/moeckpt/moeckpt/verify"
 )
 
 // ConvertOptions say what to write, and how.
@@ -26,7 +23,7 @@ type ConvertOptions struct {
 	Edits
 	RunOptions
 	// Verify compares the output with the source before it is published, on Device: "auto" (the
-	// default), "cpu", "cuda" or "cuda:N".
+	// default), "cpu", "cuda" or "cuda:N". With Part, the processes divide that by layers.
 	Verify bool
 	Device string
 	// Warn, if set, is told each of the Summary's warnings as soon as it is known: most before anything is written.
@@ -132,16 +129,7 @@ func (o ConvertOptions) convert(ctx context.Context, from *source.Checkpoint, ds
 			return nil, err
 		}
 		defer opened.Close()
-		writing.Verify = func(dir string) (err error) {
-			summary.Verification, err = c.Verify(ctx, dir, dst, verify.Options{
-				Device: func() (kernels.Device, error) { return opened, nil }, Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: o.Progress.ofChecks(),
-			})
-			if err != nil {
-				return err
-			}
-			device.WarnOfFallback(summary.Verification, opened)
-			return failureOf(summary.Verification)
-		}
+		o.addVerification(ctx, &writing, c, opened, summary)
 	}
 	c.Prepare(ctx, &writing)
 	if err = summary.write(ctx, c.Plan, writing, o.DryRun); err != nil && !errors.Is(err, ErrDifferent) {
@@ -149,18 +137,4 @@ func (o ConvertOptions) convert(ctx context.Context, from *source.Checkpoint, ds
 	}
 	summary.Rounding = roundingOf(c.Quantised())
 	return summary, err
-}
-
-// failureOf returns the ErrDifferent of a report that failed. A source that cannot be run is named as the cause.
-func failureOf(report *verify.Report) error {
-	switch findings := report.Findings; {
-	case report.OK():
-		return nil
-	case len(findings) != 1 || !findings[0].NotFinite:
-		return ErrDifferent
-	case findings[0].Tensor == "":
-		return errkind.Errorf(ErrDifferent, "the output cannot be verified: the source computes NaN or infinity in %s", findings[0].Place())
-	default:
-		return errkind.Errorf(ErrDifferent, "the output cannot be verified: the source holds NaN or infinity, in %s: %s", findings[0].File, findings[0].Tensor)
-	}
 }

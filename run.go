@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"sync"
 	"time"
 
 	"github.com/moeckpt/moeckpt/internal/manifest"
@@ -113,21 +114,25 @@ func (s *Summary) write(ctx context.Context, plan *shard.Plan, o run.Options, dr
 		}
 	}
 	start := time.Now()
+	stopClock := sync.OnceFunc(func() { s.Seconds = time.Since(start).Seconds() })
 	if verifyOutput := o.Verify; verifyOutput != nil {
+		waiting := o.Shares.Waiting
 		o.Verify = func(dir string) error {
-			s.Seconds = time.Since(start).Seconds()
+			stopClock()
 			return verifyOutput(dir)
+		}
+		o.Shares.Waiting = func(done, total int64) {
+			stopClock()
+			waiting(done, total)
 		}
 	}
 	result, err := run.Run(ctx, plan, s.Destination.Path, o)
 	if err != nil {
 		return err
 	}
-	if s.Seconds == 0 {
-		s.Seconds = time.Since(start).Seconds()
-	}
+	stopClock()
 	s.Written, s.Published, s.Waiting = result.Written, result.Published, result.Waiting
-	s.Shared = result.Shared
+	s.Shared, s.Verified, s.Verifying = result.Shared, result.Verified, result.Verifying
 	if o.Part.Count > 0 {
 		s.Part = fmt.Sprintf("%d/%d", result.Part.Index, result.Part.Count)
 	}

@@ -41,8 +41,12 @@ type Summary struct {
 	// Part is "I/N" if the run is shared. Waiting lists the parts that have not finished.
 	Part    string `json:"part,omitempty"`
 	Waiting []int  `json:"waiting,omitempty"`
+	// Verified lists the shares of the verification that this process did, and Verifying those that others still do.
+	Verified  []int `json:"verified,omitempty"`
+	Verifying []int `json:"verifying,omitempty"`
 	// Published says that the destination is complete.
-	Published    bool           `json:"published"`
+	Published bool `json:"published"`
+	// Verification, in a shared run, is set for the part that publishes and for those that learn of a failure.
 	Verification *verify.Report `json:"verification,omitempty"`
 }
 

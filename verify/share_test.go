@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"math"
 	"slices"
+	"sync/atomic"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -11,8 +12,10 @@ import (
 	"github.com/moeckpt/moeckpt"
 	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/internal/must"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
@@ -59,6 +62,28 @@ func TestSharesCoverWhatOneRunDoes(t *testing.T) {
 			if diff := cmp.Diff(want, measured(merged)); diff != "" {
 				t.Errorf("%s in %d shares: %s", name, count, diff)
 			}
+		}
+	}
+}
+
+func TestAShareReadsOnlyItsOwnBytes(t *testing.T) {
+	t.Parallel()
+	src := synth(t, fixtures.Path(t, "hf/qwen3_moe"), 16, 1)
+	a, b := open(t, src, ""), open(t, convert(t, src, to("megatron", layouts.Grid{TP: 2, EP: 2})), "")
+	var read atomic.Int64
+	for _, s := range []*verify.Subject{a, b} {
+		for _, value := range s.Model.Values {
+			for _, view := range shard.Views(value) {
+				view.File.(*store.File).Observe = func(_ int64, data []byte) { read.Add(int64(len(data))) }
+			}
+		}
+	}
+	run(t, a, b, verify.Options{Tokens: 4})
+	quarter := float64(read.Swap(0)) / 4
+	for index := range 4 {
+		run(t, a, b, verify.Options{Tokens: 4, Part: verify.Part{Index: index, Count: 4}})
+		if ratio := float64(read.Swap(0)) / quarter; !(ratio > 0.7 && ratio < 1.3) {
+			t.Errorf("share %d of 4 read %.2f quarters of what one run does", index, ratio)
 		}
 	}
 }

@@ -80,6 +80,9 @@ func writeSummary(w io.Writer, s *moeckpt.Summary) error {
 	default:
 		t.row("wrote", size+" "+speed)
 	}
+	if len(s.Verified) > 0 {
+		t.row("verified", sharesOf(s.Verified))
+	}
 	if err := t.Flush(); err != nil || s.Verification == nil {
 		return err
 	}
@@ -91,10 +94,19 @@ func partState(s *moeckpt.Summary) string {
 	switch {
 	case s.Published:
 		return "the output is complete"
+	case len(s.Verifying) > 0:
+		return "other parts are verifying " + sharesOf(s.Verifying)
 	case len(s.Waiting) == 0:
 		return "another part is publishing the output"
 	}
 	return "waiting for parts " + some(strings.Fields(numbers(s.Waiting)))
+}
+
+func sharesOf(indices []int) string {
+	if len(indices) == 1 {
+		return fmt.Sprint("share ", indices[0])
+	}
+	return "shares " + some(strings.Fields(numbers(indices)))
 }
 
 // writeListings shows in full what a dry run is asked for.

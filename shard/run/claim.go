@@ -52,7 +52,7 @@ func (r *runner) begin() error {
 // join takes the process's place in the run that has begun, or says why it has none.
 func (r *runner) join() error {
 	staging := r.sink.Staging()
-	begun, err := load[identity](r.sink, store.RunRecord)
+	begun, err := load[identity](r.sink, store.RunRecord, journalVersion)
 	if err != nil || begun == nil {
 		return cmp.Or(err, r.errBusy())
 	}

@@ -61,10 +61,20 @@ func (j *journal) done(job int) bool { return job/8 < len(j.Done) && j.Done[job/
 func (j *journal) markDone(job int)  { j.Done[job/8] |= 1 << (job % 8) }
 func (j *journal) finished() bool    { return j != nil && j.Checksums != nil }
 
+// unfinished lists the parts whose files are not whole.
+func unfinished(journals []*journal) (parts []int) {
+	for part, j := range journals {
+		if !j.finished() {
+			parts = append(parts, part)
+		}
+	}
+	return parts
+}
+
 func journalName(part int) string { return fmt.Sprintf("part-%d.json", part) }
 
-// load reads one of the staging's records, or returns nil if there is none.
-func load[T identity | journal](sink store.Sink, name string) (*T, error) {
+// load reads one of the staging's records, of any version up to newest, or returns nil if there is none.
+func load[T any](sink store.Sink, name string, newest int) (*T, error) {
 	const maxRecord = 1 << 30
 	path := store.Join(sink.Staging(), name)
 	data, err := store.ReadFile(path, maxRecord)
@@ -77,7 +87,7 @@ func load[T identity | journal](sink store.Sink, name string) (*T, error) {
 		Version int `json:"format_version"`
 	}
 	record := new(T)
-	if err := errors.Join(json.Unmarshal(data, &head), json.Unmarshal(data, record)); err != nil || head.Version < 1 || head.Version > journalVersion {
+	if err := errors.Join(json.Unmarshal(data, &head), json.Unmarshal(data, record)); err != nil || head.Version < 1 || head.Version > newest {
 		return nil, errkind.Errorf(ErrUnfinished, "%s is damaged or from a newer release; %s", path, startAgain)
 	}
 	return record, nil
@@ -85,7 +95,7 @@ func load[T identity | journal](sink store.Sink, name string) (*T, error) {
 
 // loadJournal returns a part's journal. A damaged one counts as none, so that its part is written again.
 func (r *runner) loadJournal(part int) (*journal, error) {
-	j, err := load[journal](r.sink, journalName(part))
+	j, err := load[journal](r.sink, journalName(part), journalVersion)
 	if errors.Is(err, ErrUnfinished) {
 		return nil, nil
 	}

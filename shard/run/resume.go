@@ -2,7 +2,6 @@ package run
 
 import (
 	"context"
-	"errors"
 
 	"github.com/moeckpt/moeckpt/internal/store"
 )
@@ -32,6 +31,7 @@ func (r *runner) writePart(ctx context.Context, part Part) (int64, error) {
 		return 0, err
 	}
 	done, total := w.bytes()
+	r.completed = r.completed || !w.journal.finished()
 	return total - done, w.finish(ctx)
 }
 
@@ -57,8 +57,8 @@ func (r *runner) reusable(ctx context.Context, w *writer, saved *journal) (*jour
 	return nil, nil
 }
 
-// forget removes a part's journal, which must be gone before its files are emptied. If the part had
-// finished, another process may be publishing those files.
+// forget removes a part's journal and any seal, which must be gone before its files are emptied. If the part
+// had finished, another process may be publishing those files.
 func (r *runner) forget(part Part, finished bool) error {
 	if finished {
 		unlock, err := r.sink.Lock(publishLock)
@@ -70,17 +70,18 @@ func (r *runner) forget(part Part, finished bool) error {
 			return r.errBusy()
 		}
 	}
+	if r.Part.Count > 1 && r.sealed() {
+		if err := r.sink.Save(sealName, nil); err != nil {
+			return err
+		}
+	}
 	return r.sink.Save(journalName(part.Index), nil)
 }
 
 // gather returns the journals of all parts, and lists the parts that have yet to write what this process would.
 func (r *runner) gather(ctx context.Context) (journals []*journal, waiting []int, err error) {
 	journals, err = r.loadJournals(r.identity.Parts)
-	for i, j := range journals {
-		if !j.finished() {
-			waiting = append(waiting, i)
-		}
-	}
+	waiting = unfinished(journals)
 	for i := 0; i < len(journals) && len(waiting) == 0 && err == nil; i++ {
 		part, same := Part{Index: i, Count: len(journals)}, true
 		switch j := journals[i]; {
@@ -104,10 +105,8 @@ func (r *runner) gather(ctx context.Context) (journals []*journal, waiting []int
 // takeOver confirms or redoes a part that an earlier release finished, since nobody would know to
 // run it again. It returns no journal if that part's own process is at work.
 func (r *runner) takeOver(ctx context.Context, part Part) (*journal, error) {
-	unlock, err := r.sink.Lock(partLock(part.Index))
-	if errors.Is(err, store.ErrLocked) {
-		return nil, nil
-	} else if err != nil {
+	unlock, err := r.tryLock(partLock(part.Index))
+	if unlock == nil {
 		return nil, err
 	}
 	defer unlock()

@@ -51,6 +51,8 @@ type Options struct {
 	CheckSource func(Part) error
 	// Verify, if set, is shown the finished output. If it fails, nothing is published.
 	Verify func(dir string) error
+	// Shares, if set too, takes the place of Verify in a run of several parts.
+	Shares *Shares
 
 	Overwrite, Resume bool
 	Part              Part
@@ -74,6 +76,7 @@ type Options struct {
 	workersGiven    bool
 	store           store.Store // stands in for that of the destination
 	checkpointEvery time.Duration
+	patience        time.Duration
 }
 
 // Result says what one process did.
@@ -88,6 +91,8 @@ type Result struct {
 	Published bool
 	// Waiting lists the parts that have not finished.
 	Waiting []int
+	// Verified lists the Shares that this process verified, and Verifying those that it left to others who are at it.
+	Verified, Verifying []int
 }
 
 // Stopped is the error of a run that has left a staging from which it can be resumed.
@@ -166,6 +171,7 @@ func (o *Options) setDefaults() {
 	o.Workers = min(cmp.Or(o.Workers, cores.Count()), maxWorkers)
 	o.Memory = cmp.Or(o.Memory, defaultMemory)
 	o.checkpointEvery = cmp.Or(o.checkpointEvery, 5*time.Second)
+	o.patience = cmp.Or(o.patience, defaultPatience)
 	if o.Warn == nil {
 		o.Warn = func(string) {}
 	}
@@ -201,6 +207,8 @@ type runner struct {
 	compared map[writtenFile]bool
 	// resumed is set if the staging holds an earlier process's work, and written once this one's is whole.
 	resumed, written bool
+	// completed says that it was not whole before.
+	completed bool
 }
 
 func newRunner(dst string, o Options) (r *runner, err error) {
@@ -218,16 +226,15 @@ func newRunner(dst string, o Options) (r *runner, err error) {
 }
 
 func (r *runner) run(ctx context.Context) (result *Result, err error) {
+	if r.verifies && r.Shares != nil && r.Part.Count > 1 {
+		return r.runWithShares(ctx)
+	}
 	result = &Result{Part: r.Part}
+	if err := r.writeOwn(ctx, result); err != nil {
+		return nil, err
+	}
 	var journals []*journal
-	if r.resumed = r.sink.State() == store.Publishing; !r.resumed {
-		if result.Written, err = r.writePart(ctx, r.Part); err != nil {
-			return nil, err
-		}
-		r.written, result.Shared = true, r.cloning.bytes.Load()
-		if err := r.checkInputs(ctx); err != nil {
-			return nil, err
-		}
+	if r.written {
 		// Each part records that it has finished before it looks at the others, so the last sees them all.
 		if journals, result.Waiting, err = r.gather(ctx); err != nil || len(result.Waiting) > 0 {
 			return result, err
@@ -235,6 +242,18 @@ func (r *runner) run(ctx context.Context) (result *Result, err error) {
 	}
 	result.Published, err = r.publish(ctx, journals)
 	return result, err
+}
+
+// writeOwn writes the process's part, unless publishing has begun.
+func (r *runner) writeOwn(ctx context.Context, result *Result) (err error) {
+	if r.resumed = r.sink.State() == store.Publishing; r.resumed {
+		return nil
+	}
+	if result.Written, err = r.writePart(ctx, r.Part); err != nil {
+		return err
+	}
+	r.written, result.Shared = true, r.cloning.bytes.Load()
+	return r.checkInputs(ctx)
 }
 
 // stop keeps or gives up the staging of a run that has failed, and returns the error to report.

@@ -32,7 +32,7 @@ type Store struct {
 	client   *sdk.Client
 	regional map[string]*sdk.Client // by bucket, where that is in another region
 	recent   recentSurveys
-	// views holds the outputs that are being verified, by their staging's DataDir.
+	// views holds the outputs that are being verified, each with its staging's DataDir.
 	views sync.Map
 }
 

@@ -19,10 +19,10 @@ func (v *view) add(name string, size int64, path string) {
 	v.paths[name] = path
 }
 
-// showing calls use while this process sees a view at dir.
+// showing calls use while this process sees a view at dir. Parts that run in one process each have their own.
 func (s *Store) showing(dir string, v *view, use func(dir string) error) error {
-	s.views.Store(dir, v)
-	defer s.views.Delete(dir)
+	s.views.Store(v, dir)
+	defer s.views.Delete(v)
 	return use(dir)
 }
 
@@ -30,8 +30,10 @@ func (s *Store) showing(dir string, v *view, use func(dir string) error) error {
 func (s *Store) viewOf(path string) (*view, string) {
 	const dataDir = "/" + store.InsideStaging + "/" + store.DataDir
 	dst, name, inside := strings.Cut(store.Clean(path)+"/", dataDir+"/")
-	if v, shown := s.views.Load(dst + dataDir); inside && shown {
-		return v.(*view), cmp.Or(strings.TrimSuffix(name, "/"), ".")
+	for v, dir := range s.views.Range {
+		if inside && dir == dst+dataDir {
+			return v.(*view), cmp.Or(strings.TrimSuffix(name, "/"), ".")
+		}
 	}
 	return nil, ""
 }
