@@ -97,13 +97,9 @@ func (r *runner) seal(ctx context.Context) (waiting []int, err error) {
 		return waiting, err
 	}
 	if !intact {
-		err = r.writeManifest(data)
-	}
-	if err == nil {
-		err = r.audit.checkFiles(ctx, r.Workers, r.Warn)
-	}
-	if err != nil {
-		return nil, err
+		if err := r.writeManifest(data); err != nil {
+			return nil, err
+		}
 	}
 	return nil, r.saveRecord(sealName, seal{shareVersion, digest})
 }

@@ -84,7 +84,7 @@ func (r *runner) runWithShares(ctx context.Context) (result *Result, err error) 
 		if stamp != v.stamp {
 			return errOutputChanged
 		}
-		return store.InOrder(v.conclude, func() error { return r.checkInputs(ctx) }, func() error { return r.checkSample(ctx) })
+		return store.InOrder(v.conclude, func() error { return v.checkSource(ctx) })
 	})
 }
 
@@ -210,6 +210,24 @@ func (v *verifier) conclude() error {
 		}
 	}
 	return v.Shares.Conclude(reports)
+}
+
+// checkSource makes the checks of the source that are left to the part that publishes.
+func (v *verifier) checkSource(ctx context.Context) error {
+	journals, err := v.loadJournals(v.Part.Count)
+	if err != nil {
+		return err
+	}
+	for _, j := range journals {
+		if j != nil && j.Inputs == v.inputs {
+			v.audit.inherit(j)
+		}
+	}
+	return store.InOrder(
+		func() error { return v.audit.checkFiles(ctx, v.Workers, v.Warn) },
+		func() error { return v.checkInputs(ctx) },
+		func() error { return v.checkSample(ctx) },
+	)
 }
 
 // leavesToVerifiers reports whether a part that was not asked to verify should leave publishing to others that were.

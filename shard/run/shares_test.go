@@ -299,17 +299,33 @@ func TestTheLastVerifierIsKilledAtEachCall(t *testing.T) {
 	}
 }
 
+// runLarge runs a part on a source that is opened anew, and that a moeckpt.json may record.
+func (c *cluster) runLarge(source string, index int, recorded *manifest.File) (warnings []string, err error) {
+	plan, large := openLarge(c.t, source)
+	o := c.options(index)
+	o.Inputs, o.Warn = []Input{{File: large.Inputs[0].File, Recorded: recorded}}, func(warning string) { warnings = append(warnings, warning) }
+	_, err = Run(c.t.Context(), plan, c.dst, o)
+	return warnings, err
+}
+
 func TestSharesAreNeverVerifiedAgainstAMixedSource(t *testing.T) {
 	source, c := largeSource(t), newCluster(t, false)
-	for index := range threeParts {
-		plan, o := openLarge(t, source)
-		o.Part, o.Verify, o.Shares = c.options(index).Part, c.options(index).Verify, c.options(index).Shares
-		if _, err := Run(t.Context(), plan, c.dst, o); errors.Is(err, ErrSourceChanged) != (index == threeParts-1) {
-			t.Fatalf("part %d: %v", index, err)
-		}
-		if index == 0 {
-			flipQuietly(t, source, unsampled)
-		}
+	must.Get(c.runLarge(source, 0, nil))
+	flipQuietly(t, source, unsampled)
+	must.Get(c.runLarge(source, 1, nil))
+	if _, err := c.runLarge(source, 2, nil); !errors.Is(err, ErrSourceChanged) {
+		t.Fatal(err)
 	}
 	c.wantVerified()
+}
+
+func TestTheVerifierThatPublishesWarnsOfADamagedSource(t *testing.T) {
+	source, c := largeSource(t), newCluster(t, false)
+	for index := range threeParts {
+		warnings := must.Get(c.runLarge(source, index, &manifest.File{Size: largeHeader + 2*largeTensor, CRC32: 1}))
+		if (len(warnings) == 1) != (index == threeParts-1) {
+			t.Errorf("part %d warns of %q", index, warnings)
+		}
+	}
+	c.wantVerified(0, 1, 2)
 }
