@@ -55,7 +55,7 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 	if onlyTensors(o.Checks) {
 		return verifyPaths(ctx, a, b, o, options)
 	}
-	// A GPU starts while the tensors are compared. If it cannot, that is stopped.
+	// A GPU starts while the checkpoints are opened. If it cannot, that is stopped.
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	options.Device = sync.OnceValues(func() (kernels.Device, error) { return choice.Open(o.Jobs) })

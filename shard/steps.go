@@ -14,10 +14,7 @@ import (
 func CompareRounded(want, got Value, box tensor.Box) (d Difference, rounded schemes.Error, err error) {
 	quantised, ok := got.(*decoded)
 	if !ok {
-		if want.DType().IsFloat() && got.DType().Size() > 1 && !got.DType().Holds(want.DType()) {
-			want = Cast(want, got.DType())
-		}
-		d, err = Compare(want, got, box)
+		d, err = Compare(Rounded(want, got), got, box)
 		return d, rounded, err
 	}
 	memory := scratch.Get().(*arena)
@@ -42,6 +39,14 @@ func CompareRounded(want, got Value, box tensor.Box) (d Difference, rounded sche
 		rounded.Add(quantised.scheme.Formula().Judge(x, y, blocks, [2]int(band.Start), tile, d.addGap))
 	}
 	return d, rounded, nil
+}
+
+// Rounded returns want as CompareRounded holds it against got: cast to got's type, unless that is quantised or no narrower.
+func Rounded(want, got Value) Value {
+	if _, quantised := got.(*decoded); quantised || !want.DType().IsFloat() || got.DType().Size() == 1 || got.DType().Holds(want.DType()) {
+		return want
+	}
+	return Cast(want, got.DType())
 }
 
 func (d *Difference) addGap(row, col int, gap float32) {

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/moeckpt/moeckpt/internal/must"
+	"github.com/moeckpt/moeckpt/internal/region"
 
 	"github.com/google/go-cmp/cmp"
 
@@ -18,7 +19,7 @@ import (
 
 // metered counts the memory that is held on a device.
 type metered struct {
-	kernels.Device
+	region.Device
 	mu                                                 sync.Mutex
 	weights, peakWeights, activations, peakActivations int
 	// attended counts pairs of positions, in sequences of up to longest.
@@ -70,9 +71,13 @@ func TestWeightsStreamInPiecesOfAnySize(t *testing.T) {
 		a, b := fixture(t, twin), open(t, fixtures.Path(t, name), fixtures.Path(t, twin))
 		want := run(t, a, b, verify.Options{})
 		wantOK(t, want)
-		for jobs, limit := range []int{1 << 10, 16 << 10} {
+		for n, limit := range []int{8 << 10, 1 << 10, 16 << 10, 64 << 10} {
 			device := &metered{Device: cpu.New(0)}
-			got := run(t, a, b, verify.WithWeightLimit(verify.Options{Device: on(device), Jobs: 1 + 7*jobs}, int64(limit)))
+			o := verify.Options{Device: on(device), Jobs: 1 + 7*(n%2)}
+			if n == 0 { // A program's own device may know nothing of stored bytes.
+				o.Device = on(struct{ kernels.Device }{device})
+			}
+			got := run(t, a, b, verify.WithWeightLimit(o, int64(limit)))
 			if device.wantEmpty(t); device.peakWeights > limit {
 				t.Errorf("held %d bytes under a limit of %d", device.peakWeights, limit)
 			}

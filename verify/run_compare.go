@@ -7,11 +7,18 @@ import (
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
 
-func (r *run) checkTensors(ctx context.Context) error {
-	if err := r.models.Align(ctx, r.runsForward()); err != nil || !r.runs(CheckTensors) {
-		return err
+func (r *run) beginTensors(ctx context.Context) (err error) {
+	if err = r.models.Align(ctx, r.runsForward()); err == nil && r.runs(CheckTensors) {
+		r.pass.Tensors, err = r.models.BeginTensors(ctx, r.runsForward(), func(done, total int64) { r.Progress(CheckTensors, done, total) })
 	}
-	totals, err := r.models.Tensors(ctx, func(done, total int64) { r.Progress(CheckTensors, done, total) })
+	return err
+}
+
+func (r *run) finishTensors(ctx context.Context) error {
+	if r.pass.Tensors == nil {
+		return nil
+	}
+	totals, err := r.pass.Tensors.Finish(ctx)
 	r.report.Tensors = new(TensorTotals(totals))
 	if rounding := r.models.Rounding; r.Quantized {
 		r.report.Rounding = &Rounding{rounding.Tensors, Measure(rounding.Error), rounding.Worst, Measure(rounding.WorstError), Measure(rounding.Norm)}

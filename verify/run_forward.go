@@ -16,7 +16,7 @@ import (
 // prepareForward comes before any check, so that a wrong path or too little memory does not cost a long run.
 func (r *run) prepareForward(context.Context) (err error) {
 	r.pass = forward.Options{
-		Pair: r.models.Pair, Share: r.models.Share, MoE: r.runs(CheckMoE), Logits: r.runs(CheckLogits), Tensors: r.runs(CheckTensors),
+		Pair: r.models.Pair, Share: r.models.Share, MoE: r.runs(CheckMoE), Logits: r.runs(CheckLogits),
 		Rounded: r.Cast != 0, AllowRerouting: r.AllowRerouting, Limits: forward.LimitsFor(r.Tolerance, r.Cast, r.subjects[0].Model.Spec),
 		Seed: r.Seed, Record: r.Dump != "", Jobs: r.readers, CompareJobs: r.models.Jobs, Log: &r.log,
 	}

@@ -51,8 +51,8 @@ type Subject struct {
 type Options struct {
 	// Checks lists the checks to run. It is an error if one that is listed cannot run.
 	Checks []Check
-	// Device returns the device for the forward pass, which the caller closes. It is called after the
-	// tensors check, so a GPU can be starting meanwhile.
+	// Device returns the device for the forward pass, which the caller closes. It is called once the
+	// tensors that the pass does not read have been compared, so a GPU can be starting meanwhile.
 	Device func() (kernels.Device, error)
 	// Tokens is the number of random tokens, 256 by default. Seed chooses them. More than 256 are
 	// cut into sequences of equal length, and rounded up to fill the last.
@@ -84,7 +84,7 @@ type Options struct {
 	// if it must, and a bound that cannot be kept is an error.
 	MaxMemory int64
 	// Progress is told of the bytes that a check has gone through, from one goroutine at a time.
-	// The two forward checks share one pass, which goes by the name of the later.
+	// The forward checks share one pass, which goes by the name of the later and compares most tensors too.
 	Progress func(check Check, done, total int64)
 
 	// weightLimit lets tests stream tiny weights in pieces.
@@ -100,7 +100,7 @@ func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, step := range []func(context.Context) error{r.prepareForward, r.checkTensors, r.checkTraining, r.checkForward, r.checkModules} {
+	for _, step := range []func(context.Context) error{r.prepareForward, r.beginTensors, r.checkTraining, r.checkForward, r.finishTensors, r.checkModules} {
 		if err := step(ctx); err != nil {
 			return nil, err
 		}

@@ -24,7 +24,12 @@ type window = rankview.Weight
 func FromView(view tensor.View) Weight { return FromValue(shard.StoredView(view)) }
 
 // FromValue returns the whole of a value, such as a tensor stored in chunks or a decoded one.
-func FromValue(v shard.Value) Weight { return Weight{rankview.FromValue(v)} }
+func FromValue(v shard.Value) Weight { return Weight{rankview.FromWrapped(v, unwrap)} }
+
+func unwrap(v shard.Value) window {
+	w, _ := v.(Weight)
+	return w.window
+}
 
 // Invalid returns a Weight that holds err.
 func Invalid(err error) Weight { return Weight{rankview.Invalid(err)} }

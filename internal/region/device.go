@@ -1,6 +1,8 @@
 package region
 
 import (
+	"math"
+
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -78,7 +80,7 @@ func (o Operand) Transposed() bool {
 // ScaleTile returns the rows and columns that share a scale, and where in such a tile the operand begins.
 func (o Operand) ScaleTile() (tile, at [2]int) {
 	own := o.Scheme.Parts()[1]
-	tile = own.TileOf(tensor.Shape{o.Rows, o.Cols})
+	tile = own.TileOf(tensor.Shape{math.MaxInt32, o.Cols})
 	for axis, size := range own.Tile {
 		if size > 0 {
 			at[axis] = o.At[axis] % size

@@ -21,13 +21,13 @@ type Models struct {
 	Log   *outcome.Log
 	// Jobs is the number of goroutines that may compare at once.
 	Jobs int
-	// Rounded allows each of B's weights its rounding. Tensors then sets Rounding.
+	// Rounded allows each of B's weights its rounding. A TensorCheck then sets Rounding.
 	Rounded  bool
 	Rounding Rounding
 
 	// Edited names the parameters that Align changed by inserting zero experts.
 	Edited []string
-	// PaddingDiffers is set by Tensors.
+	// PaddingDiffers is set by a TensorCheck.
 	PaddingDiffers bool
 
 	// want and got should be equal: they are dequantised, and have their edits applied.

@@ -14,7 +14,7 @@ import (
 // large, zeros are within a step of any weights. Four bits give about 0.1.
 const coarsest = 0.5
 
-// Rounding sums up the quantised tensors that Tensors has judged.
+// Rounding sums up the quantised tensors that a TensorCheck has judged.
 type Rounding struct {
 	Tensors           int
 	Error, WorstError outcome.Measure
@@ -25,14 +25,14 @@ type Rounding struct {
 
 func (m *Models) sumRounding(pairs []*comparison) {
 	var total schemes.Error
-	for _, c := range slices.DeleteFunc(slices.Clone(pairs), func(c *comparison) bool { return c.rounded == schemes.Error{} }) {
-		own := outcome.Distance(c.rounded).Relative()
-		total.Add(c.rounded)
+	for _, c := range slices.DeleteFunc(slices.Clone(pairs), func(c *comparison) bool { return c.Rounding == schemes.Error{} }) {
+		own := outcome.Distance(c.Rounding).Relative()
+		total.Add(c.Rounding)
 		if m.Rounding.Tensors++; own > m.Rounding.WorstError {
 			m.Rounding.Worst, m.Rounding.WorstError = c.finding.Param, own
 		}
 		if c.result.Count == 0 && !own.Within(coarsest) {
-			f := c.finding.At(shard.Views(c.got))
+			f := c.finding.At(shard.Views(c.Got))
 			f.Message, f.Cause = fmt.Sprintf("rounding leaves an error of %v", own), "its scales are too large for its weights"
 			m.Log.Add(f)
 		}

@@ -13,39 +13,6 @@ import (
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
 )
 
-// Totals counts the work of Tensors.
-type Totals struct {
-	Compared, Replicas int
-	Bytes              int64
-	Different          int
-}
-
-// Tensors compares every parameter with the other side's, and every replica with its original.
-func (m *Models) Tensors(ctx context.Context, progress func(done, total int64)) (Totals, error) {
-	var pairs, replicas []*comparison
-	if m.B != nil {
-		pairs = m.pairTensors()
-	}
-	for _, s := range m.Subjects() {
-		replicas = append(replicas, m.replicasOf(s.Model)...)
-	}
-	all := slices.Concat(pairs, replicas)
-	bytes, err := compareAll(ctx, m.Jobs, all, progress)
-	if err != nil {
-		return Totals{}, err
-	}
-	for _, c := range all {
-		if c.result.Count > 0 {
-			m.Log.Add(c.describe())
-		}
-	}
-	m.sumRounding(pairs)
-	if m.B != nil {
-		err = m.comparePadding(ctx)
-	}
-	return Totals{len(pairs), len(replicas), bytes, len(m.Log.Findings)}, err
-}
-
 // places lists the share's values of a model in the order of its architecture, each as a Finding that lacks a message.
 func (m *Models) places(of *model.Model) []outcome.Finding {
 	var found []outcome.Finding
@@ -92,7 +59,8 @@ func (m *Models) pairTensors() []*comparison {
 		case want.DType() != got.DType() && (!want.DType().IsFloat() || !got.DType().IsFloat()):
 			m.Log.Add(place.At(shard.Views(got)).Saying("dtype %v, want %v", got.DType(), want.DType()))
 		default:
-			pairs = append(pairs, &comparison{finding: place, want: want, got: got, box: tensor.Whole(shape), mayRound: m.Rounded})
+			c := newComparison(place, want, got, shape)
+			c.Rounded, pairs = m.Rounded, append(pairs, c)
 		}
 	}
 	for _, place := range m.places(m.got) {
@@ -127,10 +95,8 @@ func (m *Models) replicasOf(of *model.Model) []*comparison {
 
 func replicasAt(place outcome.Finding, value shard.Value) (replicas []*comparison) {
 	for _, replica := range shard.Replicas(value) {
-		replicas = append(replicas, &comparison{
-			finding: place, want: shard.StoredView(replica.Original), got: shard.StoredView(replica.Copy),
-			box: tensor.Whole(replica.Copy.Shape), original: &replica.Original,
-		})
+		c := newComparison(place, shard.StoredView(replica.Original), shard.StoredView(replica.Copy), replica.Copy.Shape)
+		c.original, replicas = &replica.Original, append(replicas, c)
 	}
 	return replicas
 }
@@ -148,7 +114,7 @@ func (m *Models) comparePadding(ctx context.Context) error {
 			continue
 		}
 		want, got = want.Narrow(0, 0, rows), got.Narrow(0, 0, rows)
-		c := &comparison{finding: outcome.Finding{Check: outcome.Tensors, Param: model.PaddingName(role)}, want: want, got: got, box: tensor.Whole(got.Shape())}
+		c := newComparison(outcome.Finding{Check: outcome.Tensors, Param: model.PaddingName(role)}, want, got, got.Shape())
 		if m.A.Edited != nil {
 			if zeros, err := diagnose.AllZero(want); err != nil {
 				return err
@@ -156,11 +122,11 @@ func (m *Models) comparePadding(ctx context.Context) error {
 				continue
 			}
 			if masters := paddingMasters(m.A.Model, role, want.DType()); masters != nil {
-				c.want = masters
+				c.Want = masters
 			}
-			c.want = shard.Cast(c.want, got.DType())
+			c.Want = shard.Cast(c.Want, got.DType())
 		}
-		if _, err := compareAll(ctx, m.Jobs, []*comparison{c}, nil); err != nil {
+		if err := compareAll(ctx, m.Jobs, []*comparison{c}, nil); err != nil {
 			return err
 		}
 		switch {

@@ -32,7 +32,7 @@ func (m *Models) Training(ctx context.Context, a, b *model.Training, progress fu
 		totals.Counters = m.compareCounters(a.Counters, b.Counters)
 	}
 	all := slices.Concat(pairs, replicas, masters)
-	if _, err := compareAll(ctx, m.Jobs, all, progress); err != nil {
+	if err := compareAll(ctx, m.Jobs, all, progress); err != nil {
 		return totals, err
 	}
 	for _, c := range all {
@@ -64,7 +64,7 @@ func (m *Models) pairStates(a, b *model.Training) ([]*comparison, error) {
 				m.Log.Add(place.At(shard.Views(got)).Saying("only in %s", m.B.Name))
 			default:
 				if shape, ok := m.commonShape(weight.Param, want.Shape(), got.Shape()); ok {
-					pairs = append(pairs, &comparison{finding: place, want: want, got: got, box: tensor.Whole(shape)})
+					pairs = append(pairs, newComparison(place, want, got, shape))
 				} else {
 					m.Log.Add(place.At(shard.Views(got)).Saying("shape %v, want %v", got.Shape(), want.Shape()))
 				}
@@ -99,7 +99,7 @@ func (m *Models) pairPaddingStates(a, b *model.Training) (pairs []*comparison, e
 			continue
 		}
 		common := tensor.Shape{min(want.Shape()[0], got.Shape()[0]), want.Shape()[1]}
-		pairs = append(pairs, &comparison{finding: place, want: want, got: got, box: tensor.Whole(common)})
+		pairs = append(pairs, newComparison(place, want, got, common))
 	}
 	return pairs, nil
 }
@@ -149,7 +149,7 @@ func (m *Models) roundedMasters(of *model.Model, t *model.Training) (masters []*
 		place := stateOf(place, model.Master)
 		if master := t.Values[place.Param]; master != nil {
 			place.Cause = "the master weights do not round to the weights"
-			masters = append(masters, &comparison{finding: place, want: weight, got: shard.Cast(master, weight.DType()), box: tensor.Whole(weight.Shape())})
+			masters = append(masters, newComparison(place, weight, shard.Cast(master, weight.DType()), weight.Shape()))
 		}
 	}
 	return masters

@@ -11,6 +11,7 @@ import (
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify/internal/lists"
+	"github.com/moeckpt/moeckpt/verify/internal/loader"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
 )
@@ -21,48 +22,49 @@ const PartBytes = 32 << 20
 
 // comparison is one box of two values that should be equal.
 type comparison struct {
-	finding   outcome.Finding // where the values belong
-	want, got shard.Value
-	box       tensor.Box
-	// original is set if got is a replica.
+	loader.Comparison
+	finding outcome.Finding // where the values belong
+	// original is set if Got is a replica.
 	original *tensor.View
 	result   shard.Difference
-	// mayRound allows got its rounding, which is then measured in rounded.
-	mayRound bool
-	rounded  schemes.Error
+}
+
+func newComparison(finding outcome.Finding, want, got shard.Value, shape tensor.Shape) *comparison {
+	return &comparison{Comparison: loader.Comparison{Want: want, Got: got, Box: tensor.Whole(shape)}, finding: finding}
 }
 
 // FirstUnequal returns the index of the first pair of values, each of one shape, that differ, or -1.
 func FirstUnequal(ctx context.Context, jobs int, pairs [][2]shard.Value) (int, error) {
 	all := lists.Map(pairs, func(_ int, pair [2]shard.Value) *comparison {
-		return &comparison{want: pair[0], got: pair[1], box: tensor.Whole(pair[0].Shape())}
+		return newComparison(outcome.Finding{}, pair[0], pair[1], pair[0].Shape())
 	})
-	_, err := compareAll(ctx, jobs, all, nil)
+	err := compareAll(ctx, jobs, all, nil)
 	return slices.IndexFunc(all, func(c *comparison) bool { return c.result.Count > 0 }), err
 }
 
-// compareAll fills in the results, and returns the bytes compared.
-func compareAll(ctx context.Context, jobs int, all []*comparison, progress func(done, total int64)) (total int64, err error) {
+// compareAll fills in the results.
+func compareAll(ctx context.Context, jobs int, all []*comparison, progress func(done, total int64)) error {
 	type task struct {
 		*comparison
 		part tensor.Box
 	}
 	var tasks []task
+	var total int64
 	for _, c := range all {
-		total += c.bytes(c.box)
+		total += c.bytes(c.Box)
 		for _, part := range c.parts() {
 			tasks = append(tasks, task{c, part})
 		}
 	}
 	var mu sync.Mutex
 	var done int64
-	return total, workers.Each(ctx, jobs, len(tasks), func(i int) error {
+	return workers.Each(ctx, jobs, len(tasks), func(i int) error {
 		t := tasks[i]
 		difference, rounded, err := t.compare(t.part)
 		mu.Lock()
 		defer mu.Unlock()
 		t.merge(difference)
-		t.rounded.Add(rounded)
+		t.Rounding.Add(rounded)
 		if done += t.bytes(t.part); progress != nil {
 			progress(done, total)
 		}
@@ -71,31 +73,31 @@ func compareAll(ctx context.Context, jobs int, all []*comparison, progress func(
 }
 
 func (c *comparison) compare(box tensor.Box) (d shard.Difference, rounded schemes.Error, err error) {
-	if c.mayRound {
-		if d, rounded, err = shard.CompareRounded(c.want, c.got, box); err != nil {
+	if c.Rounded {
+		if d, rounded, err = shard.CompareRounded(c.Want, c.Got, box); err != nil {
 			err = fmt.Errorf("%s: %w", c.finding.Param, err)
 		}
 		return d, rounded, err
 	}
-	d, err = shard.Compare(c.want, c.got, box)
+	d, err = shard.Compare(c.Want, c.Got, box)
 	return d, rounded, err
 }
 
 func (c *comparison) bytes(box tensor.Box) int64 {
-	return tensor.Info{DType: c.got.DType(), Shape: box.Size}.Size()
+	return tensor.Info{DType: c.Got.DType(), Shape: box.Size}.Size()
 }
 
 // parts cuts the box into runs of rows.
 func (c *comparison) parts() []tensor.Box {
-	n := int((c.bytes(c.box) + PartBytes - 1) / PartBytes)
+	n := int((c.bytes(c.Box) + PartBytes - 1) / PartBytes)
 	if n == 1 {
-		return []tensor.Box{c.box}
+		return []tensor.Box{c.Box}
 	}
 	var parts []tensor.Box
 	for i := range n {
-		rows := c.box.Size[0]
+		rows := c.Box.Size[0]
 		if start, end := i*rows/n, (i+1)*rows/n; end > start {
-			parts = append(parts, c.box.With(0, start, end-start))
+			parts = append(parts, c.Box.With(0, start, end-start))
 		}
 	}
 	return parts
@@ -113,11 +115,11 @@ func (c *comparison) merge(d shard.Difference) {
 func (c *comparison) describe() outcome.Finding {
 	d := c.result
 	element := tensor.Box{Start: d.First, Size: slices.Repeat(tensor.Shape{1}, len(d.First))}
-	f := c.finding.At(rankview.ViewsIn(c.got, element)).Saying("%d of %d elements differ, one at %v", d.Count, c.box.Size.Elements(), d.First)
+	f := c.finding.At(rankview.ViewsIn(c.Got, element)).Saying("%d of %d elements differ, one at %v", d.Count, c.Box.Size.Elements(), d.First)
 	if d.MaxAbs > 0 {
 		f.Message += fmt.Sprintf(", by up to %.3g", d.MaxAbs)
 	}
-	if c.mayRound {
+	if c.Rounded {
 		f.Cause = "more than rounding explains"
 	}
 	if c.original != nil {

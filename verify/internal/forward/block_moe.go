@@ -8,7 +8,6 @@ import (
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/verify/internal/diagnose"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
-	"github.com/moeckpt/moeckpt/verify/internal/rankview"
 	"github.com/moeckpt/moeckpt/verify/internal/recording"
 )
 
@@ -16,7 +15,7 @@ func init() {
 	kinds[model.MoEBlock] = kind{pair: (*pass).moe, inputs: moeInputs, activations: moeActivations}
 }
 
-// moeBlock is one side's MoE block, ready to run: first route, then run.
+// moeBlock is one side's MoE block, ready to run: first route, then dispatch, then its experts, then combine.
 type moeBlock struct {
 	*side
 	model.MoE
@@ -25,7 +24,6 @@ type moeBlock struct {
 	selectionBias []float32
 	hash          hashTable
 	sandwich      sandwich
-	ranks         []expertShare
 	shared        computation
 	sharedScale   *stack
 	function      kernels.Activation
@@ -33,12 +31,7 @@ type moeBlock struct {
 	latentDown, latentUp *stack
 }
 
-// expertShare is an ExpertRank on its way to the device. The stacks are nil if it has no experts.
-type expertShare struct {
-	rankview.ExpertRank
-	gate, up, down *stack
-}
-
+// moe queues the weights that come before the experts.
 func (s *side) moe(view block) *moeBlock {
 	spec, own := view.settings().MoE, view.Ranks[0]
 	m := &moeBlock{side: s, MoE: spec, view: view, function: s.activation(spec.Activation)}
@@ -52,43 +45,25 @@ func (s *side) moe(view block) *moeBlock {
 	}
 	m.sandwich = m.readSandwich()
 	for _, rank := range view.Experts {
-		m.ranks = append(m.ranks, m.share(rank))
-	}
-	if spec.Latent > 0 {
-		m.latentUp = s.projection(own, model.LatentUp, "", s.spec.Hidden, spec.Latent)
-	}
-	m.shared = s.mlp(view.Shared, s.activation(spec.SharedActivation()))
-	if spec.SharedScale && len(view.Shared) > 0 {
-		m.sharedScale = s.projection(own, model.SharedScale, "", 1, s.spec.Hidden)
+		m.checkRank(rank)
 	}
 	return m
 }
 
+// queueRest queues the weights that come after the experts.
+func (m *moeBlock) queueRest() {
+	own := m.view.Ranks[0]
+	if m.Latent > 0 {
+		m.latentUp = m.projection(own, model.LatentUp, "", m.spec.Hidden, m.Latent)
+	}
+	m.shared = m.mlp(m.view.Shared, m.activation(m.SharedActivation()))
+	if m.SharedScale && len(m.view.Shared) > 0 {
+		m.sharedScale = m.projection(own, model.SharedScale, "", 1, m.spec.Hidden)
+	}
+}
+
 // routed counts the rows of the router.
 func (m *moeBlock) routed() int { return m.Experts + m.ZeroExperts }
-
-func (m *moeBlock) share(rank rankview.ExpertRank) expertShare {
-	share := expertShare{ExpertRank: rank}
-	if rank.Zeros != 0 && (rank.Zeros < 0 || rank.FirstZero < m.Experts || rank.FirstZero+rank.Zeros > m.routed()) {
-		m.failf("a rank has zero experts %d to %d; the model has %d, after %d others", rank.FirstZero, rank.FirstZero+rank.Zeros-1, m.ZeroExperts, m.Experts)
-	}
-	if len(rank.Experts) == 0 {
-		return share
-	}
-	if rank.First < 0 || rank.First+len(rank.Experts) > m.Experts {
-		m.failf("%v: a rank has experts %d to %d of %d", rank.Experts[0][model.Up], rank.First, rank.First+len(rank.Experts)-1, m.Experts)
-	}
-	stackOf := func(role, bias model.Role, out, in int) *stack {
-		return m.stack(rankview.Copies(rank.Experts, role), rankview.Copies(rank.Experts, bias), role, out, in)
-	}
-	width, hidden := rank.Experts[0][model.Up].Len(0), m.ExpertInput(m.spec.Hidden)
-	if m.Activation.Gated() {
-		share.gate = stackOf(model.Gate, model.GateBias, width, hidden)
-	}
-	share.up = stackOf(model.Up, model.UpBias, width, hidden)
-	share.down = stackOf(model.Down, model.DownBias, hidden, width)
-	return share
-}
 
 // moeRun is a block at work on some tokens.
 type moeRun struct {
@@ -98,13 +73,15 @@ type moeRun struct {
 	unrouted int
 	rule     kernels.Router
 	routing  kernels.Routing
-	// scores and choice are the router's, on the host. The choice may be changed before run.
+	// scores and choice are the router's, on the host. The choice may be changed before dispatch.
 	scores table
 	choice []int
 
-	// sorted has the experts' outputs, unweighted, and rows the place in it of each token's choices.
-	sorted, rows         matrix
-	sharedOutput, output matrix
+	// gathered has the experts' inputs, sorted their outputs, unweighted, and rows the place in both of each
+	// token's choices. Expert e has rows [bounds[e], bounds[e+1]), padding included.
+	gathered, sorted, rows matrix
+	bounds                 []int
+	sharedOutput, output   matrix
 	// recorded is what a recording has: the output, or with sandwich norms that of the routed experts before theirs.
 	recorded matrix
 }
@@ -144,35 +121,51 @@ func (r *moeRun) score() {
 // chosen returns a token's experts, as a part of choice.
 func (r *moeRun) chosen(token int) []int { return r.choice[token*r.Router.TopK:][:r.Router.TopK] }
 
-// run sends the tokens to the chosen experts, rank after rank, and combines their outputs.
-func (r *moeRun) run() {
-	tokens, hidden := r.x.Rows, r.x.Cols
+// dispatch sends the tokens to the chosen experts, and through the zero experts.
+func (r *moeRun) dispatch() {
 	r.Upload(r.routing.Experts, recording.Floats(r.choice))
 	r.rule.Given = true
 	r.score()
-	dispatch, bounds := r.dispatch()
-	before, after := matrix{}, r.routing.Weights
-	if r.Router.ScaleInput {
-		before, after = after, before
+	r.sort()
+	rows, cols := r.bounds[r.routed()], r.ExpertInput(r.x.Cols)
+	r.gathered, r.sorted = r.matrix(rows, cols), r.matrix(rows, cols)
+
+	defer r.scope()()
+	input := r.normedBy(model.MLPNorm, r.x)
+	if r.Latent > 0 {
+		input = r.latentDown.product(r.x)
 	}
-	r.rows, r.sorted = dispatch.Rows, r.matrix(bounds[r.routed()], r.ExpertInput(hidden))
+	r.Gather(r.gathered, input, r.rows, r.weightsIf(r.Router.ScaleInput))
+	for _, rank := range r.view.Experts {
+		if rank.Zeros > 0 {
+			x, y := r.rowsOf(rank.FirstZero, rank.Zeros)
+			r.Add(y, x, 1)
+		}
+	}
+}
+
+func (r *moeRun) weightsIf(applied bool) matrix {
+	if applied {
+		return r.routing.Weights
+	}
+	return matrix{}
+}
+
+// combine weighs the experts' outputs, and adds the shared experts'.
+func (r *moeRun) combine() {
+	tokens, hidden := r.x.Rows, r.x.Cols
 	r.sharedOutput, r.output = r.matrix(tokens-r.unrouted, hidden), r.matrix(tokens, hidden)
 	if r.recorded = r.output; r.sandwich != nil {
 		r.recorded = r.matrix(tokens, hidden)
 	}
 
 	defer r.scope()()
-	input, combined := r.normedBy(model.MLPNorm, r.x), r.recorded
+	combined := r.recorded
 	if r.Latent > 0 {
-		input, combined = r.latentDown.product(r.x), r.matrix(tokens, r.Latent)
+		combined = r.matrix(tokens, r.Latent)
 	}
-	gathered := r.matrix(r.sorted.Rows, input.Cols)
-	r.Gather(gathered, input, r.rows, before)
-	for _, rank := range r.ranks {
-		r.runRank(rank, gathered, bounds)
-	}
-	r.scaleExperts(bounds)
-	r.Scatter(combined, r.sorted, r.rows, after)
+	r.scaleExperts(r.bounds)
+	r.Scatter(combined, r.sorted, r.rows, r.weightsIf(!r.Router.ScaleInput))
 	if r.Latent > 0 {
 		r.latentUp.addProduct(r.output, combined, matrix{})
 	}
@@ -189,49 +182,23 @@ func (r *moeRun) run() {
 	r.Add(r.routedRows(r.output), r.normedBy(model.PostSharedNorm, r.sharedOutput), 1)
 }
 
-// dispatch sorts the tokens by expert. Expert e gets rows [bounds[e], bounds[e+1]), padding included.
-func (r *moeRun) dispatch() (d kernels.Dispatch, bounds []int) {
-	d = kernels.Dispatch{Rows: r.matrix(r.x.Rows, r.Router.TopK), Offsets: r.matrix(1, r.routed()+1)}
+// sort orders the tokens' choices by expert.
+func (r *moeRun) sort() {
+	d := kernels.Dispatch{Rows: r.matrix(r.x.Rows, r.Router.TopK), Offsets: r.matrix(1, r.routed()+1)}
 	r.Sort(d, r.routing.Experts)
-	bounds = recording.Integers(r.download(d.Offsets).Values)
-	bin := r.view.Bin
-	if bin <= 1 || r.loader.Err() != nil {
-		return d, bounds
+	bounds, bin := recording.Integers(r.download(d.Offsets).Values), r.view.Bin
+	if r.rows, r.bounds = d.Rows, bounds; bin <= 1 || r.loader.Err() != nil {
+		return
 	}
-	padded := make([]int, len(bounds))
+	r.bounds = make([]int, len(bounds))
 	for e := range r.routed() {
-		padded[e+1] = padded[e] + (bounds[e+1]-bounds[e]+bin-1)/bin*bin
+		r.bounds[e+1] = r.bounds[e] + ceilDiv(bounds[e+1]-bounds[e], bin)*bin
 	}
 	rows := r.download(d.Rows).Values
 	for i, e := range r.choice {
-		rows[i] += float32(padded[e] - bounds[e])
+		rows[i] += float32(r.bounds[e] - bounds[e])
 	}
 	r.Upload(d.Rows, rows)
-	return d, padded
-}
-
-// runRank adds what one rank computes, from its own run of the gathered rows, to sorted.
-func (r *moeRun) runRank(rank expertShare, gathered matrix, bounds []int) {
-	defer r.scope()()
-	rowsOf := func(first, n int) (x, y matrix) {
-		start, rows := bounds[first], bounds[first+n]-bounds[first]
-		return gathered.RowRange(start, rows), r.sorted.RowRange(start, rows)
-	}
-	if rank.Zeros > 0 {
-		x, y := rowsOf(rank.FirstZero, rank.Zeros)
-		r.Add(y, x, 1)
-	}
-	if len(rank.Experts) == 0 {
-		return
-	}
-	x, y := rowsOf(rank.First, len(rank.Experts))
-	local := make([]float32, len(rank.Experts)+1)
-	for i := range local {
-		local[i] = float32(bounds[rank.First+i] - bounds[rank.First])
-	}
-	offsets := r.uploadRow(local)
-
-	rank.down.addProduct(y, r.activated(rank.gate, rank.up, x, offsets, r.function), offsets)
 }
 
 // slotOutput returns, for each of the first tokens, the unweighted output of its expert in one slot.
@@ -282,6 +249,8 @@ func moeActivations(o *Options, w Workload, layer int) int {
 	tokens, forced := w.Tokens*sides+o.recordedMoE(layer).Input.Rows(), w.perExpert*moe.Experts
 	// Each side's router has logits, scores, and a copy of those on the host.
 	scores := 3 * sides * (tokens + min(routedForced, forced)) * moe.Experts
-	// Each choice has a row of input, a row of output on each side, and rows of gate and up.
-	return scores + (tokens*moe.Router.TopK+forced)*((1+sides)*moe.ExpertInput(spec.Hidden)+2*moe.Width)
+	// Each choice has rows of input and output on each side that takes it, and rows of gate and up. B takes A's tokens too.
+	choices := tokens*moe.Router.TopK + forced
+	taken := sides*choices - (sides-1)*w.Tokens*moe.Router.TopK
+	return scores + 2*(taken*moe.ExpertInput(spec.Hidden)+choices*moe.Width)
 }

@@ -2,9 +2,13 @@ package forward
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 
 	"github.com/moeckpt/moeckpt/internal/display"
+	"github.com/moeckpt/moeckpt/internal/region"
+	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/verify/internal/loader"
 )
 
 const (
@@ -17,9 +21,12 @@ const (
 	// that grows with the square of the experts.
 	routedForced = 256
 
+	// These bound the weights in the host's memory, and mostOwnBytes those on a device that has its own.
 	mostWeightBytes  = 256 << 20
 	leastWeightBytes = 8 << 20
-	bytesPerTensor   = 1536 // its header, its place in the model, and its comparison
+	mostOwnBytes     = 6 << 30
+
+	bytesPerTensor = 1536 // its header, its place in the model, and its comparison
 )
 
 // ProgramBytes is the memory of the code, the stacks and the runtime.
@@ -31,14 +38,16 @@ type Workload struct {
 	Tokens, perExpert int
 	// length is that of each sequence of the input.
 	length int
-	// weightBytes is how much of the weights may be on the device at once.
+	// weightBytes is how much of the weights may be in the host's memory at once, and if they are
+	// limited, on any device.
 	weightBytes int64
+	limited     bool
 }
 
 // Fit sets the Workload, cut down until the process fits in maxMemory. An input that the caller chose keeps
 // its length. Any argument may be 0, for the default.
 func (o *Options) Fit(tokens int, weightBytes, maxMemory int64) error {
-	full := Workload{Tokens: cmp.Or(tokens, defaultTokens), perExpert: forcedTokens, weightBytes: cmp.Or(weightBytes, mostWeightBytes)}
+	full := Workload{Tokens: cmp.Or(tokens, defaultTokens), perExpert: forcedTokens, weightBytes: cmp.Or(weightBytes, mostWeightBytes), limited: weightBytes > 0}
 	shortest := cmp.Or(tokens, leastTokens)
 	if ids := o.recordedIDs(); len(ids) > 0 {
 		full.Tokens, shortest, full.length = len(ids), len(ids), o.Expect.Length
@@ -74,6 +83,17 @@ func (o *Options) Fit(tokens int, weightBytes, maxMemory int64) error {
 	w.length = min(w.length, w.Tokens)
 	o.Workload = w
 	return nil
+}
+
+// newLoader takes a third of a GPU's free memory at most, since its pool of memory may hold twice what is in use.
+func (o *Options) newLoader(ctx context.Context, on kernels.Device) *loader.Loader {
+	budget, jobs := o.weightBytes, o.Jobs
+	if device, ok := on.(region.Device); ok && !o.limited {
+		if free := device.FreeMemory(); free > 0 { // The host then holds only each reader's band.
+			budget, jobs = max(min(free/3, mostOwnBytes), leastWeightBytes), min(jobs, int(o.weightBytes/kernels.FillBytes))
+		}
+	}
+	return loader.New(ctx, on, budget, jobs)
 }
 
 // mebibytes rounds up, so that the figure will do for --max-memory.

@@ -25,10 +25,10 @@ func (p *pass) judgeDrift(place outcome.Finding, err outcome.Measure) (ok bool) 
 	switch {
 	case p.broken:
 		return false
-	case !err.Finite() || len(p.Log.Findings) > 0:
+	case !err.Finite() || len(p.Log.Findings) > 0 || p.Tensors.Doubts():
 	case p.Rounded || rankview.ZeroExperts(p.spec()) != rankview.ZeroExperts(p.last().spec):
-		// The weights differ on purpose, and the tensors check has held them to the edit.
-		ok = p.Tensors
+		// The weights differ on purpose, and the tensors check holds them to the edit.
+		ok = p.Tensors != nil
 	default:
 		unequal := p.firstUnequalBlock()
 		if ok = unequal == nil; !ok {

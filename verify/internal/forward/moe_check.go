@@ -26,6 +26,7 @@ type moePair struct {
 	forced, streamStart, shared int
 	// experts counts the router's rows that both sides have.
 	experts int
+	shares  []expertShare
 	runs    []*moeRun
 }
 
@@ -33,6 +34,10 @@ type moePair struct {
 func (p *pass) moe(result *outcome.Layer, sides []block) computation {
 	blocks := lists.Map(p.sides, func(i int, s *side) *moeBlock { return s.moe(sides[i]) })
 	m := &moePair{pass: p, layer: result, place: outcome.Finding{Check: outcome.Logits, Layer: &result.Layer, Block: outcome.MoE}}
+	m.shares = p.queueExperts(blocks)
+	for _, b := range blocks {
+		b.queueRest()
+	}
 	m.experts = min(blocks[0].routed(), blocks[len(blocks)-1].routed())
 	if k := blocks[0].Router.TopK; p.MoE {
 		m.place.Check, m.forced = outcome.MoE, (p.perExpert*m.experts+k-1)/k
@@ -70,15 +75,21 @@ func (m *moePair) run(blocks []*moeBlock, x matrix) {
 	a.force(m.forced, m.experts)
 	m.routeByToken(a)
 	m.followRecording(a)
-	a.run()
+	a.dispatch()
 	m.runs = []*moeRun{a}
 	if len(blocks) > 1 {
 		b := blocks[1].route(input, unrouted)
 		b.force(m.forced, m.experts)
 		m.routeByToken(b)
 		m.followA(a, b)
-		b.run()
+		b.dispatch()
 		m.runs = append(m.runs, b)
+	}
+	for _, share := range m.shares {
+		m.runs[share.side].runShare(share)
+	}
+	for _, r := range m.runs {
+		r.combine()
 	}
 }
 

@@ -12,11 +12,11 @@ import (
 
 // warnOfDuplicates warns of experts that are byte-identical, as when one rank's were saved for all.
 func (m *moePair) warnOfDuplicates() {
-	for _, r := range m.runs {
+	for side, r := range m.runs {
 		hashes := make([]uint64, r.Experts)
-		for _, rank := range r.ranks {
-			for i := range rank.Experts {
-				hashes[rank.First+i] += rank.up.hashes[i]
+		for _, share := range m.shares {
+			for i := 0; share.side == side && i < share.count; i++ {
+				hashes[share.first+i] += share.up.hashes[i]
 			}
 		}
 		firstWith := map[uint64]int{}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/verify/internal/compare"
 	"github.com/moeckpt/moeckpt/verify/internal/loader"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
@@ -24,9 +25,9 @@ type Options struct {
 	Share *share.Share
 	// MoE forces tokens through every expert. Logits runs the whole model; without it each MoE block gets random input.
 	MoE, Logits bool
-	// Tensors says that the tensors check has run, and Rounded that B is a cast of A.
-	Tensors, Rounded bool
-	AllowRerouting   bool
+	// Tensors is the tensors check, if that runs. Rounded says that B is a cast of A.
+	Tensors                 *compare.TensorCheck
+	Rounded, AllowRerouting bool
 	// Quantised lets B choose its own experts on its own stream, and counts how often they are not A's.
 	Quantised bool
 	Limits    Limits
@@ -93,7 +94,7 @@ func Run(ctx context.Context, on kernels.Device, o Options) (*Result, error) {
 	if err := p.chooseInput(); err != nil {
 		return nil, err
 	}
-	p.loader = loader.New(ctx, on, o.weightBytes, o.Jobs)
+	p.loader = o.newLoader(ctx, on)
 	defer p.loader.Close()
 	defer p.scope()()
 	if err := p.runSteps(); err != nil {
@@ -123,7 +124,7 @@ func (p *pass) last() *side { return p.sides[len(p.sides)-1] }
 func (p *pass) runSteps() error {
 	parts := p.parts()
 	prepare := func(i int) step {
-		defer p.loader.Start()
+		defer p.loader.Start(parts[i].comparisons)
 		return parts[i].prepare()
 	}
 	current := prepare(0)
@@ -148,8 +149,9 @@ func (p *pass) runSteps() error {
 
 // A part is a layer or a head. bytesSoFar is roughly the size of A's weights up to its end.
 type part struct {
-	prepare    func() step
-	bytesSoFar int64
+	prepare     func() step
+	comparisons []*loader.Comparison
+	bytesSoFar  int64
 }
 
 // parts lists the share's layers, the head, and the MTP layers with the head again after the first.
@@ -166,21 +168,21 @@ func (p *pass) parts() (parts []part) {
 		}
 	}
 	var total int64
-	add := func(size int64, prepare func() step) {
+	add := func(size int64, comparisons []*loader.Comparison, prepare func() step) {
 		total += size
-		parts = append(parts, part{prepare, total})
+		parts = append(parts, part{prepare, comparisons, total})
 	}
 	for i := range p.depth() {
 		if p.Share.HasLayer(i) {
-			add(sizes[i], func() step { return p.layer(i) })
+			add(sizes[i], p.Tensors.OfLayer(i), func() step { return p.layer(i) })
 		}
 		switch last := len(spec.Layers) - 1; {
 		case i == last && p.Share.HasHead():
-			add(head, p.head)
+			add(head, p.Tensors.OfHead(), p.head)
 		case i == last:
-			add(0, func() step { return p.judgeShareEnd })
+			add(0, nil, func() step { return p.judgeShareEnd })
 		case i == last+1:
-			add(0, p.mtpHead)
+			add(0, nil, p.mtpHead)
 		}
 	}
 	return parts

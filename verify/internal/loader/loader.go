@@ -1,70 +1,61 @@
-// Package loader reads weights and uploads them to a device, ahead of the forward pass that uses them.
+// Package loader streams weights to a device, ahead of the forward pass that uses them.
+//
+// Stored bytes go up as they are, each only once. The device unpacks them into the matrices that the ranks
+// multiply by, and compares them as the placements say while it has them. What a device cannot compute from
+// stored bytes, or what does not fit its budget, is computed on the host.
 package loader
 
 import (
 	"context"
 	"sync"
-	"sync/atomic"
 
-	"github.com/zeebo/xxh3"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/moeckpt/moeckpt/internal/crash"
+	"github.com/moeckpt/moeckpt/internal/region"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
 )
 
-// piecesInBudget is how many of the largest pieces fit in the budget: enough for some to be read
-// while others are uploaded and one is multiplied.
-const piecesInBudget = 8
+const (
+	// piecesInBudget is how many of the largest pieces fit in the budget: enough for some to be read
+	// while others are multiplied, or wait to be compared.
+	piecesInBudget = 8
+	mostPieceBytes = 256 << 20
+)
 
-// Loader streams weights to a device ahead of their use, under a budget.
+// Loader streams weights to a device under a budget.
 //
 // Pieces are loaded in the order in which they were planned, and each waits for room that earlier
 // ones give back. So every piece must be used, once, and in that order.
 type Loader struct {
-	device  kernels.Device
-	budget  int64
-	room    *semaphore.Weighted
+	device kernels.Device
+	// regions is the device too, if it can unpack.
+	regions region.Device
+	// Loads share capacity bytes of room. The rest of the budget is for the piece that has been unpacked.
+	capacity, pieceBytes int64
+	room                 *semaphore.Weighted
+
 	planned []*Piece
-	batches chan []*Piece
+	batches chan []*load
 	bands   chan band
 	workers sync.WaitGroup
-	// held lists the pieces that may be on the device. It belongs to dispatch until Close.
-	held []*Piece
+	// held lists the loads that may be on the device. It belongs to dispatch until Close.
+	held []*load
+	// results has a row for each comparison of the batch in use.
+	results kernels.Matrix
 
 	ctx  context.Context
 	fail context.CancelCauseFunc
 }
 
-// Piece is the same rows of one or more matrices of one shape: several whole experts, or a part of one.
-type Piece struct {
-	// First is the index of its first matrix in the stack.
-	First, FirstRow, Rows int
-
-	matrices []rankview.Weight
-	dtype    tensor.DType
-	hashes   []uint64
-
-	weights  kernels.Weights
-	unfilled atomic.Int64
-	ready    chan struct{}
-	freed    atomic.Bool
-}
-
-// band is the rows of one matrix that one goroutine reads.
-type band struct {
-	piece               *Piece
-	matrix, first, rows int
-}
-
 // New starts so many readers. They stop when ctx ends, or on Close.
 func New(ctx context.Context, device kernels.Device, budget int64, jobs int) *Loader {
-	l := &Loader{
-		device: device, budget: budget, room: semaphore.NewWeighted(budget),
-		batches: make(chan []*Piece, 2), bands: make(chan band, jobs),
-	}
+	l := &Loader{device: device, pieceBytes: min(budget/piecesInBudget, mostPieceBytes), batches: make(chan []*load, 2), bands: make(chan band, jobs)}
+	l.regions, _ = device.(region.Device)
+	l.capacity = budget - l.pieceBytes
+	l.room = semaphore.NewWeighted(l.capacity)
 	l.ctx, l.fail = context.WithCancelCause(ctx)
 	l.workers.Go(func() {
 		defer crash.Catch()
@@ -87,20 +78,22 @@ func (l *Loader) Err() error { return context.Cause(l.ctx) }
 // Fail stops the loader with an error, unless it has stopped already.
 func (l *Loader) Fail(err error) { l.fail(err) }
 
-// Plan cuts a stack of matrices of one shape into pieces, and queues them. As they are read, hashes
+// PieceBytes returns the size of the largest pieces.
+func (l *Loader) PieceBytes() int { return int(l.pieceBytes) }
+
+// Plan cuts a stack of matrices of one shape into pieces, and queues them. As they are used, hashes
 // receives a hash of the first bytes of each matrix.
 func (l *Loader) Plan(matrices []rankview.Weight, hashes []uint64) []*Piece {
 	dtype := deviceType(matrices)
 	out, in := matrices[0].Len(0), matrices[0].Len(1)
-	rows := max(1, int(l.budget/piecesInBudget)/max(1, in*dtype.Size()))
+	rows := max(1, l.PieceBytes()/max(1, in*dtype.Size()))
 	together := max(1, rows/max(1, out))
 	var pieces []*Piece
 	for first := 0; first < len(matrices); first += together {
 		end := min(first+together, len(matrices))
 		for row := 0; row < out && in > 0; row += rows {
 			pieces = append(pieces, &Piece{
-				matrices: matrices[first:end], First: first, FirstRow: row, Rows: min(rows, out-row),
-				dtype: dtype, hashes: hashes[first:end], ready: make(chan struct{}),
+				First: first, FirstRow: row, Rows: min(rows, out-row), matrices: matrices[first:end], dtype: dtype, hashes: hashes[first:end],
 			})
 		}
 	}
@@ -123,80 +116,46 @@ func deviceType(matrices []rankview.Weight) tensor.DType {
 }
 
 // Start begins to load what has been planned. At most two such batches may be waiting for use.
-func (l *Loader) Start() {
+// Those of the comparisons that can share the batch's bytes have their results once its last piece has been used.
+func (l *Loader) Start(comparisons []*Comparison) {
+	if l.Err() != nil || len(l.planned) == 0 {
+		return
+	}
 	select {
-	case l.batches <- l.planned:
+	case l.batches <- l.schedule(l.planned, comparisons):
 	case <-l.ctx.Done():
 	}
 	l.planned = nil
 }
 
-func (l *Loader) dispatch() {
-	defer close(l.bands)
-	for batch := range l.batches {
-		for _, p := range batch {
-			if l.room.Acquire(l.ctx, l.cost(p)) != nil {
-				return
-			}
-			for len(l.held) > 0 && l.held[0].freed.Load() {
-				l.held = l.held[1:]
-			}
-			l.held = append(l.held, p)
-			l.deal(p)
-		}
-	}
-}
-
-// cost is at most the budget, so that a single row that exceeds it can still be loaded.
-func (l *Loader) cost(p *Piece) int64 {
-	return min(l.budget, int64(len(p.matrices)*p.Rows*p.matrices[0].Len(1)*p.dtype.Size()))
-}
-
-// deal allocates a piece and hands its bands to the readers.
-func (l *Loader) deal(p *Piece) {
-	in := p.matrices[0].Len(1)
-	p.weights = l.device.NewWeights(p.dtype, len(p.matrices), p.Rows, in)
-	p.unfilled.Store(int64(len(p.matrices) * p.Rows))
-	rows := max(1, kernels.FillBytes/(in*p.dtype.Size()))
-	for matrix := range p.matrices {
-		for first := 0; first < p.Rows; first += rows {
-			l.bands <- band{p, matrix, first, min(rows, p.Rows-first)}
-		}
-	}
-}
-
-func (l *Loader) fill(b band) {
-	if l.Err() != nil {
+// Use waits for a piece, hands it to compute, makes the comparisons that were waiting for its bytes, and
+// gives back the room of all that is no longer needed. After a failure it does nothing.
+func (l *Loader) Use(p *Piece, compute func(kernels.Weights)) {
+	if l.Err() != nil || !l.await(p.load) {
 		return
 	}
-	const hashedBytes = 4096
-	p := b.piece
-	w := p.matrices[b.matrix]
-	box := tensor.Whole(w.Shape()).With(0, p.FirstRow+b.first, b.rows)
-	err := l.device.Fill(p.weights, b.matrix*p.Rows+b.first, b.rows, func(dst []byte) error {
-		err := w.Read(box, tensor.BlockOf(dst, p.dtype, box.Size))
-		if box.Start[0] == 0 {
-			p.hashes[b.matrix] = xxh3.Hash(dst[:min(len(dst), hashedBytes)])
+	p.hash()
+	if w := p.shape(); p.parts == nil {
+		w.Memory = p.load.Memory
+		compute(w)
+	} else {
+		w = l.device.NewWeights(w.DType, w.Count, w.Out, w.In)
+		l.regions.Unpack(w, p.parts)
+		compute(w)
+		l.device.FreeWeights(w)
+	}
+	if p.onHost {
+		l.free(p.load)
+	}
+	for _, m := range p.matches {
+		if !l.match(m) {
+			return
 		}
-		return err
-	})
-	if err != nil {
-		l.fail(err)
-	} else if p.unfilled.Add(-int64(b.rows)) == 0 {
-		close(p.ready)
 	}
-}
-
-// Use waits for a piece, hands it to compute, and gives its room back. After a failure it does nothing.
-func (l *Loader) Use(p *Piece, compute func(kernels.Weights)) {
-	select {
-	case <-p.ready:
-		compute(p.weights)
-		l.device.FreeWeights(p.weights)
-		p.freed.Store(true)
-		l.room.Release(l.cost(p))
-	case <-l.ctx.Done():
+	for _, done := range p.frees {
+		l.free(done)
 	}
+	l.settle(p.settles)
 }
 
 // Close stops the readers and frees what was loaded but not used.
@@ -204,9 +163,8 @@ func (l *Loader) Close() {
 	l.fail(nil)
 	close(l.batches)
 	l.workers.Wait()
-	for _, p := range l.held {
-		if !p.freed.Load() {
-			l.device.FreeWeights(p.weights)
-		}
+	for _, held := range l.held {
+		l.free(held)
 	}
+	l.device.Free(l.results)
 }

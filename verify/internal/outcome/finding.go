@@ -79,6 +79,20 @@ type Log struct {
 // Add records a failure.
 func (l *Log) Add(f Finding) { l.Findings = append(l.Findings, f) }
 
+// PutFirst moves a check's findings before all others, and counts them.
+func (l *Log) PutFirst(check string) int {
+	var own, others []Finding
+	for _, f := range l.Findings {
+		if f.Check == check {
+			own = append(own, f)
+		} else {
+			others = append(others, f)
+		}
+	}
+	l.Findings = append(own, others...)
+	return len(own)
+}
+
 // Warnf records a warning, once.
 func (l *Log) Warnf(format string, args ...any) {
 	if warning := fmt.Sprintf(format, args...); !slices.Contains(l.Warnings, warning) {

@@ -20,7 +20,12 @@ type Weight struct {
 
 // FromValue returns the whole of a value, such as a tensor stored in chunks or a decoded one.
 func FromValue(v shard.Value) Weight {
-	return Weight{shape: v.Shape(), dtype: v.DType(), window: whole{v}}
+	return FromWrapped(v, func(shard.Value) Weight { return Weight{} })
+}
+
+// FromWrapped is FromValue for a value that may be made of wrapped Weights. unwrap gives an absent one for any other value.
+func FromWrapped(v shard.Value, unwrap func(shard.Value) Weight) Weight {
+	return Weight{shape: v.Shape(), dtype: v.DType(), window: whole{v, unwrap}}
 }
 
 // Invalid returns a Weight that holds err.
@@ -110,7 +115,7 @@ func (w Weight) Select(axis, i int) Weight {
 	if w = w.Narrow(axis, i, 1); w.window == nil {
 		return w
 	}
-	return w.through(selected{w.window, axis}, slices.Delete(slices.Clone(w.shape), axis, axis+1))
+	return w.through(selected{w.window, axis}, without(w.shape, axis))
 }
 
 // Step takes the indices start, start+step, ... of an axis, where start is less than step.

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/moeckpt/moeckpt/internal/region"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -14,9 +15,13 @@ type window interface {
 	read(box tensor.Box, dst tensor.Block) error
 	// views returns the stored tensors that the box draws on.
 	views(box tensor.Box) []tensor.View
+	regions(box tensor.Box) (regions []region.Region, ok bool)
 }
 
-type whole struct{ value shard.Value }
+type whole struct {
+	value  shard.Value
+	unwrap func(shard.Value) Weight
+}
 
 func (w whole) read(box tensor.Box, dst tensor.Block) error { return w.value.Read(box, dst) }
 
@@ -151,6 +156,10 @@ func replaced[S ~[]int](values S, axis, value int) S {
 	values = slices.Clone(values)
 	values[axis] = value
 	return values
+}
+
+func without[S ~[]int](values S, axis int) S {
+	return slices.Delete(slices.Clone(values), axis, axis+1)
 }
 
 func inserted[S ~[]int](values S, axis, value int) S {

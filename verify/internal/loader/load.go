@@ -1,0 +1,92 @@
+package loader
+
+import (
+	"sync/atomic"
+
+	"github.com/moeckpt/moeckpt/kernels"
+)
+
+// load is one allocation on the device, and how to fill it.
+type load struct {
+	// Weights has no Memory until the load's turn comes.
+	kernels.Weights
+	// read fills dst with some rows of one matrix.
+	read func(matrix, first, rows int, dst []byte) error
+	// cost is the room that it takes.
+	cost int64
+	// first and last are the pieces between which it stays on the device, if more than one thing uses it.
+	first, last int
+
+	unfilled atomic.Int64
+	ready    chan struct{}
+	freed    atomic.Bool
+}
+
+func (l *load) size() int64 { return int64(l.Count * l.Out * l.In * l.DType.Size()) }
+
+// band is the rows of one matrix that one goroutine reads.
+type band struct {
+	load                *load
+	matrix, first, rows int
+}
+
+func (l *Loader) dispatch() {
+	defer close(l.bands)
+	for batch := range l.batches {
+		for _, next := range batch {
+			if l.room.Acquire(l.ctx, next.cost) != nil {
+				return
+			}
+			for len(l.held) > 0 && l.held[0].freed.Load() {
+				l.held = l.held[1:]
+			}
+			l.held = append(l.held, next)
+			l.deal(next)
+		}
+	}
+}
+
+// deal allocates a load and hands its bands to the readers.
+func (l *Loader) deal(to *load) {
+	to.Memory = l.device.NewWeights(to.DType, to.Count, to.Out, to.In).Memory
+	to.unfilled.Store(int64(to.Count * to.Out))
+	rows := max(1, kernels.FillBytes/(to.In*to.DType.Size()))
+	for matrix := range to.Count {
+		for first := 0; first < to.Out; first += rows {
+			l.bands <- band{to, matrix, first, min(rows, to.Out-first)}
+		}
+	}
+}
+
+func (l *Loader) fill(b band) {
+	if l.Err() != nil {
+		return
+	}
+	to := b.load
+	err := l.device.Fill(to.Weights, b.matrix*to.Out+b.first, b.rows, func(dst []byte) error { return to.read(b.matrix, b.first, b.rows, dst) })
+	if err != nil {
+		l.fail(err)
+	} else if to.unfilled.Add(-int64(b.rows)) == 0 {
+		close(to.ready)
+	}
+}
+
+// await reports whether a load, which may be nil, has arrived.
+func (l *Loader) await(awaited *load) bool {
+	if awaited == nil {
+		return true
+	}
+	select {
+	case <-awaited.ready:
+		return true
+	case <-l.ctx.Done():
+		return false
+	}
+}
+
+func (l *Loader) free(done *load) {
+	if done != nil && !done.freed.Swap(true) {
+		l.device.FreeWeights(done.Weights)
+		l.room.Release(done.cost)
+	}
+}
