@@ -3,6 +3,7 @@ package moeckpt
 import (
 	"cmp"
 	"context"
+	"os"
 	"slices"
 	"sync"
 
@@ -10,6 +11,7 @@ import (
 	"github.com/moeckpt/moeckpt/internal/engine/device"
 	"github.com/moeckpt/moeckpt/internal/engine/source"
 	"github.com/moeckpt/moeckpt/kernels"
+	"github.com/moeckpt/moeckpt/shard/run"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
@@ -25,6 +27,8 @@ type VerifyOptions struct {
 	Quantized bool
 	// Device is "auto" (the default), "cpu", "cuda" or "cuda:N".
 	Device string
+	// Part is "I/N" or "auto", to check only that share of the layers.
+	Part string
 	// These have the meanings of their namesakes in verify.Options.
 	Tokens       int
 	Seed         uint64
@@ -51,6 +55,13 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 	options := verify.Options{
 		Checks: o.Checks, Tokens: o.Tokens, Seed: o.Seed, Tolerance: o.Tolerance, Expect: o.Expect, Dump: o.Dump, Quantized: o.Quantized,
 		Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: o.Progress.ofChecks(),
+	}
+	if o.Part != "" {
+		part, err := run.ParsePart(o.Part, os.Getenv)
+		if err != nil {
+			return nil, err
+		}
+		options.Part = verify.Part{Index: part.Index, Count: part.Count}
 	}
 	if onlyTensors(o.Checks) {
 		return verifyPaths(ctx, a, b, o, options)

@@ -77,6 +77,7 @@ func comparisonCommand(t *terminal, cmd *cobra.Command, o *moeckpt.VerifyOptions
 	cmd.Flags().BoolVar(&o.WithOptimizer, "with-optimizer", false, "compare the optimizer's state and the counters too")
 	flags.source(&o.OpenOptions)
 	flags.heading("Running")
+	cmd.Flags().StringVar(&o.Part, "part", "", "check only the share `I/N` of the layers (I from 0), or auto under Slurm, Kubernetes or torchrun")
 	flags.limits(&o.Jobs, &o.MaxMemory)
 	flags.output(t)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
