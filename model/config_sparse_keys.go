@@ -74,7 +74,7 @@ func (k *Keys) sparseAttention(b *Blueprint) {
 	k.Require("hidden_act", "silu", "swish")
 	k.refuseOthers("mlp_bias", false)
 	k.Harmless("moe_router_dtype")
-	k.groupedExperts(b, "n_routed_experts|num_local_experts", "n_shared_experts")
+	k.groupedExperts(b, "n_routed_experts|num_local_experts|num_experts", "n_shared_experts")
 	k.mlpLayerTypes(b)
 	k.predictionLayers(&b.MTP)
 }

@@ -1,5 +1,7 @@
 package model
 
+import "slices"
+
 var minimaxM2 = Family{
 	Name:         "minimax_m2",
 	Architecture: "MiniMaxM2ForCausalLM",
@@ -13,6 +15,9 @@ var minimaxM2 = Family{
 		b.Attention.QKNorm = QKNormAllHeads
 		k.Require("use_qk_norm", true)
 		k.Require("qk_norm_type", "per_layer")
+		if kinds, _ := list(k, "attn_type_list", integers(0, 1, false)); slices.Contains(kinds, 0) {
+			k.fail("attn_type_list has 0, which means lightning attention and is not supported; want 1")
+		}
 		k.Require("hidden_act", "silu", "swish")
 		k.Require("scoring_func", "sigmoid")
 		k.Require("use_routing_bias", true)

@@ -1,6 +1,7 @@
 package megatron_test
 
 import (
+	"os"
 	"path"
 	"path/filepath"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"github.com/moeckpt/moeckpt/internal/fixtures"
 	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/model"
+	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
@@ -77,7 +79,7 @@ func TestAnExportSaysWhatItCouldNotKnow(t *testing.T) {
 	must.Fail(t, err, "spans all heads", "--config")
 
 	for _, c := range []struct{ src, config, warning string }{
-		{"linear/megatron/qwen3_next-torch-tp2-ep2-etp1-grouped-mtp", "", "of the family qwen3_5_moe_text, but the checkpoint fits qwen3_next as well"},
+		{"linear/megatron/qwen3_next-torch-tp2-ep2-etp1-grouped-mtp", "", "of the family qwen3_5_moe_text, but others fit the checkpoint and compute the same (qwen3_next)"},
 		{"bridge/qwen3_moe-import", fixtures.Path(t, "hf/qwen3_moe-tied-yarn"), `keeping the config's rope_scaling of type "yarn"`},
 	} {
 		o, warnings := options{To: "hf"}, ""
@@ -85,4 +87,22 @@ func TestAnExportSaysWhatItCouldNotKnow(t *testing.T) {
 		convert(t, fixtures.Path(t, c.src), o)
 		wantText(t, warnings, c.warning)
 	}
+}
+
+func TestRoutersThatLoadingRoundsAreCounted(t *testing.T) {
+	published := fixtures.Copy(t, "families/hf/minimax_m2")
+	warnings := func() (all string) {
+		o := options{To: "megatron"}
+		o.Warn = func(warning string) { all += warning }
+		convert(t, published, o)
+		return all
+	}
+	if strings.Contains(warnings(), "router") {
+		t.Errorf("bfloat16 holds these routers, but: %s", warnings())
+	}
+	router := shard.Views(open(t, published, "").Model.Values[model.Param{Role: model.RouterWeight}.String()])[0]
+	file := must.Get(os.OpenFile(router.File.Name(), os.O_WRONLY, 0))
+	must.Get(file.WriteAt([]byte{1}, router.Offset))
+	must.OK(t, file.Close())
+	wantText(t, warnings(), "bfloat16 cannot hold 1 of the", "values in the router of layer 0")
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/moeckpt/moeckpt/internal/torchtype"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
+	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -154,6 +155,23 @@ func (p *plan) restateVectors(fromMegatron bool) error {
 	}
 	p.warn(cond.Text(rounded > 0, fmt.Sprintf("%s cannot hold %d values (in the %s): the files keep them in float32, but %s rounds them as it loads them",
 		torchtype.Name(dtype), rounded, strings.Join(slices.Compact(roles), ", the "), p.arch.Framework.Name)))
+	return nil
+}
+
+// warnOfRouters says that loading rounds routers which are published in F32. They are large, so only the first is measured.
+func (p *plan) warnOfRouters() error {
+	layer := slices.IndexFunc(p.arch.Layers, func(l model.Layer) bool { return l.MoE.Experts > 0 })
+	router := p.model.Values[model.Param{Role: model.RouterWeight, Layer: layer}.String()]
+	if router == nil || p.dtype().Holds(router.DType()) {
+		return nil
+	}
+	stored, err := shard.Load(router, router.DType())
+	if err != nil {
+		return err
+	}
+	_, changed := roundTo(stored, p.dtype())
+	p.warn(cond.Text(changed > 0, fmt.Sprintf("%s cannot hold %d of the %d values in the router of layer %d: the files keep the routers in %s, but %s rounds them as it loads them",
+		torchtype.Name(p.dtype()), changed, stored.Shape.Elements(), layer, torchtype.Name(router.DType()), p.arch.Framework.Name)))
 	return nil
 }
 

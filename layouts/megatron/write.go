@@ -147,7 +147,7 @@ func (l *layout) newPlan(m *model.Model, target layouts.Target) (*plan, error) {
 	p.own, p.noted = shard.Values{}, map[string]notedVector{}
 	maps.Copy(p.own, p.fill.Values)
 	maps.Copy(p.own, hashtable.As(tensor.I32, m.Spec, m.Values))
-	if err := p.restateVectors(nativeOf(target.Source) != nil); err != nil {
+	if err := cmp.Or(p.restateVectors(nativeOf(target.Source) != nil), p.warnOfRouters()); err != nil {
 		return nil, err
 	}
 	if err := p.planOptimizer(target); err != nil {

@@ -146,8 +146,8 @@ func (e Options) Apply(ctx context.Context, src *source.Checkpoint, target layou
 	}
 	if src.BaseConfig == nil {
 		if others := described.Config.OtherFamilies(); len(others) > 0 {
-			src.Warnf("the export is of the family %s, but the checkpoint fits %s as well, with the same function; --config with the original model chooses",
-				described.Config.Family(), strings.Join(others, " and "))
+			src.Warnf("the export is of the family %s, but others fit the checkpoint and compute the same (%s); --config with the original model chooses",
+				described.Config.Family(), strings.Join(others, ", "))
 		}
 	}
 	if m.Model = &described; traits.Plain {
