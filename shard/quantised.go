@@ -49,7 +49,7 @@ func (d *decoded) Read(box tensor.Box, dst tensor.Block) error {
 		}
 		err := produce(dst, box, weights, memory, func(out tensor.Block) error { return d.scheme.Decode(out, blocks, [2]int(weights.Start)) })
 		if err != nil {
-			return err
+			return &schemes.DecodeError{Parts: Views(d), Err: err}
 		}
 	}
 	return nil

@@ -101,7 +101,9 @@ func Run(ctx context.Context, a, b *Subject, o Options) (*Report, error) {
 		return nil, err
 	}
 	for _, step := range []func(context.Context) error{r.prepareForward, r.beginTensors, r.checkTraining, r.checkForward, r.finishTensors, r.checkModules} {
-		if err := step(ctx); err != nil {
+		if err := step(ctx); r.stopIfUndecodable(err) {
+			break
+		} else if err != nil {
 			return nil, err
 		}
 	}

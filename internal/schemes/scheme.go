@@ -210,3 +210,12 @@ func groupedCodes(suffix string, dtypes []tensor.DType, group, cells int) Part {
 func groupScales(dtypes []tensor.DType, group int) Part {
 	return Part{State: "scales", Suffix: "_scale", DTypes: dtypes, Tile: [2]int{1, group}, Cells: one}
 }
+
+// A DecodeError says that stored codes and scales stand for no finite weights. Parts locates them.
+type DecodeError struct {
+	Parts []tensor.View
+	Err   error
+}
+
+func (e *DecodeError) Error() string { return e.Err.Error() }
+func (e *DecodeError) Unwrap() error { return e.Err }
