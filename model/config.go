@@ -110,13 +110,14 @@ func (e *UnknownFamilyError) Unwrap() error { return ErrUnknownFamily }
 func (c *Config) family() (*Family, error) {
 	modelType, _ := c.root.Value("model_type").(string)
 	architectures, _ := c.root.Value("architectures").([]any)
-	for _, family := range byPrecedence() {
+	family := firstFamily(func(f *Family) bool {
 		// Some configs that come with their own code name only the class.
-		if slices.Contains(family.ModelTypes, modelType) || modelType == "" && slices.Contains(architectures, any(family.Architecture)) {
-			return &family, nil
-		}
+		return slices.Contains(f.ModelTypes, modelType) || modelType == "" && slices.Contains(architectures, any(f.Architecture))
+	})
+	if family == nil {
+		return nil, &UnknownFamilyError{modelType}
 	}
-	return nil, &UnknownFamilyError{modelType}
+	return family, nil
 }
 
 // Spec returns the architecture that the config describes.

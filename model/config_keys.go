@@ -37,33 +37,37 @@ func (k *Keys) fail(format string, args ...any) {
 
 // codec converts between a JSON value and a variable.
 type codec[T comparable] struct {
-	want   string
+	// want describes the values. It is a function since few are ever shown, and a choice of family makes thousands.
+	want   func() string
 	decode func(value any) (T, bool)
 	// nullable says that null, and a key that is absent and has no default, mean the zero value.
 	// Otherwise null means the default, and a key without one is required.
 	nullable bool
 }
 
+func saying(text string) func() string { return func() string { return text } }
+
 func integers(least, most int, nullable bool) codec[int] {
-	return codec[int]{fmt.Sprintf("a whole number from %d to %d", least, most), func(value any) (int, bool) {
+	want := func() string { return fmt.Sprintf("a whole number from %d to %d", least, most) }
+	return codec[int]{want, func(value any) (int, bool) {
 		n, ok := asFloat(value)
 		return int(n), ok && n == math.Trunc(n) && n >= float64(least) && n <= float64(most)
 	}, nullable}
 }
 
 func floats(nullable bool) codec[float64] {
-	return codec[float64]{"a finite number above 0", func(value any) (float64, bool) {
+	return codec[float64]{saying("a finite number above 0"), func(value any) (float64, bool) {
 		n, ok := asFloat(value)
 		return n, ok && finite("", n) == nil && (n > 0 || nullable)
 	}, nullable}
 }
 
 var (
-	booleans = codec[bool]{"true or false", func(value any) (bool, bool) {
+	booleans = codec[bool]{saying("true or false"), func(value any) (bool, bool) {
 		n, isNumber := asFloat(value)
 		return value == true || n != 0, isNumber || value == true || value == false
 	}, true}
-	texts = codec[string]{"a string", func(value any) (string, bool) {
+	texts = codec[string]{saying("a string"), func(value any) (string, bool) {
 		text, ok := value.(string)
 		return text, ok
 	}, true}
@@ -86,7 +90,7 @@ func get[T comparable](k *Keys, key string, c codec[T]) T {
 		}
 		decoded, ok := c.decode(value)
 		if !ok && value != nil {
-			k.fail("%s is %s; want %s", spelling, pyjson.Show(value), c.want)
+			k.fail("%s is %s; want %s", spelling, pyjson.Show(value), c.want())
 			return result
 		}
 		if found != "" && decoded != result {
@@ -101,7 +105,7 @@ func get[T comparable](k *Keys, key string, c codec[T]) T {
 	value := k.defaults.Value(first)
 	result, ok := c.decode(value)
 	if !ok && !c.nullable {
-		k.fail("%s is missing; want %s", first, c.want)
+		k.fail("%s is missing; want %s", first, c.want())
 	}
 	return result
 }
@@ -216,7 +220,7 @@ func list[T comparable](k *Keys, key string, c codec[T]) ([]T, bool) {
 	return mapped(items, func(item any) T {
 		decoded, ok := c.decode(item)
 		if !ok {
-			k.fail("%s has %s; want %s", key, pyjson.Show(item), c.want)
+			k.fail("%s has %s; want %s", key, pyjson.Show(item), c.want())
 		}
 		return decoded
 	}), isList

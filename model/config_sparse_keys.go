@@ -119,11 +119,11 @@ func (k *Keys) pools(b *Blueprint) {
 	k.refuseOthers("compress_rate_csa", IndexedPool)
 	k.refuseOthers("compress_rate_hca", 128)
 
-	stated, _ := list(k, key, codec[int]{"0, 4 or 128", func(value any) (int, bool) {
+	stated, _ := list(k, key, codec[int]{saying("0, 4 or 128"), func(value any) (int, bool) {
 		n, ok := asFloat(value)
 		return int(n), ok && (n == 0 || n == IndexedPool || n == 128)
 	}, false})
-	if types, ok := list(k, typesKey, codec[int]{"a layer type of DeepSeek-V4", func(value any) (int, bool) {
+	if types, ok := list(k, typesKey, codec[int]{saying("a layer type of DeepSeek-V4"), func(value any) (int, bool) {
 		name, _ := value.(string)
 		pool, known := poolTypes[name]
 		return pool, known

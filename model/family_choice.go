@@ -16,27 +16,29 @@ type fit struct {
 }
 
 // hasVocabulary reports whether a vocabulary is that of the family's published models, give or take its padding.
-func (f fit) hasVocabulary(vocab int) bool { return f.vocabularyGap(vocab) < 0.01 }
+func (f *Family) hasVocabulary(vocab int) bool { return f.vocabularyGap(vocab) < 0.01 }
 
-func (f fit) vocabularyGap(vocab int) float64 {
-	usual, _ := asFloat(f.family.defaults.Value("vocab_size"))
+func (f *Family) vocabularyGap(vocab int) float64 {
+	usual, _ := asFloat(f.defaults.Value("vocab_size"))
 	return math.Abs(usual/float64(vocab) - 1)
 }
 
 // newConfig returns a config of the first family that can describe spec, or of one that outranks it.
 func newConfig(spec *Spec) (*Config, error) {
-	fits, err := fitsOf(spec)
+	fits, err := fitsOf(spec, func(f *Family) bool { return f.hasVocabulary(spec.Vocab) })
 	if err != nil {
 		return nil, err
 	}
-	if likely := likeliest(fits, spec); likely.family.outranks == fits[0].family.Name && likely.hasVocabulary(spec.Vocab) {
+	if likely := likeliest(fits, spec); likely.family.outranks == fits[0].family.Name && likely.family.hasVocabulary(spec.Vocab) {
 		return likely.config, nil
 	}
 	return fits[0].config, nil
 }
 
 func likeliest(fits []fit, spec *Spec) fit {
-	return slices.MinFunc(fits, func(a, b fit) int { return cmp.Compare(a.vocabularyGap(spec.Vocab), b.vocabularyGap(spec.Vocab)) })
+	return slices.MinFunc(fits, func(a, b fit) int {
+		return cmp.Compare(a.family.vocabularyGap(spec.Vocab), b.family.vocabularyGap(spec.Vocab))
+	})
 }
 
 // OtherFamilies names the families that could describe the config's model too, under other keys or tensor
@@ -46,25 +48,25 @@ func (c *Config) OtherFamilies() (names []string) {
 	if err != nil {
 		return nil
 	}
-	fits, err := fitsOf(spec)
+	fits, err := fitsOf(spec, func(*Family) bool { return true })
 	if err != nil {
 		return nil
 	}
-	if likely := likeliest(fits, spec); likely.family.Name == c.Family() && likely.hasVocabulary(spec.Vocab) {
+	if likely := likeliest(fits, spec); likely.family.Name == c.Family() && likely.family.hasVocabulary(spec.Vocab) {
 		return nil
 	}
 	return slices.DeleteFunc(mapped(fits, func(f fit) string { return f.family.Name }), func(name string) bool { return name == c.Family() })
 }
 
 // fitsOf returns the text families that can describe spec, by precedence. A family of MoE models
-// describes a dense one only if no family of dense models can.
-func fitsOf(spec *Spec) ([]fit, error) {
+// describes a dense one only if no family of dense models can. After the first, only those that matter are tried.
+func fitsOf(spec *Spec, matters func(*Family) bool) ([]fit, error) {
 	dense := !slices.ContainsFunc(spec.Layers, func(l Layer) bool { return moeDef.in(&l) })
 	var fits, fallbacks []fit
 	var nearest string
 	var nearestMisfits []string
 	for _, family := range byPrecedence() {
-		if family.TextType != "" {
+		if family.TextType != "" || fits != nil && !matters(&family) {
 			continue
 		}
 		config, misfits := family.write(spec, nil)

@@ -85,3 +85,17 @@ func byPrecedence() []Family {
 	defer registry.RUnlock()
 	return slices.Concat(registry.original, registry.registered, registry.later)
 }
+
+// firstFamily returns a copy of the first family, by precedence, that matches, or nil.
+func firstFamily(matches func(*Family) bool) *Family {
+	registry.RLock()
+	defer registry.RUnlock()
+	for _, families := range [][]Family{registry.original, registry.registered, registry.later} {
+		for i := range families {
+			if matches(&families[i]) {
+				return new(families[i])
+			}
+		}
+	}
+	return nil
+}
