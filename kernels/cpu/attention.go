@@ -40,8 +40,9 @@ func attendTo(dst []float32, a *kernels.Attention, i, h int, keys []int) {
 	seen, kv, query := len(keys), h/(a.Q.Count/a.K.Count), head(a.Q, i, h)
 	scratch := make([]float64, len(dst)+seen, len(dst)+seen+1)
 	mixed, weights := scratch[:len(dst)], scratch[len(dst):]
+	k, v, shared := rowsOf(a.K.ColRange(kv*a.K.Step, a.K.Width)), rowsOf(a.V.ColRange(kv*a.V.Step, a.V.Width)), rowsOf(a.SharedKey)
 	for j, key := range keys {
-		product := inner(query, head(a.K, key, kv)) + inner(query[a.K.Width:], row(a.SharedKey, key))
+		product := inner(query, k.at(key)) + inner(query[a.K.Width:], shared.at(key))
 		weights[j] = product * float64(a.Scale)
 	}
 	if !a.Sinks.Absent() {
@@ -49,12 +50,27 @@ func attendTo(dst []float32, a *kernels.Attention, i, h int, keys []int) {
 	}
 	softmax(weights)
 	for j, weight := range weights[:seen] {
-		for c, v := range head(a.V, keys[j], kv) {
-			mixed[c] += weight * float64(v)
+		for c, value := range v.at(keys[j]) {
+			mixed[c] += weight * float64(value)
 		}
 	}
 	round(dst, mixed)
 }
+
+// rowList is a matrix whose rows cost less to look up than with row.
+type rowList struct {
+	values       []float32
+	stride, cols int
+}
+
+func rowsOf(m kernels.Matrix) rowList {
+	if m.Absent() || m.Cols == 0 || m.Rows == 0 {
+		return rowList{}
+	}
+	return rowList{(*m.Memory.(*[]float32))[m.Offset:], m.Stride, m.Cols}
+}
+
+func (r rowList) at(i int) []float32 { return r.values[i*r.stride:][:r.cols] }
 
 // visible returns how many positions, itself and those just before it, a position attends to.
 func visible(a *kernels.Attention, position int) int {

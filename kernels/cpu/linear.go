@@ -110,12 +110,17 @@ func (s *sums) add(x group, w panel, ahead *lookahead) {
 
 func (s *sums) addPortable(x group, w panel) {
 	var widened [depth]float32
-	values, shape, strides := widened[:w.cols], tensor.Shape{w.cols}, []int{1}
-	dst := kernels.FloatBlock(values, shape)
+	// The columns that the vector loop leaves are few, so many rows are widened at once.
+	band := depth / w.cols
 	for r := range w.rows {
-		if err := kernels.Copy(dst, tensor.Block{Data: w.data[r*w.pitch:], DType: w.dtype, Shape: shape, Strides: strides}); err != nil {
-			panic(err) // Widening cannot fail for the dtypes that weights may have.
+		if r%band == 0 {
+			shape := tensor.Shape{min(band, w.rows-r), w.cols}
+			stored := tensor.Block{Data: w.data[r*w.pitch:], DType: w.dtype, Shape: shape, Strides: []int{w.pitch / w.dtype.Size(), 1}}
+			if err := kernels.Copy(kernels.FloatBlock(widened[:shape.Elements()], shape), stored); err != nil {
+				panic(err) // Widening cannot fail for the dtypes that weights may have.
+			}
 		}
+		values := widened[r%band*w.cols:][:w.cols]
 		var s0, s1, s2, s3 float64
 		for c, v := range values {
 			weight := float64(v)
