@@ -53,6 +53,10 @@ func twins(t *testing.T) map[string][]string {
 
 // widestGrid returns the first of some grids that a layout takes for a model, or why it takes none.
 func widestGrid(t *testing.T, twin, layout string) (o moeckpt.ConvertOptions, err error) {
+	key := [2]string{twin, layout}
+	if known, found := widestGrids[key]; found {
+		return known.options, known.err
+	}
 	for _, grid := range []layouts.Grid{{TP: 2, PP: 2, EP: 2}, {TP: 2, PP: 2, EP: 2, ETP: 1}, {TP: 2, PP: 2}, {}} {
 		o = to(layout, grid)
 		dry := o
@@ -61,7 +65,16 @@ func widestGrid(t *testing.T, twin, layout string) (o moeckpt.ConvertOptions, er
 			break
 		}
 	}
+	widestGrids[key] = gridOrRefusal{o, err}
 	return o, err
+}
+
+// widestGrids keeps the answers, by model and layout, since two tests ask for the same hundreds.
+var widestGrids = map[[2]string]gridOrRefusal{}
+
+type gridOrRefusal struct {
+	options moeckpt.ConvertOptions
+	err     error
 }
 
 // unusedByLongCat matches the matrices that transformers keeps for the fixture's zero experts.
