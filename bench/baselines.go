@@ -29,6 +29,9 @@ const (
 	withoutFlag baseline = "without the flag"
 )
 
+// On an H100, chunks of 2 MiB go up faster than those of 1 or 4.
+const uploadLoop = "-chunk 2097152 upload"
+
 func (w *workspace) runBaseline(ctx context.Context, r *result) (sample, error) {
 	switch r.baseline {
 	case cpOutput:
@@ -39,7 +42,7 @@ func (w *workspace) runBaseline(ctx context.Context, r *result) (sample, error) 
 		return w.runLoop(ctx, "copy", sourceDir, outputDir)
 	case bareRead:
 		if w.device == "cuda" {
-			return w.runLoop(ctx, "upload", sourceDir, pairDir)
+			return w.runLoop(ctx, uploadLoop, sourceDir, pairDir)
 		}
 		return w.runLoop(ctx, "read", sourceDir, pairDir)
 	default:
