@@ -112,6 +112,23 @@ func TestAFaultFailsItsOwnShare(t *testing.T) {
 	}
 }
 
+func TestMergedFailuresAreToldOnce(t *testing.T) {
+	t.Parallel()
+	o, spoilt := verify.Options{Tokens: 4}, open(t, fixtures.Copy(t, "hf/qwen3_moe"), "")
+	for _, layer := range []int{1, 3} {
+		overwrite(t, spoilt.Model.Values[model.Param{Role: model.Output, Layer: layer}.String()], scaled(float32(math.NaN())))
+	}
+	for _, pair := range [][2]*verify.Subject{
+		{spoilt, spoilt}, {fixture(t, "hf/qwen3_moe"), reconfigured(t, "hf/qwen3_moe", keys{"rms_norm_eps": 1.00001e-6})},
+	} {
+		whole := run(t, pair[0], pair[1], o)
+		_, merged := byShares(t, pair[0], pair[1], o, 3)
+		if diff := cmp.Diff(whole.Findings, merged.Findings); whole.OK() || diff != "" || merged.Verdict != whole.Verdict {
+			t.Errorf("%s\nin one run:\n%s\nin shares:\n%s", diff, text(t, whole), text(t, merged))
+		}
+	}
+}
+
 func TestDriftStandsInForTheLogits(t *testing.T) {
 	t.Parallel()
 	a, b := fixture(t, "hf/qwen3_moe"), converted(t, "hf/qwen3_moe", to("megatron", layouts.Grid{TP: 2}))
