@@ -163,8 +163,10 @@ func (e *Encoding) encodeBand(blocks []tensor.Block, weights tensor.Block, band 
 	memory := scratch.Get().(*arena)
 	defer scratch.Put(memory)
 	memory.reset()
-	if err := e.Scheme.Encode(blocks, weights); err != nil {
+	if measured, err := e.Scheme.Encode(blocks, weights); err != nil {
 		return rounded, err
+	} else if measured != nil && !fromEarlier {
+		return *measured, nil
 	}
 	if fromEarlier {
 		if err := e.restoreUnchanged(blocks, weights, band, memory); err != nil {

@@ -22,7 +22,7 @@ type delta struct {
 }
 
 // stripCols is how many columns of A are used at a time, so that they stay in the first-level cache.
-const stripCols = 8 * vector.ProductCols
+const stripCols = 128
 
 // rowsOfB returns the row of B for each row of a box.
 func (d *delta) rowsOfB(box tensor.Box) []int {
@@ -43,24 +43,18 @@ func (d *delta) addTo(box tensor.Box, values []float32) error {
 	if err := cmp.Or(errB, errA); err != nil {
 		return fmt.Errorf("the adapter of %s: %w", d.Module, err)
 	}
-	const group = vector.ProductRows
 	rows, width := d.rowsOfB(box), box.Size[1]
-	left := make([]float32, (len(rows)+group)*d.Rank)
+	left, strip := make([]float32, len(rows)*d.Rank), make([]float32, d.Rank*stripCols)
 	for i, row := range rows {
 		copy(left[i*d.Rank:], b[row*d.Rank:][:d.Rank])
 	}
-	strip, product := make([]float32, d.Rank*stripCols), make([]float32, group*stripCols)
 	for col := 0; col < width; col += stripCols {
 		cols := min(stripCols, width-col)
 		for k := range d.Rank {
 			copy(strip[k*stripCols:], a[k*d.in+box.Start[1]+col:][:cols])
 		}
-		for row := 0; row < len(rows); row += group {
-			vector.Product(product, left[row*d.Rank:][:group*d.Rank], strip, stripCols)
-			for i := range min(group, len(rows)-row) {
-				vector.AddScaled(values[(row+i)*width+col:][:cols], product[i*stripCols:], d.Scale, d.toBF16)
-			}
-		}
+		vector.AddProduct(vector.Matrix{Values: values[col:], Rows: len(rows), Cols: cols, Pitch: width},
+			left, vector.Matrix{Values: strip, Rows: d.Rank, Cols: cols, Pitch: stripCols}, d.Scale, d.toBF16)
 	}
 	if d.Magnitudes == nil {
 		return nil

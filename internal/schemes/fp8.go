@@ -70,8 +70,8 @@ func (f FP8) Decode(dst tensor.Block, parts []tensor.Block, at [2]int) error {
 }
 
 // Encode implements Scheme.
-func (f FP8) Encode(parts []tensor.Block, src tensor.Block) error {
-	e := encoder{tile: f.Block, scale: f.scaleIn(parts[1].DType), pack: vector.PackE4M3}
+func (f FP8) Encode(parts []tensor.Block, src tensor.Block) (*Error, error) {
+	e := encoder{tile: f.Block, scale: f.scaleIn(parts[1].DType), code: vector.CodeE4M3, decodesOtherwise: f.Maker == ModelOpt}
 	// llm-compressor adds a zero point of 0, but not where it writes blocks.
 	e.BF16, e.PlusZero = f.Maker == CompressedTensors || f.Maker == ModelOpt, f.Maker == CompressedTensors && f.Block[1] == 0
 	if !f.global() {

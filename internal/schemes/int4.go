@@ -65,12 +65,12 @@ func wordAt(b tensor.Block, row, col int) uint32 {
 }
 
 // Encode implements Scheme.
-func (n Int4) Encode(parts []tensor.Block, src tensor.Block) error {
+func (n Int4) Encode(parts []tensor.Block, src tensor.Block) (*Error, error) {
 	if n.Asymmetric {
-		return n.encodeAsymmetric(parts, src)
+		return nil, n.encodeAsymmetric(parts, src)
 	}
-	e := encoder{tile: [2]int{1, n.Group}, scale: func(largest float32) float32 { return positive(largest / 7.5) }, pack: vector.PackInt4}
-	if e.BF16 = !n.Seven; n.Seven {
+	e := encoder{tile: [2]int{1, n.Group}, scale: func(largest float32) float32 { return positive(largest / 7.5) }, code: vector.CodeInt4}
+	if e.BF16, e.decodesOtherwise = !n.Seven, n.Seven; n.Seven {
 		e.scale, e.divisor = func(largest float32) float32 { return max(largest/7, 1e-10) }, func(stored, wanted []float32) { copy(stored, wanted) }
 	}
 	return e.encode(parts[0], parts[1], src)
@@ -108,7 +108,7 @@ func (n Int4) encodeAsymmetric(parts []tensor.Block, src tensor.Block) error {
 				values[i] = vector.BF16(vector.BF16(values[i]/scale) + zero)
 			}
 		}
-		vector.PackInt4(rowOf(parts[0], row), values)
+		vector.CodeInt4.Pack(rowOf(parts[0], row), values)
 	}
 	return nil
 }

@@ -34,10 +34,10 @@ func (MXFP4) Decode(dst tensor.Block, parts []tensor.Block, _ [2]int) error {
 }
 
 // Encode implements Scheme.
-func (m MXFP4) Encode(parts []tensor.Block, src tensor.Block) error {
-	e := encoder{tile: [2]int{1, mxGroup}, scale: func(largest float32) float32 { return powerNear(largest, 2) }, pack: vector.TiesToEven.PackE2M1}
+func (m MXFP4) Encode(parts []tensor.Block, src tensor.Block) (*Error, error) {
+	e := encoder{tile: [2]int{1, mxGroup}, scale: func(largest float32) float32 { return powerNear(largest, 2) }, code: vector.CodeE2M1}
 	if m.Maker == DeepSeekV4 {
-		e.scale, e.pack = func(largest float32) float32 { return powerAbove(cmp.Or(largest/e2m1.Top, 1)) }, vector.TiesToZero.PackE2M1
+		e.scale, e.code = func(largest float32) float32 { return powerAbove(cmp.Or(largest/e2m1.Top, 1)) }, vector.CodeE2M1TiesToZero
 	}
 	return e.encode(parts[0], parts[1], src)
 }

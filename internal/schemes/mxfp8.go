@@ -32,8 +32,8 @@ func (MXFP8) Decode(dst tensor.Block, parts []tensor.Block, _ [2]int) error {
 }
 
 // Encode implements Scheme.
-func (m MXFP8) Encode(parts []tensor.Block, src tensor.Block) error {
-	e := encoder{tile: [2]int{1, mxGroup}, scale: func(largest float32) float32 { return powerNear(largest, 8) }, pack: vector.PackE4M3}
+func (m MXFP8) Encode(parts []tensor.Block, src tensor.Block) (*Error, error) {
+	e := encoder{tile: [2]int{1, mxGroup}, scale: func(largest float32) float32 { return powerNear(largest, 8) }, code: vector.CodeE4M3}
 	if e.PlusZero = m.Maker == CompressedTensors; m.Maker == ModelOpt {
 		e.scale = func(largest float32) float32 { return max(powerAbove(largest/e4m3.Top), leastPower) }
 	}

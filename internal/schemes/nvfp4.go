@@ -46,9 +46,9 @@ func (n NVFP4) Decode(dst tensor.Block, parts []tensor.Block, _ [2]int) error {
 }
 
 // Encode implements Scheme.
-func (n NVFP4) Encode(parts []tensor.Block, src tensor.Block) error {
+func (n NVFP4) Encode(parts []tensor.Block, src tensor.Block) (*Error, error) {
 	f, global := n.Formula(), first(parts[2])
-	e := encoder{tile: [2]int{1, nvfp4Group}, pack: vector.TiesToEven.PackE2M1}
+	e := encoder{tile: [2]int{1, nvfp4Group}, code: vector.CodeE2M1}
 	e.divisor = func(stored, _ []float32) { f.applyGlobal(stored, global) }
 	e.scale = func(largest float32) float32 {
 		const lostToZero = 0x1p-10 // the greatest number that E4M3 rounds to 0

@@ -34,6 +34,14 @@ func rowOf(b tensor.Block, row int) []byte {
 
 func dense(b tensor.Block) bool { return b.Strides[1] == 1 || b.Shape[1] <= 1 }
 
+// asBF16Run returns the elements of a contiguous block of BF16, and nil for any other.
+func asBF16Run(b tensor.Block) []uint16 {
+	if b.DType != tensor.BF16 || !b.Contiguous() {
+		return nil
+	}
+	return vector.As[uint16](b.Bytes())
+}
+
 // first returns a block's first float.
 func first(b tensor.Block) float32 {
 	return kernels.Floats(tensor.BlockOf(b.Data, b.DType, tensor.Shape{1}))[0]
@@ -95,122 +103,19 @@ func expandNibbles(values *vector.Nibbles, dst []uint16, codes []byte, zeros, sc
 	return nil
 }
 
-// encoder divides each tile by a scale that depends on its greatest magnitude, and packs the quotients.
-type encoder struct {
-	// A size of 0 in tile is the whole axis.
-	tile  [2]int
-	scale func(largest float32) float32
-	// divisor, if set, turns the stored scales into divisors. It also gets them as they were before rounding.
-	divisor func(stored, wanted []float32)
-	vector.Division
-	pack func(codes []byte, quotients []float32)
-}
-
-func errNotFinite(magnitude float32) error {
-	return fmt.Errorf("a value of magnitude %v cannot be quantised", magnitude)
-}
-
-func (e encoder) encode(codes, scales, src tensor.Block) error {
-	w := workspaces.Get().(*workspace)
-	defer workspaces.Put(w)
-	tile := Part{Tile: e.tile}.TileOf(src.Shape)
-	if rows := joinable(tile, codes, scales, src); rows > 1 {
-		codes, scales, src = joinRows(codes, rows), joinRows(scales, rows), joinRows(src, rows)
-	}
-	values, wanted, divisors := resize(&w.values, src.Shape[1]), resize(&w.scales, scales.Shape[1]), resize(&w.divisors, scales.Shape[1])
-	for top := 0; top < src.Shape[0]; top += tile[0] {
-		end := min(top+tile[0], src.Shape[0])
-		clear(wanted)
-		for row := end - 1; row >= top; row-- { // ends with the first row in values
-			if err := widen(values, rowOf(src, row), src.DType); err != nil {
-				return err
-			}
-			vector.Largest(wanted, values, tile[1])
-		}
-		if err := e.choose(wanted, divisors, rowOf(scales, top/tile[0]), scales.DType); err != nil {
-			return err
-		}
-		for row := top; row < end; row++ {
-			if row > top {
-				_ = widen(values, rowOf(src, row), src.DType) // It has just succeeded.
-			}
-			e.Divide(values, divisors, tile[1])
-			e.pack(rowOf(codes, row), values)
-		}
-	}
-	return nil
-}
-
-// joinable returns how many short rows can be taken as one, which spares calls and still fits the first-level cache.
-func joinable(tile [2]int, codes, scales, src tensor.Block) int {
-	const longest = 4096
-	if tile[0] != 1 || src.Shape[1]%tile[1] != 0 || !codes.Contiguous() || !scales.Contiguous() || !src.Contiguous() {
-		return 1
-	}
-	rows := max(1, longest/max(1, src.Shape[1]))
-	for src.Shape[0]%rows != 0 {
-		rows--
-	}
-	return rows
-}
-
-func joinRows(b tensor.Block, rows int) tensor.Block {
-	return tensor.BlockOf(b.Data, b.DType, tensor.Shape{b.Shape[0] / rows, b.Shape[1] * rows})
-}
-
-// choose stores the scales of a row of tiles and gives their divisors. It spoils largest.
-func (e encoder) choose(largest, divisors []float32, stored []byte, dtype tensor.DType) error {
-	wanted := largest
-	for i, magnitude := range largest {
-		if !vector.Finite(magnitude) {
-			return errNotFinite(magnitude)
-		}
-		wanted[i] = e.scale(magnitude)
-	}
-	copy(divisors, wanted)
-	if err := storeScales(stored, dtype, divisors); err != nil {
-		return err
-	}
-	if e.divisor != nil {
-		e.divisor(divisors, wanted)
-	}
-	for i, divisor := range divisors {
-		if divisor == 0 { // A scale that underflowed gives zeros whatever the codes.
-			divisors[i] = 1
-		}
-	}
-	return nil
-}
-
-// storeScales writes scales in a type, and leaves them as they will be read. Those stored as bytes are powers of two.
-func storeScales(dst []byte, dtype tensor.DType, scales []float32) error {
-	switch dtype {
-	case tensor.U8, tensor.F8E8M0:
-		for i, scale := range scales {
-			dst[i] = byte(math.Float32bits(scale) >> 23)
-		}
-	case tensor.F8E4M3:
-		vector.PackE4M3(dst, scales)
-		for i := range scales {
-			scales[i] = vector.E4M3[dst[i]]
-		}
-	default:
-		shape := tensor.Shape{len(scales)}
-		return cmp.Or(kernels.Copy(tensor.BlockOf(dst, dtype, shape), kernels.FloatBlock(scales, shape)), widen(scales, dst, dtype))
-	}
-	return nil
-}
-
 // Largest returns the greatest magnitude in a block with dense rows. NaN and infinity are errors.
 func Largest(b tensor.Block) (float32, error) {
-	w := workspaces.Get().(*workspace)
-	defer workspaces.Put(w)
-	values, largest := resize(&w.values, b.Shape[1]), make([]float32, 1)
-	for row := range b.Shape[0] {
-		if err := widen(values, rowOf(b, row), b.DType); err != nil {
-			return 0, err
+	largest, run := make([]float32, 1), asBF16Run(b)
+	if !(vector.Rows{Weights: run, Cols: len(run), Group: len(run)}).Largest(largest) {
+		w := workspaces.Get().(*workspace)
+		defer workspaces.Put(w)
+		values := resize(&w.values, b.Shape[1])
+		for row := range b.Shape[0] {
+			if err := widen(values, rowOf(b, row), b.DType); err != nil {
+				return 0, err
+			}
+			vector.Largest(largest, values, len(values))
 		}
-		vector.Largest(largest, values, len(values))
 	}
 	if !vector.Finite(largest[0]) {
 		return 0, errNotFinite(largest[0])

@@ -22,8 +22,9 @@ type Scheme interface {
 	// that dst touches, and at is where dst begins in the matrix.
 	Decode(dst tensor.Block, parts []tensor.Block, at [2]int) error
 	// Encode fills the parts from src, which is made of whole Tiles unless it ends the matrix. The Global
-	// parts are filled already. The rows of every block are dense.
-	Encode(parts []tensor.Block, src tensor.Block) error
+	// parts are filled already. The rows of every block are dense. It returns the Distance from src to what
+	// Decode would give if it has measured that on the way, and otherwise nil.
+	Encode(parts []tensor.Block, src tensor.Block) (*Error, error)
 	// Formula states what Decode computes.
 	Formula() Formula
 }

@@ -17,13 +17,7 @@ func sumSquaresF32(sums *[2][8]float32, want *byte, got *byte, n int)
 func divideGroups(values *float32, divisors *float32, groups int, group int, addend float32)
 
 //go:noescape
-func addScaled(values *float32, delta *float32, n int, scale float32)
-
-//go:noescape
 func divideGroupsBF16(values *float32, divisors *float32, groups int, group int, addend float32)
-
-//go:noescape
-func addScaledBF16(values *float32, delta *float32, n int, scale float32)
 
 //go:noescape
 func packE4M3(codes *byte, values *float32, n int)
@@ -43,4 +37,16 @@ func expandNibbles(dst *uint16, codes *byte, zeros *float32, scales *float32, gr
 func expandE4M3(dst *uint16, codes *byte, scales *float32, groups int, group int) (doubts uint32)
 
 //go:noescape
-func product(dst *float32, left *float32, right *float32, cols int, rank int, pitch int)
+func addProductAVX2(dst *float32, left *float32, right *float32, cols int, rank int, dstPitch int, leftPitch int, rightPitch int, scale float32, toBF16 bool)
+
+//go:noescape
+func largestOfTiles(largest *float32, weights *uint16, rows int, cols int, group int)
+
+//go:noescape
+func quantiseE4M3AVX2(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+
+//go:noescape
+func quantiseE2M1AVX2(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+
+//go:noescape
+func quantiseInt4AVX2(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)

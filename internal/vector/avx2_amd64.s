@@ -147,31 +147,6 @@ next_group:
 	VZEROUPPER
 	RET
 
-// func addScaled(values *float32, delta *float32, n int, scale float32)
-// Requires: AVX, AVX2, SSE
-TEXT ·addScaled(SB), NOSPLIT, $0-28
-	MOVQ         values+0(FP), AX
-	MOVQ         delta+8(FP), CX
-	MOVSS        scale+24(FP), X0
-	VBROADCASTSS X0, Y0
-	MOVQ         n+16(FP), DX
-
-next_n:
-	VMOVUPS (CX), Y1
-	VMOVUPS 32(CX), Y2
-	VMULPS  Y0, Y1, Y1
-	VADDPS  (AX), Y1, Y1
-	VMULPS  Y0, Y2, Y2
-	VADDPS  32(AX), Y2, Y2
-	VMOVUPS Y1, (AX)
-	VMOVUPS Y2, 32(AX)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, CX
-	SUBQ    $0x00000010, DX
-	JG      next_n
-	VZEROUPPER
-	RET
-
 // func divideGroupsBF16(values *float32, divisors *float32, groups int, group int, addend float32)
 // Requires: AVX, AVX2, SSE
 TEXT ·divideGroupsBF16(SB), NOSPLIT, $0-36
@@ -195,16 +170,14 @@ next_group:
 	VPAND   splat00000001<>+0(SB), Y4, Y4
 	VPADDD  splat00007fff<>+0(SB), Y2, Y2
 	VPADDD  Y4, Y2, Y2
-	VPSRLD  $0x10, Y2, Y2
-	VPSLLD  $0x10, Y2, Y2
+	VPAND   splatffff0000<>+0(SB), Y2, Y2
 	VDIVPS  Y1, Y3, Y3
 	VADDPS  Y0, Y3, Y3
 	VPSRLD  $0x10, Y3, Y4
 	VPAND   splat00000001<>+0(SB), Y4, Y4
 	VPADDD  splat00007fff<>+0(SB), Y3, Y3
 	VPADDD  Y4, Y3, Y3
-	VPSRLD  $0x10, Y3, Y3
-	VPSLLD  $0x10, Y3, Y3
+	VPAND   splatffff0000<>+0(SB), Y3, Y3
 	VMOVUPS Y2, (AX)
 	VMOVUPS Y3, 32(AX)
 	ADDQ    $0x00000040, AX
@@ -227,42 +200,11 @@ DATA splat00007fff<>+16(SB)/8, $0x00007fff00007fff
 DATA splat00007fff<>+24(SB)/8, $0x00007fff00007fff
 GLOBL splat00007fff<>(SB), RODATA|NOPTR, $32
 
-// func addScaledBF16(values *float32, delta *float32, n int, scale float32)
-// Requires: AVX, AVX2, SSE
-TEXT ·addScaledBF16(SB), NOSPLIT, $0-28
-	MOVQ         values+0(FP), AX
-	MOVQ         delta+8(FP), CX
-	MOVSS        scale+24(FP), X0
-	VBROADCASTSS X0, Y0
-	MOVQ         n+16(FP), DX
-
-next_n:
-	VMOVUPS (CX), Y1
-	VMOVUPS 32(CX), Y2
-	VMULPS  Y0, Y1, Y1
-	VPSRLD  $0x10, Y1, Y3
-	VPAND   splat00000001<>+0(SB), Y3, Y3
-	VPADDD  splat00007fff<>+0(SB), Y1, Y1
-	VPADDD  Y3, Y1, Y1
-	VPSRLD  $0x10, Y1, Y1
-	VPSLLD  $0x10, Y1, Y1
-	VADDPS  (AX), Y1, Y1
-	VMULPS  Y0, Y2, Y2
-	VPSRLD  $0x10, Y2, Y3
-	VPAND   splat00000001<>+0(SB), Y3, Y3
-	VPADDD  splat00007fff<>+0(SB), Y2, Y2
-	VPADDD  Y3, Y2, Y2
-	VPSRLD  $0x10, Y2, Y2
-	VPSLLD  $0x10, Y2, Y2
-	VADDPS  32(AX), Y2, Y2
-	VMOVUPS Y1, (AX)
-	VMOVUPS Y2, 32(AX)
-	ADDQ    $0x00000040, AX
-	ADDQ    $0x00000040, CX
-	SUBQ    $0x00000010, DX
-	JG      next_n
-	VZEROUPPER
-	RET
+DATA splatffff0000<>+0(SB)/8, $0xffff0000ffff0000
+DATA splatffff0000<>+8(SB)/8, $0xffff0000ffff0000
+DATA splatffff0000<>+16(SB)/8, $0xffff0000ffff0000
+DATA splatffff0000<>+24(SB)/8, $0xffff0000ffff0000
+GLOBL splatffff0000<>(SB), RODATA|NOPTR, $32
 
 // func packE4M3(codes *byte, values *float32, n int)
 // Requires: AVX, AVX2
@@ -641,69 +583,555 @@ DATA splat7f000000<>+16(SB)/8, $0x7f0000007f000000
 DATA splat7f000000<>+24(SB)/8, $0x7f0000007f000000
 GLOBL splat7f000000<>(SB), RODATA|NOPTR, $32
 
-// func product(dst *float32, left *float32, right *float32, cols int, rank int, pitch int)
-// Requires: AVX, AVX2, FMA3
-TEXT ·product(SB), NOSPLIT, $0-48
+// func addProductAVX2(dst *float32, left *float32, right *float32, cols int, rank int, dstPitch int, leftPitch int, rightPitch int, scale float32, toBF16 bool)
+// Requires: AVX, AVX2, FMA3, SSE
+TEXT ·addProductAVX2(SB), NOSPLIT, $0-69
 	MOVQ dst+0(FP), AX
 	MOVQ right+16(FP), CX
-	MOVQ cols+24(FP), DX
+	MOVQ dstPitch+40(FP), DX
 	SHLQ $0x02, DX
-	MOVQ rank+32(FP), BX
+	MOVQ leftPitch+48(FP), BX
 	SHLQ $0x02, BX
-	MOVQ pitch+40(FP), SI
+	MOVQ rightPitch+56(FP), SI
 	SHLQ $0x02, SI
-	MOVQ cols+24(FP), DI
+	MOVB toBF16+68(FP), DI
+	MOVQ cols+24(FP), R8
 
 next_cols:
-	VPXOR Y0, Y0, Y0
-	VPXOR Y1, Y1, Y1
-	VPXOR Y2, Y2, Y2
-	VPXOR Y3, Y3, Y3
-	VPXOR Y4, Y4, Y4
-	VPXOR Y5, Y5, Y5
-	VPXOR Y6, Y6, Y6
-	VPXOR Y7, Y7, Y7
-	MOVQ  left+8(FP), R8
-	MOVQ  CX, R10
-	LEAQ  (R8)(BX*2), R9
-	MOVQ  rank+32(FP), R11
+	VMOVUPS splat00000000<>+0(SB), Y0
+	VMOVUPS splat00000000<>+0(SB), Y1
+	VMOVUPS splat00000000<>+0(SB), Y2
+	VMOVUPS splat00000000<>+0(SB), Y3
+	VMOVUPS splat00000000<>+0(SB), Y4
+	VMOVUPS splat00000000<>+0(SB), Y5
+	VMOVUPS splat00000000<>+0(SB), Y6
+	VMOVUPS splat00000000<>+0(SB), Y7
+	MOVQ    left+8(FP), R9
+	MOVQ    CX, R11
+	LEAQ    (R9)(BX*2), R10
+	MOVQ    rank+32(FP), R12
 
 next_rank:
-	VMOVUPS      (R10), Y8
-	VMOVUPS      32(R10), Y9
-	VBROADCASTSS (R8), Y10
+	VMOVUPS      (R11), Y8
+	VMOVUPS      32(R11), Y9
+	VBROADCASTSS (R9), Y10
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (R8)(BX*1), Y10
+	VBROADCASTSS (R9)(BX*1), Y10
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS (R9), Y10
+	VBROADCASTSS (R10), Y10
 	VFMADD231PS  Y8, Y10, Y4
 	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS (R9)(BX*1), Y10
+	VBROADCASTSS (R10)(BX*1), Y10
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
-	ADDQ         $0x04, R8
 	ADDQ         $0x04, R9
-	ADDQ         SI, R10
-	SUBQ         $0x00000001, R11
+	ADDQ         $0x04, R10
+	ADDQ         SI, R11
+	SUBQ         $0x00000001, R12
 	JG           next_rank
-	MOVQ         AX, R8
-	VMOVUPS      Y0, (R8)
-	VMOVUPS      Y1, 32(R8)
-	ADDQ         DX, R8
-	VMOVUPS      Y2, (R8)
-	VMOVUPS      Y3, 32(R8)
-	ADDQ         DX, R8
-	VMOVUPS      Y4, (R8)
-	VMOVUPS      Y5, 32(R8)
-	ADDQ         DX, R8
-	VMOVUPS      Y6, (R8)
-	VMOVUPS      Y7, 32(R8)
-	ADDQ         DX, R8
-	ADDQ         $0x00000040, AX
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x00000010, DI
-	JG           next_cols
+	MOVSS        scale+64(FP), X8
+	VBROADCASTSS X8, Y8
+	VMULPS       Y8, Y0, Y0
+	VMULPS       Y8, Y1, Y1
+	VMULPS       Y8, Y2, Y2
+	VMULPS       Y8, Y3, Y3
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y8, Y5, Y5
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	TESTB        DI, DI
+	JZ           add
+	VPSRLD       $0x10, Y0, Y8
+	VPAND        splat00000001<>+0(SB), Y8, Y8
+	VPADDD       splat00007fff<>+0(SB), Y0, Y0
+	VPADDD       Y8, Y0, Y0
+	VPAND        splatffff0000<>+0(SB), Y0, Y0
+	VPSRLD       $0x10, Y1, Y8
+	VPAND        splat00000001<>+0(SB), Y8, Y8
+	VPADDD       splat00007fff<>+0(SB), Y1, Y1
+	VPADDD       Y8, Y1, Y1
+	VPAND        splatffff0000<>+0(SB), Y1, Y1
+	VPSRLD       $0x10, Y2, Y8
+	VPAND        splat00000001<>+0(SB), Y8, Y8
+	VPADDD       splat00007fff<>+0(SB), Y2, Y2
+	VPADDD       Y8, Y2, Y2
+	VPAND        splatffff0000<>+0(SB), Y2, Y2
+	VPSRLD       $0x10, Y3, Y8
+	VPAND        splat00000001<>+0(SB), Y8, Y8
+	VPADDD       splat00007fff<>+0(SB), Y3, Y3
+	VPADDD       Y8, Y3, Y3
+	VPAND        splatffff0000<>+0(SB), Y3, Y3
+	VPSRLD       $0x10, Y4, Y8
+	VPAND        splat00000001<>+0(SB), Y8, Y8
+	VPADDD       splat00007fff<>+0(SB), Y4, Y4
+	VPADDD       Y8, Y4, Y4
+	VPAND        splatffff0000<>+0(SB), Y4, Y4
+	VPSRLD       $0x10, Y5, Y8
+	VPAND        splat00000001<>+0(SB), Y8, Y8
+	VPADDD       splat00007fff<>+0(SB), Y5, Y5
+	VPADDD       Y8, Y5, Y5
+	VPAND        splatffff0000<>+0(SB), Y5, Y5
+	VPSRLD       $0x10, Y6, Y8
+	VPAND        splat00000001<>+0(SB), Y8, Y8
+	VPADDD       splat00007fff<>+0(SB), Y6, Y6
+	VPADDD       Y8, Y6, Y6
+	VPAND        splatffff0000<>+0(SB), Y6, Y6
+	VPSRLD       $0x10, Y7, Y8
+	VPAND        splat00000001<>+0(SB), Y8, Y8
+	VPADDD       splat00007fff<>+0(SB), Y7, Y7
+	VPADDD       Y8, Y7, Y7
+	VPAND        splatffff0000<>+0(SB), Y7, Y7
+
+add:
+	MOVQ    AX, R9
+	VADDPS  (R9), Y0, Y0
+	VADDPS  32(R9), Y1, Y1
+	ADDQ    DX, R9
+	VADDPS  (R9), Y2, Y2
+	VADDPS  32(R9), Y3, Y3
+	ADDQ    DX, R9
+	VADDPS  (R9), Y4, Y4
+	VADDPS  32(R9), Y5, Y5
+	ADDQ    DX, R9
+	VADDPS  (R9), Y6, Y6
+	VADDPS  32(R9), Y7, Y7
+	ADDQ    DX, R9
+	MOVQ    AX, R9
+	VMOVUPS Y0, (R9)
+	VMOVUPS Y1, 32(R9)
+	ADDQ    DX, R9
+	VMOVUPS Y2, (R9)
+	VMOVUPS Y3, 32(R9)
+	ADDQ    DX, R9
+	VMOVUPS Y4, (R9)
+	VMOVUPS Y5, 32(R9)
+	ADDQ    DX, R9
+	VMOVUPS Y6, (R9)
+	VMOVUPS Y7, 32(R9)
+	ADDQ    DX, R9
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	SUBQ    $0x00000010, R8
+	JG      next_cols
 	VZEROUPPER
 	RET
+
+// func largestOfTiles(largest *float32, weights *uint16, rows int, cols int, group int)
+// Requires: AVX, AVX2, CMOV
+TEXT ·largestOfTiles(SB), NOSPLIT, $0-40
+	MOVQ    largest+0(FP), AX
+	MOVQ    weights+8(FP), CX
+	MOVQ    cols+24(FP), DX
+	MOVQ    cols+24(FP), BX
+	SHLQ    $0x01, BX
+	VMOVUPS splat7fff7fff<>+0(SB), Y0
+
+tile:
+	MOVQ    group+32(FP), SI
+	MOVQ    CX, DI
+	VMOVUPS Y0, Y1
+	CMPQ    DX, SI
+	CMOVQLT DX, SI
+	MOVQ    rows+16(FP), R8
+
+next_rows:
+	MOVQ SI, R9
+
+step:
+	VMOVDQU      -32(DI)(R9*2), Y2
+	VPANDN       Y0, Y2, Y2
+	VPMINUW      Y2, Y1, Y1
+	SUBQ         $0x10, R9
+	JG           step
+	ADDQ         BX, DI
+	SUBQ         $0x00000001, R8
+	JG           next_rows
+	VEXTRACTI128 $0x01, Y1, X2
+	VPMINUW      X1, X2, X2
+	VPHMINPOSUW  X2, X2
+	VPXOR        X0, X2, X2
+	VPSLLD       $0x10, X2, X2
+	VMOVSS       X2, (AX)
+	ADDQ         $0x00000004, AX
+	LEAQ         (CX)(SI*2), CX
+	SUBQ         SI, DX
+	JG           tile
+	VZEROUPPER
+	RET
+
+DATA splat7fff7fff<>+0(SB)/8, $0x7fff7fff7fff7fff
+DATA splat7fff7fff<>+8(SB)/8, $0x7fff7fff7fff7fff
+DATA splat7fff7fff<>+16(SB)/8, $0x7fff7fff7fff7fff
+DATA splat7fff7fff<>+24(SB)/8, $0x7fff7fff7fff7fff
+GLOBL splat7fff7fff<>(SB), RODATA|NOPTR, $32
+
+// func quantiseE4M3AVX2(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// Requires: AVX, AVX2, CMOV, FMA3
+TEXT ·quantiseE4M3AVX2(SB), NOSPLIT, $0-60
+	MOVQ         codes+8(FP), AX
+	MOVQ         weights+16(FP), CX
+	MOVB         toBF16+56(FP), DL
+	MOVWLZX      plusZero+58(FP), BX
+	VMOVD        BX, X0
+	VPBROADCASTW X0, Y0
+	VMOVUPS      splat00000000<>+0(SB), Y1
+	VMOVUPS      splat00000000<>+0(SB), Y2
+	VMOVUPS      splat00000000<>+0(SB), Y3
+	VMOVUPS      splat00000000<>+0(SB), Y4
+	MOVQ         rows+32(FP), BX
+
+next_rows:
+	MOVQ scales+24(FP), SI
+	MOVQ cols+40(FP), DI
+
+group:
+	MOVQ         group+48(FP), R8
+	CMPQ         DI, R8
+	CMOVQLT      DI, R8
+	SUBQ         R8, DI
+	VBROADCASTSS (SI), Y5
+	ADDQ         $0x00000004, SI
+
+step:
+	VMOVUPS (CX), Y6
+	VPAND   splat7fff7fff<>+0(SB), Y6, Y7
+	VPSLLD  $0x10, Y7, Y8
+	VPAND   splatffff0000<>+0(SB), Y7, Y7
+	VDIVPS  Y5, Y8, Y9
+	VPMINUD splat43e00000<>+0(SB), Y9, Y9
+	VDIVPS  Y5, Y7, Y10
+	VPMINUD splat43e00000<>+0(SB), Y10, Y10
+	TESTB   DL, DL
+	JZ      divided
+	VMULPS  splat47800080<>+0(SB), Y9, Y11
+	VSUBPS  Y11, Y9, Y9
+	VADDPS  Y11, Y9, Y9
+	VMULPS  splat47800080<>+0(SB), Y10, Y11
+	VSUBPS  Y11, Y10, Y10
+	VADDPS  Y11, Y10, Y10
+
+divided:
+	VPAND        splat7f800000<>+0(SB), Y9, Y11
+	VPMAXUD      splat3c800000<>+0(SB), Y11, Y11
+	VFMADD231PS  splat49800000<>+0(SB), Y11, Y9
+	VPSRLD       $0x14, Y11, Y12
+	VPADDD       Y9, Y12, Y12
+	VFNMADD231PS splat49800000<>+0(SB), Y11, Y9
+	VMULPS       Y5, Y9, Y9
+	VMULPS       splat47800080<>+0(SB), Y9, Y11
+	VSUBPS       Y11, Y9, Y9
+	VADDPS       Y11, Y9, Y9
+	VSUBPS       Y8, Y9, Y9
+	VFMADD231PS  Y9, Y9, Y1
+	VFMADD231PS  Y8, Y8, Y2
+	VPAND        splat7f800000<>+0(SB), Y10, Y8
+	VPMAXUD      splat3c800000<>+0(SB), Y8, Y8
+	VFMADD231PS  splat49800000<>+0(SB), Y8, Y10
+	VPSRLD       $0x14, Y8, Y9
+	VPADDD       Y10, Y9, Y9
+	VFNMADD231PS splat49800000<>+0(SB), Y8, Y10
+	VMULPS       Y5, Y10, Y10
+	VMULPS       splat47800080<>+0(SB), Y10, Y8
+	VSUBPS       Y8, Y10, Y10
+	VADDPS       Y8, Y10, Y10
+	VSUBPS       Y7, Y10, Y10
+	VFMADD231PS  Y10, Y10, Y3
+	VFMADD231PS  Y7, Y7, Y4
+	VPAND        splat0000ffff<>+0(SB), Y12, Y7
+	VPSLLD       $0x10, Y9, Y8
+	VPOR         Y7, Y8, Y7
+	VPSUBW       splat03c803c8<>+0(SB), Y7, Y7
+	VPSUBW       Y0, Y6, Y8
+	VPAND        Y6, Y8, Y8
+	VPSRLW       $0x08, Y8, Y8
+	VPAND        splat00800080<>+0(SB), Y8, Y8
+	VPOR         Y8, Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X6
+	VPACKUSWB    X6, X7, X6
+	VMOVDQU      X6, (AX)
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000010, AX
+	SUBQ         $0x00000010, R8
+	JG           step
+	TESTQ        DI, DI
+	JNZ          group
+	SUBQ         $0x00000001, BX
+	JG           next_rows
+	MOVQ         sums+0(FP), AX
+	VADDPS       Y1, Y3, Y0
+	VMOVUPS      Y0, (AX)
+	VADDPS       Y2, Y4, Y0
+	VMOVUPS      Y0, 64(AX)
+	VZEROUPPER
+	RET
+
+DATA splat47800080<>+0(SB)/8, $0x4780008047800080
+DATA splat47800080<>+8(SB)/8, $0x4780008047800080
+DATA splat47800080<>+16(SB)/8, $0x4780008047800080
+DATA splat47800080<>+24(SB)/8, $0x4780008047800080
+GLOBL splat47800080<>(SB), RODATA|NOPTR, $32
+
+DATA splat7f800000<>+0(SB)/8, $0x7f8000007f800000
+DATA splat7f800000<>+8(SB)/8, $0x7f8000007f800000
+DATA splat7f800000<>+16(SB)/8, $0x7f8000007f800000
+DATA splat7f800000<>+24(SB)/8, $0x7f8000007f800000
+GLOBL splat7f800000<>(SB), RODATA|NOPTR, $32
+
+DATA splat49800000<>+0(SB)/8, $0x4980000049800000
+DATA splat49800000<>+8(SB)/8, $0x4980000049800000
+DATA splat49800000<>+16(SB)/8, $0x4980000049800000
+DATA splat49800000<>+24(SB)/8, $0x4980000049800000
+GLOBL splat49800000<>(SB), RODATA|NOPTR, $32
+
+DATA splat0000ffff<>+0(SB)/8, $0x0000ffff0000ffff
+DATA splat0000ffff<>+8(SB)/8, $0x0000ffff0000ffff
+DATA splat0000ffff<>+16(SB)/8, $0x0000ffff0000ffff
+DATA splat0000ffff<>+24(SB)/8, $0x0000ffff0000ffff
+GLOBL splat0000ffff<>(SB), RODATA|NOPTR, $32
+
+DATA splat03c803c8<>+0(SB)/8, $0x03c803c803c803c8
+DATA splat03c803c8<>+8(SB)/8, $0x03c803c803c803c8
+DATA splat03c803c8<>+16(SB)/8, $0x03c803c803c803c8
+DATA splat03c803c8<>+24(SB)/8, $0x03c803c803c803c8
+GLOBL splat03c803c8<>(SB), RODATA|NOPTR, $32
+
+DATA splat00800080<>+0(SB)/8, $0x0080008000800080
+DATA splat00800080<>+8(SB)/8, $0x0080008000800080
+DATA splat00800080<>+16(SB)/8, $0x0080008000800080
+DATA splat00800080<>+24(SB)/8, $0x0080008000800080
+GLOBL splat00800080<>(SB), RODATA|NOPTR, $32
+
+// func quantiseE2M1AVX2(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// Requires: AVX, AVX2, CMOV, FMA3
+TEXT ·quantiseE2M1AVX2(SB), NOSPLIT, $0-60
+	MOVQ         codes+8(FP), AX
+	MOVQ         weights+16(FP), CX
+	MOVB         toBF16+56(FP), DL
+	MOVWLZX      plusZero+58(FP), BX
+	VMOVD        BX, X0
+	VPBROADCASTW X0, Y0
+	VMOVUPS      splat00000000<>+0(SB), Y1
+	VMOVUPS      splat00000000<>+0(SB), Y2
+	VMOVUPS      splat00000000<>+0(SB), Y3
+	VMOVUPS      splat00000000<>+0(SB), Y4
+	MOVQ         rows+32(FP), BX
+
+next_rows:
+	MOVQ scales+24(FP), SI
+	MOVQ cols+40(FP), DI
+
+group:
+	MOVQ         group+48(FP), R8
+	CMPQ         DI, R8
+	CMOVQLT      DI, R8
+	SUBQ         R8, DI
+	VBROADCASTSS (SI), Y5
+	ADDQ         $0x00000004, SI
+
+step:
+	VMOVUPS (CX), Y6
+	VPAND   splat7fff7fff<>+0(SB), Y6, Y7
+	VPSLLD  $0x10, Y7, Y8
+	VPAND   splatffff0000<>+0(SB), Y7, Y7
+	VDIVPS  Y5, Y8, Y9
+	VPMINUD splat40c00000<>+0(SB), Y9, Y9
+	VDIVPS  Y5, Y7, Y10
+	VPMINUD splat40c00000<>+0(SB), Y10, Y10
+	TESTB   DL, DL
+	JZ      divided
+	VMULPS  splat47800080<>+0(SB), Y9, Y11
+	VSUBPS  Y11, Y9, Y9
+	VADDPS  Y11, Y9, Y9
+	VMULPS  splat47800080<>+0(SB), Y10, Y11
+	VSUBPS  Y11, Y10, Y10
+	VADDPS  Y11, Y10, Y10
+
+divided:
+	VPAND        splat7f800000<>+0(SB), Y9, Y11
+	VPMAXUD      splat3f800000<>+0(SB), Y11, Y11
+	VFMADD231PS  splat4a800000<>+0(SB), Y11, Y9
+	VPSRLD       $0x16, Y11, Y12
+	VPADDD       Y9, Y12, Y12
+	VFNMADD231PS splat4a800000<>+0(SB), Y11, Y9
+	VMULPS       Y5, Y9, Y9
+	VMULPS       splat47800080<>+0(SB), Y9, Y11
+	VSUBPS       Y11, Y9, Y9
+	VADDPS       Y11, Y9, Y9
+	VSUBPS       Y8, Y9, Y9
+	VFMADD231PS  Y9, Y9, Y1
+	VFMADD231PS  Y8, Y8, Y2
+	VPAND        splat7f800000<>+0(SB), Y10, Y8
+	VPMAXUD      splat3f800000<>+0(SB), Y8, Y8
+	VFMADD231PS  splat4a800000<>+0(SB), Y8, Y10
+	VPSRLD       $0x16, Y8, Y9
+	VPADDD       Y10, Y9, Y9
+	VFNMADD231PS splat4a800000<>+0(SB), Y8, Y10
+	VMULPS       Y5, Y10, Y10
+	VMULPS       splat47800080<>+0(SB), Y10, Y8
+	VSUBPS       Y8, Y10, Y10
+	VADDPS       Y8, Y10, Y10
+	VSUBPS       Y7, Y10, Y10
+	VFMADD231PS  Y10, Y10, Y3
+	VFMADD231PS  Y7, Y7, Y4
+	VPAND        splat0000ffff<>+0(SB), Y12, Y7
+	VPSLLD       $0x10, Y9, Y8
+	VPOR         Y7, Y8, Y7
+	VPSUBW       splat00fe00fe<>+0(SB), Y7, Y7
+	VPSUBW       Y0, Y6, Y8
+	VPAND        Y6, Y8, Y8
+	VPSRLW       $0x0c, Y8, Y8
+	VPAND        splat00080008<>+0(SB), Y8, Y8
+	VPOR         Y8, Y7, Y7
+	VPMADDWD     splat00100001<>+0(SB), Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X6
+	VPACKUSDW    X6, X7, X6
+	VPACKUSWB    X6, X6, X6
+	VMOVQ        X6, (AX)
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000008, AX
+	SUBQ         $0x00000010, R8
+	JG           step
+	TESTQ        DI, DI
+	JNZ          group
+	SUBQ         $0x00000001, BX
+	JG           next_rows
+	MOVQ         sums+0(FP), AX
+	VADDPS       Y1, Y3, Y0
+	VMOVUPS      Y0, (AX)
+	VADDPS       Y2, Y4, Y0
+	VMOVUPS      Y0, 64(AX)
+	VZEROUPPER
+	RET
+
+DATA splat40c00000<>+0(SB)/8, $0x40c0000040c00000
+DATA splat40c00000<>+8(SB)/8, $0x40c0000040c00000
+DATA splat40c00000<>+16(SB)/8, $0x40c0000040c00000
+DATA splat40c00000<>+24(SB)/8, $0x40c0000040c00000
+GLOBL splat40c00000<>(SB), RODATA|NOPTR, $32
+
+DATA splat4a800000<>+0(SB)/8, $0x4a8000004a800000
+DATA splat4a800000<>+8(SB)/8, $0x4a8000004a800000
+DATA splat4a800000<>+16(SB)/8, $0x4a8000004a800000
+DATA splat4a800000<>+24(SB)/8, $0x4a8000004a800000
+GLOBL splat4a800000<>(SB), RODATA|NOPTR, $32
+
+DATA splat3f800000<>+0(SB)/8, $0x3f8000003f800000
+DATA splat3f800000<>+8(SB)/8, $0x3f8000003f800000
+DATA splat3f800000<>+16(SB)/8, $0x3f8000003f800000
+DATA splat3f800000<>+24(SB)/8, $0x3f8000003f800000
+GLOBL splat3f800000<>(SB), RODATA|NOPTR, $32
+
+DATA splat00fe00fe<>+0(SB)/8, $0x00fe00fe00fe00fe
+DATA splat00fe00fe<>+8(SB)/8, $0x00fe00fe00fe00fe
+DATA splat00fe00fe<>+16(SB)/8, $0x00fe00fe00fe00fe
+DATA splat00fe00fe<>+24(SB)/8, $0x00fe00fe00fe00fe
+GLOBL splat00fe00fe<>(SB), RODATA|NOPTR, $32
+
+DATA splat00080008<>+0(SB)/8, $0x0008000800080008
+DATA splat00080008<>+8(SB)/8, $0x0008000800080008
+DATA splat00080008<>+16(SB)/8, $0x0008000800080008
+DATA splat00080008<>+24(SB)/8, $0x0008000800080008
+GLOBL splat00080008<>(SB), RODATA|NOPTR, $32
+
+DATA splat00100001<>+0(SB)/8, $0x0010000100100001
+DATA splat00100001<>+8(SB)/8, $0x0010000100100001
+DATA splat00100001<>+16(SB)/8, $0x0010000100100001
+DATA splat00100001<>+24(SB)/8, $0x0010000100100001
+GLOBL splat00100001<>(SB), RODATA|NOPTR, $32
+
+// func quantiseInt4AVX2(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// Requires: AVX, AVX2, CMOV, FMA3
+TEXT ·quantiseInt4AVX2(SB), NOSPLIT, $0-60
+	MOVQ         codes+8(FP), AX
+	MOVQ         weights+16(FP), CX
+	MOVB         toBF16+56(FP), DL
+	MOVWLZX      plusZero+58(FP), BX
+	VMOVD        BX, X0
+	VPBROADCASTW X0, Y0
+	VMOVUPS      splat00000000<>+0(SB), Y0
+	VMOVUPS      splat00000000<>+0(SB), Y1
+	VMOVUPS      splat00000000<>+0(SB), Y2
+	VMOVUPS      splat00000000<>+0(SB), Y3
+	MOVQ         rows+32(FP), BX
+
+next_rows:
+	MOVQ scales+24(FP), SI
+	MOVQ cols+40(FP), DI
+
+group:
+	MOVQ         group+48(FP), R8
+	CMPQ         DI, R8
+	CMOVQLT      DI, R8
+	SUBQ         R8, DI
+	VBROADCASTSS (SI), Y4
+	ADDQ         $0x00000004, SI
+
+step:
+	VMOVUPS (CX), Y5
+	VPSLLD  $0x10, Y5, Y6
+	VPAND   splatffff0000<>+0(SB), Y5, Y5
+	VDIVPS  Y4, Y6, Y7
+	VMAXPS  splatc1000000<>+0(SB), Y7, Y7
+	VMINPS  splat40e00000<>+0(SB), Y7, Y7
+	VDIVPS  Y4, Y5, Y8
+	VMAXPS  splatc1000000<>+0(SB), Y8, Y8
+	VMINPS  splat40e00000<>+0(SB), Y8, Y8
+	TESTB   DL, DL
+	JZ      divided
+	VMULPS  splat47800080<>+0(SB), Y7, Y9
+	VSUBPS  Y9, Y7, Y7
+	VADDPS  Y9, Y7, Y7
+	VMULPS  splat47800080<>+0(SB), Y8, Y9
+	VSUBPS  Y9, Y8, Y8
+	VADDPS  Y9, Y8, Y8
+
+divided:
+	VADDPS       splat4b000008<>+0(SB), Y7, Y9
+	VSUBPS       splat4b000008<>+0(SB), Y9, Y7
+	VMULPS       Y4, Y7, Y7
+	VMULPS       splat47800080<>+0(SB), Y7, Y10
+	VSUBPS       Y10, Y7, Y7
+	VADDPS       Y10, Y7, Y7
+	VSUBPS       Y6, Y7, Y7
+	VFMADD231PS  Y7, Y7, Y0
+	VFMADD231PS  Y6, Y6, Y1
+	VADDPS       splat4b000008<>+0(SB), Y8, Y6
+	VSUBPS       splat4b000008<>+0(SB), Y6, Y8
+	VMULPS       Y4, Y8, Y8
+	VMULPS       splat47800080<>+0(SB), Y8, Y7
+	VSUBPS       Y7, Y8, Y8
+	VADDPS       Y7, Y8, Y8
+	VSUBPS       Y5, Y8, Y8
+	VFMADD231PS  Y8, Y8, Y2
+	VFMADD231PS  Y5, Y5, Y3
+	VPAND        splat0000ffff<>+0(SB), Y9, Y5
+	VPSLLD       $0x10, Y6, Y6
+	VPOR         Y5, Y6, Y5
+	VPMADDWD     splat00100001<>+0(SB), Y5, Y5
+	VEXTRACTI128 $0x01, Y5, X6
+	VPACKUSDW    X6, X5, X6
+	VPACKUSWB    X6, X6, X6
+	VMOVQ        X6, (AX)
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000008, AX
+	SUBQ         $0x00000010, R8
+	JG           step
+	TESTQ        DI, DI
+	JNZ          group
+	SUBQ         $0x00000001, BX
+	JG           next_rows
+	MOVQ         sums+0(FP), AX
+	VADDPS       Y0, Y2, Y0
+	VMOVUPS      Y0, (AX)
+	VADDPS       Y1, Y3, Y0
+	VMOVUPS      Y0, 64(AX)
+	VZEROUPPER
+	RET
+
+DATA splat4b000008<>+0(SB)/8, $0x4b0000084b000008
+DATA splat4b000008<>+8(SB)/8, $0x4b0000084b000008
+DATA splat4b000008<>+16(SB)/8, $0x4b0000084b000008
+DATA splat4b000008<>+24(SB)/8, $0x4b0000084b000008
+GLOBL splat4b000008<>(SB), RODATA|NOPTR, $32

@@ -29,46 +29,62 @@ func ToE4M3(v float32) byte {
 	return byte(bits>>31<<7 | min(size, 0x7e))
 }
 
-// PackE4M3 writes the code of each value.
-func PackE4M3(codes []byte, values []float32) {
-	for i := packE4M3Vector(codes, values); i < len(values); i++ {
-		codes[i] = ToE4M3(values[i])
-	}
-}
+// Code is a kind of code, and a way of rounding to it.
+type Code int
 
-// PackInt4 writes each value, rounded to even and clamped to -8..7, plus 8. The first of a pair is the low nibble.
-func PackInt4(codes []byte, values []float32) {
-	code := func(v float32) byte { return byte(math.RoundToEven(float64(min(max(v, -8), 7))) + 8) }
-	for i := packInt4Vector(codes, values); i < len(values); i += 2 {
-		codes[i/2] = code(values[i]) | code(values[i+1])<<4
-	}
-}
-
-// Ties holds the greatest magnitude that rounds to each E2M1 code but the last.
-type Ties [7]float32
-
-// The ways in which libraries break ties between E2M1 codes.
-var (
-	TiesToZero = Ties{0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5}
-	TiesToEven = Ties{0.25, math.Nextafter32(0.75, 0), 1.25, math.Nextafter32(1.75, 0), 2.5, math.Nextafter32(3.5, 0), 5}
+// The kinds of code. Of two that share a byte, the first is the low nibble.
+const (
+	// CodeE4M3 is that of ToE4M3.
+	CodeE4M3 Code = iota
+	// CodeInt4 is a value rounded to even and clamped to -8..7, plus 8.
+	CodeInt4
+	// CodeE2M1 is FP4, with ties to even. The sign bit is set below zero, and so not for -0.
+	CodeE2M1
+	CodeE2M1TiesToZero
 )
 
-// PackE2M1 writes the FP4 code of each value. The sign bit is set below zero, and so not for -0.
-func (t *Ties) PackE2M1(codes []byte, values []float32) {
-	code := func(v float32) (code byte) {
-		if v < 0 {
-			code, v = 8, -v
+// Pack writes the code of each value.
+func (c Code) Pack(codes []byte, values []float32) {
+	switch c {
+	case CodeE4M3:
+		for i := packE4M3Vector(codes, values); i < len(values); i++ {
+			codes[i] = ToE4M3(values[i])
 		}
-		for _, tie := range t {
-			if v > tie {
-				code++
-			}
-		}
-		return code
+	case CodeInt4:
+		packPairs(codes, values, packInt4Vector(codes, values), toInt4)
+	case CodeE2M1:
+		packPairs(codes, values, packE2M1Vector(codes, values, &tiesToEven), tiesToEven.toE2M1)
+	case CodeE2M1TiesToZero:
+		packPairs(codes, values, packE2M1Vector(codes, values, &tiesToZero), tiesToZero.toE2M1)
 	}
-	for i := packE2M1Vector(codes, values, t); i < len(values); i += 2 {
+}
+
+func packPairs(codes []byte, values []float32, from int, code func(float32) byte) {
+	for i := from; i < len(values); i += 2 {
 		codes[i/2] = code(values[i]) | code(values[i+1])<<4
 	}
+}
+
+func toInt4(v float32) byte { return byte(math.RoundToEven(float64(min(max(v, -8), 7))) + 8) }
+
+// ties holds the greatest magnitude that rounds to each E2M1 code but the last.
+type ties [7]float32
+
+var (
+	tiesToZero = ties{0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5}
+	tiesToEven = ties{0.25, math.Nextafter32(0.75, 0), 1.25, math.Nextafter32(1.75, 0), 2.5, math.Nextafter32(3.5, 0), 5}
+)
+
+func (t *ties) toE2M1(v float32) (code byte) {
+	if v < 0 {
+		code, v = 8, -v
+	}
+	for _, tie := range t {
+		if v > tie {
+			code++
+		}
+	}
+	return code
 }
 
 // Nibbles holds the value of each four-bit code.

@@ -9,11 +9,15 @@ import (
 )
 
 //go:generate go run -C ../../kernels/asm ./convert -rows -out ../../internal/vector/avx2_amd64.s -stubs ../../internal/vector/avx2_amd64.go -pkg vector
+//go:generate go run -C ../../kernels/asm ./convert -avx512 -out ../../internal/vector/avx512_amd64.s -stubs ../../internal/vector/avx512_amd64.go -pkg vector
 
 // Each function here does the leading groups or values that suit the vector unit, and counts them.
 // It slices its arguments to the lengths that the assembly will touch.
 
-var useAVX2 = cpu.X86.HasAVX2 && cpu.X86.HasFMA
+var (
+	useAVX2   = cpu.X86.HasAVX2 && cpu.X86.HasFMA
+	useAVX512 = useAVX2 && cpu.X86.HasAVX512F && cpu.X86.HasAVX512BW
+)
 
 const step = 16
 
@@ -23,6 +27,9 @@ func wholeGroups(n, group int) int {
 	}
 	return n / group
 }
+
+// wide reports whether AVX-512 can take n values in whole steps.
+func wide(n int) bool { return useAVX512 && n%(2*step) == 0 }
 
 func wholeSteps(n int) int { return wholeGroups(n, step) * step }
 
@@ -77,17 +84,19 @@ func packInt4Vector(codes []byte, values []float32) int {
 	return n
 }
 
-func packE2M1Vector(codes []byte, values []float32, ties *Ties) int {
+func packE2M1Vector(codes []byte, values []float32, t *ties) int {
 	n := wholeSteps(len(values))
 	if n > 0 {
-		packE2M1(&codes[:n/2][0], &values[0], n, &ties[0])
+		packE2M1(&codes[:n/2][0], &values[0], n, &t[0])
 	}
 	return n
 }
 
 func expandNibblesVector(dst []uint16, codes []byte, zeros, scales []float32, group int, table *Nibbles) int {
 	n := wholeGroups(len(dst), group)
-	if n > 0 {
+	if n > 0 && wide(group) {
+		lookUpNibbles(&dst[0], &codes[:n*group/2][0], &zeros[:n][0], &scales[:n][0], n, group, &table[0])
+	} else if n > 0 {
 		expandNibbles(&dst[0], &codes[:n*group/2][0], &zeros[:n][0], &scales[:n][0], n, group, &table[0])
 	}
 	return n
@@ -102,21 +111,64 @@ func expandE4M3Vector(dst []uint16, codes []byte, scales []float32, group int) i
 	return n
 }
 
-func productVector(dst, left, right []float32, pitch int) bool {
-	cols := len(dst) / ProductRows
-	if cols == 0 || wholeSteps(cols) != cols {
+func addProductVector(dst Matrix, left []float32, right Matrix, scale float32, toBF16 bool) int {
+	const height = 4
+	cols := wholeSteps(dst.Cols)
+	if cols == 0 {
+		return 0
+	}
+	loop, rank := addProductAVX2, right.Rows
+	if wide(cols) {
+		loop = addProductAVX512
+	}
+	from := &right.Values[:(rank-1)*right.Pitch+cols][0]
+	for r := 0; r < dst.Rows; {
+		rows, dstPitch, leftPitch := height, dst.Pitch, rank
+		if r+height > dst.Rows { // The loop then does one row four times over, to the same end.
+			rows, dstPitch, leftPitch = 1, 0, 0
+		}
+		to, factors := dst.Values[r*dst.Pitch:][:(rows-1)*dstPitch+cols], left[r*rank:][:rows*rank]
+		loop(&to[0], &factors[0], from, cols, rank, dstPitch, leftPitch, right.Pitch, scale, toBF16)
+		r += rows
+	}
+	return cols
+}
+
+func (r Rows) suitVectors() bool {
+	return useAVX2 && len(r.Weights) > 0 && r.Cols%step == 0 && r.Group%step == 0
+}
+
+func largestOfTilesVector(largest []float32, r Rows) bool {
+	if !r.suitVectors() {
 		return false
 	}
-	product(&dst[0], &left[0], &right[0], cols, len(left)/ProductRows, pitch)
+	largestOfTiles(&largest[:r.tiles()][0], &r.Weights[0], r.count(), r.Cols, r.Group)
 	return true
 }
 
-func addScaledVector(values, delta []float32, scale float32, toBF16 bool) int {
-	n := wholeSteps(len(values))
-	if n > 0 && toBF16 {
-		addScaledBF16(&values[0], &delta[0], n, scale)
-	} else if n > 0 {
-		addScaled(&values[0], &delta[0], n, scale)
+type quantiseLoop func(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows, cols, group int, toBF16 bool, plusZero uint16)
+
+var quantiseLoops = [...]struct {
+	avx2, avx512 quantiseLoop
+	bits         int
+}{
+	CodeE4M3: {quantiseE4M3AVX2, quantiseE4M3AVX512, 8},
+	CodeE2M1: {quantiseE2M1AVX2, quantiseE2M1AVX512, 4},
+	CodeInt4: {quantiseInt4AVX2, quantiseInt4AVX512, 4},
+}
+
+func quantiseVector(codes []byte, code Code, r Rows, scales []float32, d Division) (sums [2][16]float32, ok bool) {
+	if !r.suitVectors() {
+		return sums, false
 	}
-	return n
+	loops, plusZero := quantiseLoops[code], uint16(0)
+	loop := loops.avx2
+	if wide(r.Cols) && wide(r.Group) {
+		loop = loops.avx512
+	}
+	if d.PlusZero {
+		plusZero = 1
+	}
+	loop(&sums, &codes[:len(r.Weights)*loops.bits/8][0], &r.Weights[0], &scales[:r.tiles()][0], r.count(), r.Cols, r.Group, d.BF16, plusZero)
+	return sums, true
 }

@@ -1,34 +1,28 @@
 package vector
 
-// Product takes rows and columns in multiples of these. Its caller pads the factors.
-const (
-	ProductRows = 4
-	ProductCols = 16
-)
-
-// Product sets dst [ProductRows, cols] to left [ProductRows, rank] times right [rank, cols], whose rows
-// lie pitch apart. Each sum is a chain of fused multiply-adds, in the order of the rank.
-func Product(dst, left, right []float32, pitch int) {
-	cols, rank := len(dst)/ProductRows, len(left)/ProductRows
-	if productVector(dst, left, right[:(rank-1)*pitch+cols], pitch) {
-		return
-	}
-	clear(dst)
-	for i, factor := range left {
-		sums := dst[i/rank*cols:][:cols]
-		for c, v := range right[i%rank*pitch:][:cols] {
-			sums[c] = float32(float64(factor)*float64(v) + float64(sums[c]))
-		}
-	}
+// Matrix is rows of float32 that lie Pitch apart.
+type Matrix struct {
+	Values            []float32
+	Rows, Cols, Pitch int
 }
 
-// AddScaled adds delta * scale to values. With toBF16 it rounds that product first.
-func AddScaled(values, delta []float32, scale float32, toBF16 bool) {
-	for i := addScaledVector(values, delta[:len(values)], scale, toBF16); i < len(values); i++ {
-		product := float32(delta[i] * scale) // the conversion forbids fusing
-		if toBF16 {
-			product = BF16(product)
+func (m Matrix) row(i int) []float32 { return m.Values[i*m.Pitch:][:m.Cols] }
+
+// AddProduct adds scale * left * right to dst. left is [dst.Rows, right.Rows], with no gaps. Each sum is a chain
+// of fused multiply-adds, in the order of right's rows. With toBF16 the scaled sum is rounded before it is added.
+func AddProduct(dst Matrix, left []float32, right Matrix, scale float32, toBF16 bool) {
+	done := addProductVector(dst, left, right, scale, toBF16)
+	for r := range dst.Rows {
+		values, factors := dst.row(r), left[r*right.Rows:][:right.Rows]
+		for c := done; c < dst.Cols; c++ {
+			var sum float32
+			for k, factor := range factors {
+				sum = float32(float64(factor)*float64(right.Values[k*right.Pitch+c]) + float64(sum))
+			}
+			if sum = float32(sum * scale); toBF16 { // The conversion forbids fusing.
+				sum = BF16(sum)
+			}
+			values[c] += sum
 		}
-		values[i] += product
 	}
 }

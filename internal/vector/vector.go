@@ -1,5 +1,5 @@
 // Package vector holds the loops over rows of float32 from which the number formats and the merging of
-// adapters are made. Each has a portable form, which defines it, and an AVX2 form with the same results.
+// adapters are made. Each has a portable form, which defines it, and forms for AVX2 or AVX-512 with the same results.
 //
 // A group is a run of values that share a scale. Only the last group of a row may be short.
 package vector

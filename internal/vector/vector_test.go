@@ -9,20 +9,36 @@ import (
 
 // The portable loops are held to the libraries by the fixtures. Here the vector loops are held to them.
 func TestVectorLoopsGiveThePortableBits(t *testing.T) {
+	eachUnit(t, func(t *testing.T) {
+		for seed := range uint64(200) {
+			var want map[string][]byte
+			portably(func() { want = results(seed) })
+			for name, got := range results(seed) {
+				if !slices.Equal(got, want[name]) {
+					t.Fatalf("seed %d: %s differs", seed, name)
+				}
+			}
+		}
+	})
+}
+
+// eachUnit runs a test with each vector unit that this processor has.
+func eachUnit(t *testing.T, test func(*testing.T)) {
 	if !useAVX2 {
 		t.Skip("there are no vector loops here")
 	}
-	defer func() { useAVX2 = true }()
-	for seed := range uint64(200) {
-		useAVX2 = true
-		fast := results(seed)
-		useAVX2 = false
-		for name, want := range results(seed) {
-			if !slices.Equal(fast[name], want) {
-				t.Fatalf("seed %d: %s differs", seed, name)
-			}
-		}
+	if useAVX512 {
+		t.Run("AVX-512", test)
+		useAVX512 = false
+		defer func() { useAVX512 = true }()
 	}
+	t.Run("AVX2", test)
+}
+
+func portably(do func()) {
+	useAVX2 = false
+	defer func() { useAVX2 = true }()
+	do()
 }
 
 func results(seed uint64) map[string][]byte {
@@ -42,13 +58,12 @@ func results(seed uint64) map[string][]byte {
 	}
 	largest := slices.Clone(scales)
 	Largest(largest, values, group)
-	quotients, sums := slices.Clone(values), slices.Clone(values)
+	quotients := slices.Clone(values)
 	Division{BF16: seed&1 != 0, PlusZero: seed&2 != 0}.Divide(quotients, scales, group)
-	AddScaled(sums, floats(n), 0.3, seed&1 != 0)
-	out["Largest"], out["Divide"], out["AddScaled"] = As[byte](largest), As[byte](quotients), As[byte](sums)
-	for name, pack := range map[string]func([]byte, []float32){"E4M3": PackE4M3, "Int4": PackInt4, "even": TiesToEven.PackE2M1, "zero": TiesToZero.PackE2M1} {
+	out["Largest"], out["Divide"] = As[byte](largest), As[byte](quotients)
+	for name, code := range map[string]Code{"E4M3": CodeE4M3, "Int4": CodeInt4, "even": CodeE2M1, "zero": CodeE2M1TiesToZero} {
 		out[name] = make([]byte, n)
-		pack(out[name], values)
+		code.Pack(out[name], values)
 	}
 	nibbles, bytes := make([]uint16, n), make([]uint16, n)
 	(*Nibbles)(floats(16)).Expand(nibbles, out["Int4"], floats(len(scales)), scales, group)
@@ -63,11 +78,11 @@ func results(seed uint64) map[string][]byte {
 	}
 	out["Expand"], out["ExpandE4M3"] = As[byte](nibbles), As[byte](bytes)
 
-	rank, cols := 1+r.IntN(9), ProductCols*(1+r.IntN(3))
-	product := make([]float32, ProductRows*cols)
-	Product(product, floats(ProductRows*rank), floats(rank*(cols+5)), cols+5)
-	gap, norm := Distance(values, sums)
+	rows, rank, cols := 1+r.IntN(9), 1+r.IntN(9), 1+r.IntN(100)
+	product := floats(rows * (cols + 3))
+	AddProduct(Matrix{product, rows, cols, cols + 3}, floats(rows*rank), Matrix{floats(rank * (cols + 5)), rank, cols, cols + 5}, 0.3, seed&1 != 0)
+	gap, norm := Distance(values, floats(n))
 	halfGap, _ := Distance(nibbles, slices.Concat(nibbles[1:], nibbles[:1]))
-	out["Product"], out["Distance"] = As[byte](product), As[byte]([]float32{BF16(float32(gap)), BF16(float32(norm)), BF16(float32(halfGap))})
+	out["AddProduct"], out["Distance"] = As[byte](product), As[byte]([]float32{BF16(float32(gap)), BF16(float32(norm)), BF16(float32(halfGap))})
 	return out
 }

@@ -1,5 +1,5 @@
 // Command convert writes the AVX2 loops of package kernels: moves, transposes, casts, CRC-32 and the
-// quantised formats. With -rows it writes those of package vector.
+// quantised formats. With -rows or -avx512 it writes those of package vector.
 package main
 
 import (
@@ -16,9 +16,13 @@ type vector = reg.VecVirtual
 func main() {
 	ConstraintExpr("!purego")
 	rows := flag.Bool("rows", false, "write the loops of package vector")
-	if flag.Parse(); *rows {
+	wide := flag.Bool("avx512", false, "write its AVX-512 loops")
+	switch flag.Parse(); {
+	case *wide:
+		wideLoops()
+	case *rows:
 		rowLoops()
-	} else {
+	default:
 		matrixLoops()
 	}
 	Generate()
@@ -104,10 +108,13 @@ func clone(r reg.Register) reg.Register {
 var constants = map[uint32]Mem{}
 
 // splat returns an operand with the value in all eight lanes.
-func splat(value uint32) Mem {
+func splat(value uint32) Mem { return splatBytes(value, 32) }
+
+// splatBytes is splat for a register of any size. A file's registers are all of one size.
+func splatBytes(value uint32, bytes int) Mem {
 	if _, ok := constants[value]; !ok {
 		constants[value] = GLOBL(fmt.Sprintf("splat%08x", value), RODATA|NOPTR)
-		for i := range 4 {
+		for i := range bytes / 8 {
 			DATA(8*i, U64(uint64(value)<<32|uint64(value)))
 		}
 	}

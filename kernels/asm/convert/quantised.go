@@ -5,18 +5,11 @@ import (
 	. "github.com/mmcloughlin/avo/operand"
 )
 
-func broadcast(name string) vector {
-	v := YMM()
-	Load(Param(name), v.AsX())
-	VBROADCASTSS(v.AsX(), v)
-	return v
-}
-
 func scaleE4M3() {
 	begin("scaleE4M3", ", factor float32", "(largest uint32)",
 		"writes value / 256 * factor as BF16, for rows of a multiple of 16 codes.",
 		"It returns the largest |value| / 256, taking NaN for 480.")
-	factor := broadcast("factor")
+	factor := avx2.broadcast("factor")
 	convert(format{size: 1, load: loadE4M3}, format{size: 2, store: func(dst Mem, values sixteen) {
 		for _, v := range values {
 			VMULPS(factor, v, v)
@@ -39,7 +32,7 @@ func loadE4M3(src Mem) sixteen {
 
 func quantiseE4M3() {
 	begin("quantiseE4M3", ", scale float32", "", "writes the codes of value / scale, for rows of a multiple of 16 finite float32.")
-	scale := broadcast("scale")
+	scale := avx2.broadcast("scale")
 	walk{cols: 16, dstBytes: 16, srcBytes: 64}.each(func(dst, src Mem) {
 		values := loadF32(src)
 		for _, v := range values {

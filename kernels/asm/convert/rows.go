@@ -5,7 +5,6 @@ import (
 
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
-	"github.com/mmcloughlin/avo/reg"
 )
 
 // rowLoops writes the loops of package vector, whose portable functions say what each computes.
@@ -14,16 +13,23 @@ func rowLoops() {
 	largestOfGroups()
 	sumSquares(floats[0])
 	sumSquares(floats[2])
-	for _, suffix := range []string{"", "BF16"} {
-		divideGroups(suffix)
-		addScaled(suffix)
-	}
+	divideGroups("")
+	divideGroups("BF16")
 	packE4M3()
 	packInt4()
 	packE2M1()
 	expandNibbles()
 	expandE4M3()
-	product()
+	addProduct(avx2)
+	largestOfTiles()
+	quantiseLoops(avx2)
+}
+
+// wideLoops writes those that gain from AVX-512. Their counts are multiples of 32.
+func wideLoops() {
+	lookUpNibbles()
+	addProduct(avx512)
+	quantiseLoops(avx512)
 }
 
 func function(name, signature string) {
@@ -59,11 +65,6 @@ func zero() vector {
 }
 
 func splatFloat(v float32) Mem { return splat(math.Float32bits(v)) }
-
-func roundToBF16(v vector) {
-	shiftToEven(v, 16)
-	VPSLLD(Imm(16), v, v)
-}
 
 func largestOfGroups() {
 	function("largestOfGroups", "(largest, values *float32, groups, group int)")
@@ -111,7 +112,7 @@ func sumSquares(f format) {
 
 func divideGroups(suffix string) {
 	function("divideGroups"+suffix, "(values, divisors *float32, groups, group int, addend float32)")
-	values, divisors, addend := pointer("values"), pointer("divisors"), broadcast("addend")
+	values, divisors, addend := pointer("values"), pointer("divisors"), avx2.broadcast("addend")
 	repeat("groups", 1, func() {
 		divisor := next(divisors)
 		repeat("group", 16, func() {
@@ -119,30 +120,12 @@ func divideGroups(suffix string) {
 			for _, v := range quotients {
 				VDIVPS(divisor, v, v)
 				if VADDPS(addend, v, v); suffix != "" {
-					roundToBF16(v)
+					avx2.roundToBF16(v)
 				}
 			}
 			storeF32(values, quotients)
 			advance(values, 64)
 		})
-	})
-	end()
-}
-
-func addScaled(suffix string) {
-	function("addScaled"+suffix, "(values, delta *float32, n int, scale float32)")
-	values, delta, scale := pointer("values"), pointer("delta"), broadcast("scale")
-	repeat("n", 16, func() {
-		sums := loadF32(delta)
-		for i, v := range sums {
-			if VMULPS(scale, v, v); suffix != "" {
-				roundToBF16(v)
-			}
-			VADDPS(values.Offset(32*i), v, v)
-		}
-		storeF32(values, sums)
-		advance(values, 64)
-		advance(delta, 64)
 	})
 	end()
 }
@@ -232,6 +215,28 @@ func expandNibbles() {
 	end()
 }
 
+// lookUpNibbles is expandNibbles for AVX-512, where a register holds all sixteen values of a group.
+func lookUpNibbles() {
+	function("lookUpNibbles", "(dst *uint16, codes *byte, zeros, scales *float32, groups, group int, table *float32)")
+	u := avx512
+	dst, codes, zeros, scales, table := pointer("dst"), pointer("codes"), pointer("zeros"), pointer("scales"), u.apply(VMOVUPS, pointer("table"))
+	repeat("groups", 1, func() {
+		high := u.apply(VMULPS, u.apply(VBROADCASTSS, scales), u.apply(VSUBPS, u.apply(VBROADCASTSS, zeros), table))
+		u.roundToBF16(high)
+		low := u.apply(VPSRLD, Imm(16), high)
+		repeat("group", 32, func() {
+			pairs := u.apply(VPMOVZXBD, codes)
+			even, odd := u.apply(VPERMD, low, pairs), u.apply(VPERMD, high, u.apply(VPSRLD, Imm(4), pairs))
+			VMOVUPS(u.apply(VPORD, even, odd), dst)
+			advance(codes, 16)
+			advance(dst, 64)
+		})
+		advance(zeros, 4)
+		advance(scales, 4)
+	})
+	end()
+}
+
 func expandE4M3() {
 	function("expandE4M3", "(dst *uint16, codes *byte, scales *float32, groups, group int) (doubts uint32)")
 	Doc("expandE4M3 returns 0 unless it met a NaN, or a product that BF16 may not hold.")
@@ -257,43 +262,5 @@ func expandE4M3() {
 	VPOR(largestCode, largestProduct, largestProduct)
 	VMOVMSKPS(largestProduct, doubts)
 	Store(doubts, Return("doubts"))
-	end()
-}
-
-func product() {
-	function("product", "(dst, left, right *float32, cols, rank, pitch int)")
-	bytesOf := func(name string) reg.Register {
-		r := argument(name)
-		SHLQ(Imm(2), r)
-		return r
-	}
-	dst, right, dstPitch, leftPitch, rightPitch := pointer("dst"), pointer("right"), bytesOf("cols"), bytesOf("rank"), bytesOf("pitch")
-	repeat("cols", 16, func() {
-		var sums [4]sixteen
-		for row := range sums {
-			sums[row] = sixteen{zero(), zero()}
-		}
-		upper, lower, from := argument("left"), GP64(), clone(right.Base)
-		LEAQ(Mem{Base: upper, Index: leftPitch, Scale: 2}, lower)
-		repeat("rank", 1, func() {
-			values := loadF32(Mem{Base: from})
-			for row, at := range []Mem{{Base: upper}, {Base: upper, Index: leftPitch, Scale: 1}, {Base: lower}, {Base: lower, Index: leftPitch, Scale: 1}} {
-				factor := YMM()
-				VBROADCASTSS(at, factor)
-				VFMADD231PS(values[0], factor, sums[row][0])
-				VFMADD231PS(values[1], factor, sums[row][1])
-			}
-			ADDQ(Imm(4), upper)
-			ADDQ(Imm(4), lower)
-			ADDQ(rightPitch, from)
-		})
-		to := clone(dst.Base)
-		for _, row := range sums {
-			storeF32(Mem{Base: to}, row)
-			ADDQ(dstPitch, to)
-		}
-		advance(dst, 64)
-		advance(right, 64)
-	})
 	end()
 }
