@@ -84,6 +84,14 @@ func TestBytesPassOnceInLargeCalls(t *testing.T) {
 	}
 }
 
+func TestAnInterleavedVectorIsReadInOneCall(t *testing.T) {
+	values, files := store(t, []dense{interleave(0, labelled(1, 500), labelled(2, 500))})
+	must.Get(shard.Load(values["p1"], tensor.U32))
+	if files[0].calls != 1 {
+		t.Errorf("%d reads", files[0].calls)
+	}
+}
+
 func TestPlanRefusesLoss(t *testing.T) {
 	p := labelled(1, 4, 6)
 	values, _ := store(t, []dense{p})

@@ -14,6 +14,8 @@ const (
 	maxGapRatio = 7
 )
 
+const leastRunBytes = 64
+
 // A slab plans the reads or writes for some views of a file: one call for each of several runs of
 // equal length, which lie end to end in a buffer.
 // Views that interleave, such as the gate and up columns of one matrix,
@@ -74,7 +76,8 @@ func slabsOf(views []tensor.View, indices []int, gapless bool) []slab {
 		for ; count < len(indices) && views[indices[count]].Offset < end; count++ {
 			end = max(end, spanEnd(views[indices[count]]))
 		}
-		if shared, ok := sharedSlab(views, indices[:count], end); ok {
+		// Every other element of a vector is better read with its gaps than one by one.
+		if shared, ok := sharedSlab(views, indices[:count], end); ok && (gapless || count > 1 || shared.run >= leastRunBytes) {
 			slabs = append(slabs, shared)
 		} else {
 			for _, index := range indices[:count] {

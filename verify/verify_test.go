@@ -85,6 +85,25 @@ func TestGPUAgreesWithCPUAtRealSize(t *testing.T) {
 	t.Log("\n" + text(t, report))
 }
 
+// The weight is of ordinary size, and one of the 4.7 million in its expert.
+func TestOneZeroedWeightIsLocatedAtRealSize(t *testing.T) {
+	device, src := gpu(t), synth(t, "qwen3-30b-a3b", 1, 1)
+	a, b := open(t, src, ""), open(t, convert(t, src, to("hf-fused", layouts.Grid{})), "")
+	o := verify.Options{Device: on(device), Tokens: 256}
+	wantOK(t, run(t, a, b, o))
+	overwrite(t, b.Model.Values["layer 0 expert 77 down"], func(values []float32) {
+		var squares float64
+		for _, v := range values {
+			squares += float64(v * v)
+		}
+		typical := math.Sqrt(squares / float64(len(values)))
+		values[slices.IndexFunc(values, func(v float32) bool { return math.Abs(float64(v)/typical-1) < 0.01 })] = 0
+	})
+	report := run(t, a, b, o)
+	wantText(t, report, false, "layer 0 expert 77 down: 1 of 1572864 elements differ", "layer 0 moe expert 77, second GEMM", "the down projection differs in 1 of 2048 rows")
+	t.Log("\n" + text(t, report))
+}
+
 func withValues(s *verify.Subject, change func(shard.Values)) *verify.Subject {
 	m := *s.Model
 	m.Values = maps.Clone(m.Values)

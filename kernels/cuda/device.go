@@ -30,6 +30,8 @@ type Device struct {
 	modules   map[string]func() (module, error)
 	functions map[kernel]function
 	compiling sync.WaitGroup
+	// unsent keeps alive what the driver may not have read yet.
+	unsent [][]byte
 
 	// plainBF16 rounds activations to bf16 in products, as other libraries do. That is too coarse to
 	// verify with, and serves to compare speeds.
@@ -109,7 +111,7 @@ func (d *Device) Name() string { return d.name }
 
 // Sync implements kernels.Device.
 func (d *Device) Sync() error {
-	return d.do(func() error { return d.driver.wait(d.compute) })
+	return d.do(d.waitForCompute)
 }
 
 // Close implements kernels.Device. No other call may be in progress.

@@ -139,6 +139,12 @@ func TestEveryKernelIsLaunchedWithItsParameters(t *testing.T) {
 	}
 }
 
+func TestTasksHaveTheSizeThatTheKernelsAssume(t *testing.T) {
+	if want := fmt.Sprint("sizeof(Task) == ", unsafe.Sizeof(task{}), ","); !strings.Contains(string(must.Get(os.ReadFile("src/regions.cu"))), want) {
+		t.Errorf("src/regions.cu does not assert %q", want)
+	}
+}
+
 func TestFirstFailureSticks(t *testing.T) {
 	d, f := fakeDevice(t, 100)
 	m := d.NewMatrix(10, 10)

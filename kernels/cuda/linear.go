@@ -64,7 +64,7 @@ func (d *Device) Linear(dst, x kernels.Matrix, w kernels.Weights, opt kernels.Li
 // GroupedLinear implements kernels.Device.
 func (d *Device) GroupedLinear(dst, x kernels.Matrix, w kernels.Weights, offsets kernels.Matrix, opt kernels.LinearOptions) {
 	g := d.chooseGemm(x.Rows, w)
-	rest := []any{offsets, opt.Bias, w.Memory.(*block).address, x.Rows, w.Count, w.Out, w.In, opt.Accumulate}
+	rest := []any{offsets, opt.Bias, d.filled(w).address, x.Rows, w.Count, w.Out, w.In, opt.Accumulate}
 	if g.parts == 0 {
 		d.launch(g.kernel, g.grid(x.Rows, w), append(append([]any{dst, x}, rest...), int(w.DType))...)
 		return

@@ -2,6 +2,7 @@ package cuda
 
 import (
 	"cmp"
+	"slices"
 	"unsafe"
 
 	"github.com/moeckpt/moeckpt/kernels"
@@ -61,9 +62,28 @@ func (d *Device) Upload(dst kernels.Matrix, values []float32) {
 		d.assign(dst, packed)
 		return
 	}
+	d.send(addressOf(dst), bytesOf(values))
+}
+
+// inlineBytes is the most that the driver sends among a stream's commands, and so not behind the uploads of weights.
+const inlineBytes = 60 << 10
+
+// send queues a copy of data, which may be reused at once. Small ones are not waited for, so that the host keeps ahead.
+func (d *Device) send(dst address, data []byte) {
+	const mostUnsent = 64
 	d.try(func() error {
-		return cmp.Or(d.driver.upload(addressOf(dst), bytesOf(values), d.compute), d.driver.wait(d.compute))
+		if len(data) > inlineBytes || len(d.unsent) == mostUnsent {
+			return cmp.Or(d.driver.upload(dst, data, d.compute), d.waitForCompute())
+		}
+		d.unsent = append(d.unsent, slices.Clone(data))
+		return d.driver.upload(dst, d.unsent[len(d.unsent)-1], d.compute)
 	})
+}
+
+func (d *Device) waitForCompute() error {
+	err := d.driver.wait(d.compute)
+	d.unsent = nil
+	return err
 }
 
 // Download implements kernels.Device.
@@ -79,6 +99,6 @@ func (d *Device) Download(src kernels.Matrix) ([]float32, error) {
 		src = packed
 	}
 	return values, d.do(func() error {
-		return cmp.Or(d.driver.download(bytesOf(values), addressOf(src), d.compute), d.driver.wait(d.compute))
+		return cmp.Or(d.driver.download(bytesOf(values), addressOf(src), d.compute), d.waitForCompute())
 	})
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 )
 
 // block is one allocation of device memory.
@@ -14,6 +15,8 @@ type block struct {
 	// released passes once the operations of the block's last owner have run. Later operations
 	// queue behind those anyway; uploads of weights, on other streams, must wait for it.
 	released event
+	// filling says that uploads into it may be under way.
+	filling atomic.Bool
 }
 
 // pool reuses blocks, because the driver is slow to allocate and stops the GPU to free.
@@ -86,7 +89,7 @@ func (p *pool) allocate(bytes int) (*block, error) {
 		return nil, err
 	}
 	released, err := p.driver.newEvent()
-	return &block{a, bytes, released}, err
+	return &block{address: a, bytes: bytes, released: released}, err
 }
 
 // trim frees the oldest idle blocks until at most keep bytes are idle.

@@ -3,6 +3,7 @@ package cuda
 import (
 	"math/bits"
 	"slices"
+	"unsafe"
 
 	"github.com/moeckpt/moeckpt/internal/region"
 	"github.com/moeckpt/moeckpt/internal/vector"
@@ -21,8 +22,8 @@ func (d *Device) FreeMemory() (bytes int64) {
 func (d *Device) Unpack(w kernels.Weights, parts []region.Placed) {
 	tasks := make([]task, len(parts))
 	for i, p := range parts {
-		target := w.Memory.(*block).address + address((p.Row*w.In+p.Col)*w.DType.Size())
-		tasks[i] = task{want: operandOf(p.Operand), target: target, rows: int32(p.Rows), cols: int32(p.Cols)}
+		target := d.filled(w).address + address((p.Row*w.In+p.Col)*w.DType.Size())
+		tasks[i] = task{want: d.operandOf(p.Operand), target: target, rows: int32(p.Rows), cols: int32(p.Cols)}
 	}
 	d.launchTasks("unpack", tasks, int(w.DType), w.In)
 }
@@ -31,7 +32,7 @@ func (d *Device) Unpack(w kernels.Weights, parts []region.Placed) {
 func (d *Device) Match(results kernels.Matrix, pairs []region.Pair) {
 	var exact, rounded []task
 	for _, p := range pairs {
-		t := task{operandOf(p.Want), operandOf(p.Got), addressOf(results.RowRange(p.Result, 1)), int32(p.Want.Rows), int32(p.Want.Cols)}
+		t := task{d.operandOf(p.Want), d.operandOf(p.Got), addressOf(results.RowRange(p.Result, 1)), int32(p.Want.Rows), int32(p.Want.Cols)}
 		if p.Rounded {
 			rounded = append(rounded, t)
 		} else {
@@ -44,8 +45,7 @@ func (d *Device) Match(results kernels.Matrix, pairs []region.Pair) {
 
 // launchTasks runs a kernel of src/regions.cu on a list of tasks.
 func (d *Device) launchTasks(name string, tasks []task, args ...any) {
-	// The driver sends a list this short with the stream's commands, and so not behind the uploads of weights.
-	const mostTasks = 96
+	const mostTasks = inlineBytes / int(unsafe.Sizeof(task{}))
 	const tileElements, mostBlocks = 64 * 64, 2048
 	for tasks := range slices.Chunk(tasks, mostTasks) {
 		largest := 0
@@ -53,7 +53,7 @@ func (d *Device) launchTasks(name string, tasks []task, args ...any) {
 			largest = max(largest, int(t.rows)*int(t.cols))
 		}
 		list := d.newBlock(len(vector.As[byte](tasks)))
-		d.try(func() error { return d.driver.upload(list.address, vector.As[byte](tasks), d.compute) })
+		d.send(list.address, vector.As[byte](tasks))
 		blocks := min(largest/(4*tileElements)+1, mostBlocks)
 		d.launch(kernel{"regions", name}, grid{x: blocks, y: len(tasks), threads: 256}, append([]any{list.address}, args...)...)
 		d.freeBlock(list)
@@ -81,18 +81,18 @@ type (
 	}
 )
 
-func partOf(p region.Part) part {
+func (d *Device) partOf(p region.Part) part {
 	size := p.DType.Size()
 	return part{
-		data:    p.Bytes.Memory.(*block).address + address(p.Offset),
+		data:    d.filled(*p.Bytes).address + address(p.Offset),
 		rowStep: int64(p.Strides[0] * size), colStep: int64(p.Strides[1] * size),
 		dtype: int32(p.DType), sizeLog: int32(bits.TrailingZeros(uint(size))),
 	}
 }
 
-func operandOf(from region.Operand) operand {
+func (d *Device) operandOf(from region.Operand) operand {
 	const byteCodes, nibbleCodes = 1, 2
-	o := operand{first: partOf(from.Parts[0]), cast: int32(from.Cast), transposed: flag(from.Transposed())}
+	o := operand{first: d.partOf(from.Parts[0]), cast: int32(from.Cast), transposed: flag(from.Transposed())}
 	if from.Scheme == nil {
 		return o
 	}
@@ -101,11 +101,11 @@ func operandOf(from region.Operand) operand {
 		if i == 0 {
 			return part{}
 		}
-		return partOf(from.Parts[i])
+		return d.partOf(from.Parts[i])
 	}
 	pair := func(p [2]int) [2]int32 { return [2]int32{int32(p[0]), int32(p[1])} }
 	tile, skipped := from.ScaleTile()
-	o.scales, o.global, o.zeros, o.sizes = partOf(from.Parts[1]), optional(f.Global), optional(f.Zeros), optional(f.Sizes)
+	o.scales, o.global, o.zeros, o.sizes = d.partOf(from.Parts[1]), optional(f.Global), optional(f.Zeros), optional(f.Sizes)
 	o.roundedScale, o.divide = flag(f.RoundedScale), flag(f.Divide)
 	o.at, o.tile, o.skipped = pair(from.At), pair(tile), pair(skipped)
 	o.grid = [5]float32{f.Grid.Least, 1 / float32(int(1)<<f.Grid.FractionBits), f.Grid.Top, f.Grid.Reach, f.Grid.Floor}

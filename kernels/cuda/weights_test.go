@@ -57,6 +57,29 @@ func TestFillTakesLargeBandsAndPassesErrorsOn(t *testing.T) {
 	})
 }
 
+// Small bands are still going up when Fill returns, and their buffers are soon used again.
+func TestProductsWaitForEveryBand(t *testing.T) {
+	const rows, in = 64, halfBytes / floatBytes
+	r := newRig(t, gpu(t), 0)
+	x := r.matrixOf(1, in, slices.Repeat([]float32{1}, in)...)
+	for round := range 4 {
+		w, dst := r.NewWeights(tensor.F32, 1, rows, in), r.matrix(1, rows)
+		var group errgroup.Group
+		group.SetLimit(8)
+		for row := range rows {
+			group.Go(func() error { return r.Fill(w, row, 1, fillWith(float32((row+round)%16))) })
+		}
+		must.OK(t, group.Wait())
+		r.Linear(dst, x, w, kernels.LinearOptions{})
+		r.FreeWeights(w)
+		for row, got := range r.values(dst) {
+			if want := float32((row + round) % 16 * in); got != want {
+				t.Fatalf("round %d: row %d gives %g, want %g", round, row, got, want)
+			}
+		}
+	}
+}
+
 // BenchmarkFill moves 1 GiB from ordinary memory through the staging buffers, on every core.
 func BenchmarkFill(b *testing.B) {
 	const bands = 256

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/layouts"
 )
 
@@ -28,18 +29,18 @@ func OpenPair(ctx context.Context, a, b string, o Options) (_ Pair, err error) {
 	if err != nil {
 		return nil, err
 	}
-	var p Pair
+	p := make(Pair, len(paths))
 	defer func() {
 		if err != nil {
-			p.Close()
+			slices.DeleteFunc(p, func(c *Checkpoint) bool { return c == nil }).Close()
 		}
 	}()
-	for i, path := range paths {
-		c, err := Open(ctx, path, options[i])
-		if err != nil {
-			return nil, err
-		}
-		p = append(p, c)
+	err = workers.Each(ctx, len(paths), len(paths), func(i int) (err error) {
+		p[i], err = Open(ctx, paths[i], options[i])
+		return err
+	})
+	if err != nil {
+		return nil, err
 	}
 	// FSDP saves no config, so the other side lends its own. Only the file: its tensors could hide lost ones.
 	for i, c := range p {
@@ -47,7 +48,7 @@ func OpenPair(ctx context.Context, a, b string, o Options) (_ Pair, err error) {
 			options[i].Config = other.configFile()
 			described, err := Open(ctx, paths[i], options[i])
 			if err != nil {
-				return p, err
+				return nil, err
 			}
 			c.Close()
 			p[i] = described

@@ -6,6 +6,7 @@ import (
 	"sort"
 
 	"github.com/moeckpt/moeckpt/internal/region"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -129,7 +130,7 @@ func loadOf(all []*extent) *load {
 	}
 	l := &load{Weights: kernels.Weights{DType: tensor.U8, Count: 1, In: 1}, ready: make(chan struct{})}
 	for i, e := range all {
-		e.load, e.offset = l, l.Out
+		e.load, e.offset, l.slow = l, l.Out, l.slow || store.IsSlow(e.file)
 		l.Out += int(loadSize(all[i : i+1]))
 	}
 	l.read = func(_, first, n int, dst []byte) error {

@@ -12,6 +12,8 @@ type load struct {
 	kernels.Weights
 	// read fills dst with some rows of one matrix.
 	read func(matrix, first, rows int, dst []byte) error
+	// slow says that some of it comes from a slow store.
+	slow bool
 	// cost is the room that it takes.
 	cost int64
 	// first and last are the pieces between which it stays on the device, if more than one thing uses it.
@@ -24,6 +26,14 @@ type load struct {
 
 func (l *load) size() int64 { return int64(l.Count * l.Out * l.In * l.DType.Size()) }
 
+// bandBytes lets a GPU upload one band while the next is read, and keeps both in cache. A server likes fewer requests.
+func (l *load) bandBytes() int {
+	if l.slow {
+		return kernels.FillBytes
+	}
+	return kernels.FillBytes / 2
+}
+
 // band is the rows of one matrix that one goroutine reads.
 type band struct {
 	load                *load
@@ -32,8 +42,9 @@ type band struct {
 
 func (l *Loader) dispatch() {
 	defer close(l.bands)
-	for batch := range l.batches {
-		for _, next := range batch {
+	for b := range l.batches {
+		<-b.scheduled
+		for _, next := range b.loads {
 			if l.room.Acquire(l.ctx, next.cost) != nil {
 				return
 			}
@@ -50,7 +61,7 @@ func (l *Loader) dispatch() {
 func (l *Loader) deal(to *load) {
 	to.Memory = l.device.NewWeights(to.DType, to.Count, to.Out, to.In).Memory
 	to.unfilled.Store(int64(to.Count * to.Out))
-	rows := max(1, kernels.FillBytes/(to.In*to.DType.Size()))
+	rows := max(1, to.bandBytes()/(to.In*to.DType.Size()))
 	for matrix := range to.Count {
 		for first := 0; first < to.Out; first += rows {
 			l.bands <- band{to, matrix, first, min(rows, to.Out-first)}

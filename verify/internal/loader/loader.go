@@ -38,7 +38,7 @@ type Loader struct {
 	room                 *semaphore.Weighted
 
 	planned []*Piece
-	batches chan []*load
+	batches chan *batch
 	bands   chan band
 	workers sync.WaitGroup
 	// held lists the loads that may be on the device. It belongs to dispatch until Close.
@@ -52,7 +52,7 @@ type Loader struct {
 
 // New starts so many readers. They stop when ctx ends, or on Close.
 func New(ctx context.Context, device kernels.Device, budget int64, jobs int) *Loader {
-	l := &Loader{device: device, pieceBytes: min(budget/piecesInBudget, mostPieceBytes), batches: make(chan []*load, 2), bands: make(chan band, jobs)}
+	l := &Loader{device: device, pieceBytes: min(budget/piecesInBudget, mostPieceBytes), batches: make(chan *batch, 2), bands: make(chan band, jobs)}
 	l.regions, _ = device.(region.Device)
 	l.capacity = budget - l.pieceBytes
 	l.room = semaphore.NewWeighted(l.capacity)
@@ -115,23 +115,42 @@ func deviceType(matrices []rankview.Weight) tensor.DType {
 	return tensor.F32
 }
 
+// batch is the pieces between two calls of Start.
+type batch struct {
+	// scheduled is closed once it has its loads, and its pieces know theirs.
+	scheduled chan struct{}
+	loads     []*load
+}
+
 // Start begins to load what has been planned. At most two such batches may be waiting for use.
 // Those of the comparisons that can share the batch's bytes have their results once its last piece has been used.
 func (l *Loader) Start(comparisons []*Comparison) {
 	if l.Err() != nil || len(l.planned) == 0 {
 		return
 	}
-	select {
-	case l.batches <- l.schedule(l.planned, comparisons):
-	case <-l.ctx.Done():
+	b, pieces := &batch{scheduled: make(chan struct{})}, l.planned
+	for _, p := range pieces {
+		p.batch = b
 	}
 	l.planned = nil
+	l.workers.Go(func() {
+		defer crash.Catch()
+		b.loads = l.schedule(pieces, comparisons)
+		close(b.scheduled)
+	})
+	select {
+	case l.batches <- b:
+	case <-l.ctx.Done():
+	}
 }
 
 // Use waits for a piece, hands it to compute, makes the comparisons that were waiting for its bytes, and
 // gives back the room of all that is no longer needed. After a failure it does nothing.
 func (l *Loader) Use(p *Piece, compute func(kernels.Weights)) {
-	if l.Err() != nil || !l.await(p.load) {
+	if l.Err() != nil {
+		return
+	}
+	if <-p.batch.scheduled; !l.await(p.load) {
 		return
 	}
 	p.hash()

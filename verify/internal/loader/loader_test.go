@@ -101,7 +101,7 @@ func (f *file) quantised(t *testing.T, v shard.Value, scheme schemes.Scheme, i i
 	if global, ok := scheme.(schemes.WithGlobals); ok && slices.ContainsFunc(scheme.Parts(), schemes.Part.Global) {
 		must.OK(t, global.FillGlobals(parts, shape, func() (float32, error) { return schemes.Largest(src) }))
 	}
-	must.OK(t, scheme.Encode(parts, src))
+	must.Get(scheme.Encode(parts, src))
 	var stored []shard.Value
 	for _, part := range parts {
 		stored = append(stored, f.whole(shard.Constant(part), transposed))

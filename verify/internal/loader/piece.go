@@ -6,6 +6,7 @@ import (
 	"github.com/zeebo/xxh3"
 
 	"github.com/moeckpt/moeckpt/internal/region"
+	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify/internal/lists"
@@ -20,6 +21,7 @@ type Piece struct {
 	// First is the index of its first matrix in the stack.
 	First, FirstRow, Rows int
 
+	batch    *batch
 	matrices []rankview.Weight
 	dtype    tensor.DType
 	hashes   []uint64
@@ -71,6 +73,7 @@ func (p *Piece) computeOnHost() {
 		}
 		return err
 	}}
+	p.load.slow = slices.ContainsFunc(rankview.Views(p.matrices[0]), func(view tensor.View) bool { return store.IsSlow(view.File) })
 }
 
 // place says where the device finds the piece's regions, whose extents all have their loads.
