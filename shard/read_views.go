@@ -12,10 +12,18 @@ import (
 
 func readAt(view tensor.View, data []byte, offset int64) error {
 	n, err := view.File.ReadAt(data, offset)
+	if errors.Is(err, io.EOF) && n == len(data) {
+		return nil
+	}
+	return readError(view, err, offset+int64(len(data)))
+}
+
+// readError words the error, if any, of a read that was to reach end.
+func readError(view tensor.View, err error, end int64) error {
 	switch {
-	case errors.Is(err, io.EOF) && n < len(data):
-		return fmt.Errorf("%v: the file ends before byte %d", view, offset+int64(len(data)))
-	case err != nil && !errors.Is(err, io.EOF):
+	case errors.Is(err, io.EOF):
+		return fmt.Errorf("%v: the file ends before byte %d", view, end)
+	case err != nil:
 		return fmt.Errorf("%v: %w", view, err)
 	}
 	return nil
@@ -28,14 +36,12 @@ func readViews(views []tensor.View, memory *arena) ([]tensor.Block, error) {
 	for _, indices := range partition(len(views), func(i int) tensor.File { return views[i].File }) {
 		for _, s := range slabsOf(views, indices, false) {
 			buffer, view := memory.take(s.size()), views[s.members[0].index]
-			err := s.each(buffer, func(data []byte, offset int64) error {
-				if !store.IsSlow(view.File) {
-					return readAt(view, data, offset)
-				}
-				slow = append(slow, store.Read{File: view.File, Offset: offset, Data: data})
-				return nil
-			})
-			if err != nil {
+			if store.IsSlow(view.File) {
+				_ = s.each(buffer, func(data []byte, offset int64) error {
+					slow = append(slow, store.Read{File: view.File, Offset: offset, Data: data})
+					return nil
+				})
+			} else if err := readSlab(view, s, buffer); err != nil {
 				return nil, err
 			}
 			for _, m := range s.members {
@@ -47,6 +53,21 @@ func readViews(views []tensor.View, memory *arena) ([]tensor.Block, error) {
 		return blocks, nil
 	}
 	return blocks, store.ReadAll(slow)
+}
+
+// readSlab reads a slab of a view's file into its buffer.
+func readSlab(view tensor.View, s slab, buffer []byte) error {
+	file, pooled := view.File.(*store.File)
+	last := len(s.repeats) - 1
+	if !pooled || last < 0 || s.repeats[last].pitch < s.run {
+		return s.each(buffer, func(data []byte, offset int64) error { return readAt(view, data, offset) })
+	}
+	inner := s.repeats[last]
+	outer := slab{offset: s.offset, run: s.run * inner.count, repeats: s.repeats[:last]}
+	return outer.each(buffer, func(data []byte, offset int64) error {
+		runs := store.Runs{Offset: offset, Length: int64(s.run), Pitch: int64(inner.pitch), Data: data}
+		return readError(view, file.ReadRuns(runs), runs.End())
+	})
 }
 
 // partition groups the indices below n by key, in the order in which the keys first appear.

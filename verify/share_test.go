@@ -74,7 +74,7 @@ func TestAShareReadsOnlyItsOwnBytes(t *testing.T) {
 	for _, s := range []*verify.Subject{a, b} {
 		for _, value := range s.Model.Values {
 			for _, view := range shard.Views(value) {
-				view.File.(*store.File).Observe = func(_ int64, data []byte) { read.Add(int64(len(data))) }
+				view.File.(*store.File).Observe = func(runs store.Runs) { read.Add(int64(len(runs.Data))) }
 			}
 		}
 	}

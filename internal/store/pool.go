@@ -57,7 +57,7 @@ type File struct {
 	version Version
 	remote  bool
 	// Observe, if set before reading starts, sees all that is read.
-	Observe func(offset int64, data []byte)
+	Observe func(Runs)
 
 	expected atomic.Pointer[[]*batch]
 	opening  sync.Mutex
@@ -164,13 +164,18 @@ func (f *File) ReadAt(data []byte, offset int64) (n int, err error) {
 	if n = len(data); !f.readExpected(data, offset) {
 		n, err = f.read(data, offset)
 	}
-	if errors.Is(err, io.EOF) && offset+int64(len(data)) <= f.Size() {
-		return n, errkind.Errorf(ErrChanged, "%s shrank while it was being read", f.path)
+	return n, f.afterRead(OneRun(offset, data), err)
+}
+
+// afterRead shows a read to Observe, or returns its error.
+func (f *File) afterRead(read Runs, err error) error {
+	if errors.Is(err, io.EOF) && read.End() <= f.Size() {
+		return errkind.Errorf(ErrChanged, "%s shrank while it was being read", f.path)
 	}
 	if err == nil && f.Observe != nil {
-		f.Observe(offset, data)
+		f.Observe(read)
 	}
-	return n, err
+	return err
 }
 
 func (f *File) read(data []byte, offset int64) (n int, err error) {

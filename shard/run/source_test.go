@@ -127,7 +127,7 @@ func TestRecordedChecksumTakesNoSecondPass(t *testing.T) {
 			o.store = d.Local()
 			d.OnCall = func(int) {
 				if index == 1 && store.Exists(filepath.Join(dst+store.BesideStaging, "part-1.json")) && late == 0 {
-					file.Observe = func(_ int64, data []byte) { late += len(data) }
+					file.Observe = func(read store.Runs) { late += len(read.Data) }
 				}
 			}
 			o.Verify = func(string) error { file.Observe = nil; return nil }

@@ -50,34 +50,45 @@ func cutFile(size int64, cuts []int64) stretches {
 }
 
 // add sums those bytes of a read that were not read before.
-func (all stretches) add(offset int64, data []byte) {
-	read := extent{offset, offset + int64(len(data))}
-	var few [2]extent
-	for i := sort.Search(len(all), func(i int) bool { return all[i].end > offset }); i < len(all) && all[i].start < read.end; i++ {
-		s := &all[i]
-		for _, e := range s.take(read, few[:0]) {
-			t := term(data[e.start-offset:e.end-offset], s.end-e.end)
-			s.mu.Lock()
-			s.terms, s.summed = s.terms^t, s.summed+e.size()
-			s.mu.Unlock()
-		}
+func (all stretches) add(read store.Runs) {
+	for i := sort.Search(len(all), func(i int) bool { return all[i].end > read.Offset }); i < len(all) && all[i].start < read.End(); i++ {
+		all[i].add(read)
 	}
 }
 
-// take marks a range as read, and appends to fresh the parts of it that were not.
-func (s *stretch) take(read extent, fresh []extent) []extent {
+func (s *stretch) add(read store.Runs) {
+	var terms uint32
+	var summed, end int64
+	for _, e := range s.take(read, make([]extent, 0, store.RunsAtOnce)) {
+		run := (e.start - read.Offset) / read.Pitch
+		data := read.Slice(run, run+1).Data[e.start-read.Start(run):][:e.size()]
+		terms, summed, end = shift(terms, e.end-end)^term(data, 0), summed+e.size(), e.end
+	}
+	terms = shift(terms, s.end-end)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	first := sort.Search(len(s.unread), func(i int) bool { return s.unread[i].end > read.start })
-	end, rest := first, make([]extent, 0, 2)
-	for ; end < len(s.unread) && s.unread[end].start < read.end; end++ {
+	s.terms, s.summed = s.terms^terms, s.summed+summed
+}
+
+// take marks runs as read, and appends to fresh the parts of them that were not, in order.
+func (s *stretch) take(read store.Runs, fresh []extent) []extent {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	first := sort.Search(len(s.unread), func(i int) bool { return s.unread[i].end > read.Offset })
+	end, rest, count, last := first, make([]extent, 0, 4*store.RunsAtOnce), read.Count(), read.End()
+	for ; end < len(s.unread) && s.unread[end].start < last; end++ {
 		gap := s.unread[end]
-		fresh = append(fresh, extent{max(gap.start, read.start), min(gap.end, read.end)})
-		if gap.start < read.start {
-			rest = append(rest, extent{gap.start, read.start})
+		for run := max(0, (gap.start-read.Offset)/read.Pitch); run < count && read.Start(run) < gap.end; run++ {
+			taken := extent{max(gap.start, read.Start(run)), min(gap.end, read.Start(run)+read.Length)}
+			if gap.start < taken.start {
+				rest = append(rest, extent{gap.start, taken.start})
+			}
+			if taken.size() > 0 {
+				fresh, gap.start = append(fresh, taken), taken.end
+			}
 		}
-		if gap.end > read.end {
-			rest = append(rest, extent{read.end, gap.end})
+		if gap.size() > 0 {
+			rest = append(rest, gap)
 		}
 	}
 	if s.unread = slices.Replace(s.unread, first, end, rest...); len(s.unread) == 0 {
@@ -110,7 +121,7 @@ func (all stretches) readRest(ctx context.Context, file tensor.File) error {
 		gaps = append(gaps, all[i].unread...)
 		all[i].mu.Unlock()
 	}
-	return readExtents(ctx, file, gaps, all.add)
+	return readExtents(ctx, file, gaps, func(offset int64, data []byte) { all.add(store.OneRun(offset, data)) })
 }
 
 func checksumOf(ctx context.Context, file tensor.File, e extent) (crc uint32, err error) {

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/moeckpt/moeckpt/internal/must"
+	"github.com/moeckpt/moeckpt/internal/store"
 )
 
 // countingFile counts the bytes that are read from it.
@@ -30,11 +31,16 @@ func TestOnlyUnreadBytesAreReadForAChecksum(t *testing.T) {
 		all, seen := cutFile(file.Size(), []int64{r.Int64N(file.Size()), r.Int64N(file.Size())}), map[int]bool{}
 		for range r.IntN(30) {
 			start := r.IntN(len(file.data))
-			end := min(start+r.IntN(300), len(file.data))
-			all.add(int64(start), file.data[start:end])
-			for at := start; at < end; at++ {
-				seen[at] = true
+			length := 1 + r.IntN(1+r.IntN(300))
+			pitch := length + r.IntN(3)*r.IntN(100)
+			read := store.Runs{Offset: int64(start), Length: int64(length), Pitch: int64(pitch)}
+			for left := r.IntN(6); left > 0 && start+length <= len(file.data); left, start = left-1, start+pitch {
+				read.Data = append(read.Data, file.data[start:start+length]...)
+				for at := range length {
+					seen[start+at] = true
+				}
 			}
+			all.add(read)
 		}
 		must.OK(t, all.readRest(t.Context(), file))
 		if crc, summed := all.checksum(); crc != crc32.ChecksumIEEE(file.data) || summed != file.Size() || file.read != len(file.data)-len(seen) {
