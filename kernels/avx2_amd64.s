@@ -736,10 +736,9 @@ step:
 	RET
 
 // func scaleE4M3(dst *byte, dstPitch int, src *byte, srcPitch int, rows int, cols int, factor float32) (largest uint32)
-// Requires: AVX, AVX2, F16C, MMX+, SSE
+// Requires: AVX, AVX2, F16C, MMX+
 TEXT ·scaleE4M3(SB), NOSPLIT, $0-60
-	MOVSS        factor+48(FP), X0
-	VBROADCASTSS X0, Y0
+	VBROADCASTSS factor+48(FP), Y0
 	VPXOR        Y1, Y1, Y1
 	MOVQ         dst+0(FP), AX
 	MOVQ         dstPitch+8(FP), CX
@@ -806,10 +805,9 @@ DATA splatbfffbfff<>+24(SB)/8, $0xbfffbfffbfffbfff
 GLOBL splatbfffbfff<>(SB), RODATA|NOPTR, $32
 
 // func quantiseE4M3(dst *byte, dstPitch int, src *byte, srcPitch int, rows int, cols int, scale float32)
-// Requires: AVX, AVX2, MMX+, SSE
+// Requires: AVX, AVX2, MMX+
 TEXT ·quantiseE4M3(SB), NOSPLIT, $0-52
-	MOVSS        scale+48(FP), X0
-	VBROADCASTSS X0, Y0
+	VBROADCASTSS scale+48(FP), Y0
 	MOVQ         dst+0(FP), AX
 	MOVQ         dstPitch+8(FP), CX
 	MOVQ         src+16(FP), DX

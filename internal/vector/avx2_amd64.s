@@ -117,12 +117,11 @@ next_n:
 	RET
 
 // func divideGroups(values *float32, divisors *float32, groups int, group int, addend float32)
-// Requires: AVX, AVX2, SSE
+// Requires: AVX
 TEXT ·divideGroups(SB), NOSPLIT, $0-36
 	MOVQ         values+0(FP), AX
 	MOVQ         divisors+8(FP), CX
-	MOVSS        addend+32(FP), X0
-	VBROADCASTSS X0, Y0
+	VBROADCASTSS addend+32(FP), Y0
 	MOVQ         groups+16(FP), DX
 
 next_groups:
@@ -148,12 +147,11 @@ next_group:
 	RET
 
 // func divideGroupsBF16(values *float32, divisors *float32, groups int, group int, addend float32)
-// Requires: AVX, AVX2, SSE
+// Requires: AVX, AVX2
 TEXT ·divideGroupsBF16(SB), NOSPLIT, $0-36
 	MOVQ         values+0(FP), AX
 	MOVQ         divisors+8(FP), CX
-	MOVSS        addend+32(FP), X0
-	VBROADCASTSS X0, Y0
+	VBROADCASTSS addend+32(FP), Y0
 	MOVQ         groups+16(FP), DX
 
 next_groups:
@@ -584,7 +582,7 @@ DATA splat7f000000<>+24(SB)/8, $0x7f0000007f000000
 GLOBL splat7f000000<>(SB), RODATA|NOPTR, $32
 
 // func addProductAVX2(dst *float32, left *float32, right *float32, cols int, rank int, dstPitch int, leftPitch int, rightPitch int, scale float32, toBF16 bool)
-// Requires: AVX, AVX2, FMA3, SSE
+// Requires: AVX, AVX2, FMA3
 TEXT ·addProductAVX2(SB), NOSPLIT, $0-69
 	MOVQ dst+0(FP), AX
 	MOVQ right+16(FP), CX
@@ -631,8 +629,7 @@ next_rank:
 	ADDQ         SI, R11
 	SUBQ         $0x00000001, R12
 	JG           next_rank
-	MOVSS        scale+64(FP), X8
-	VBROADCASTSS X8, Y8
+	VBROADCASTSS scale+64(FP), Y8
 	VMULPS       Y8, Y0, Y0
 	VMULPS       Y8, Y1, Y1
 	VMULPS       Y8, Y2, Y2

@@ -77,7 +77,7 @@ DATA splatffff0000<>+56(SB)/8, $0xffff0000ffff0000
 GLOBL splatffff0000<>(SB), RODATA|NOPTR, $64
 
 // func addProductAVX512(dst *float32, left *float32, right *float32, cols int, rank int, dstPitch int, leftPitch int, rightPitch int, scale float32, toBF16 bool)
-// Requires: AVX, AVX512F, SSE
+// Requires: AVX, AVX512F
 TEXT ·addProductAVX512(SB), NOSPLIT, $0-69
 	MOVQ dst+0(FP), AX
 	MOVQ right+16(FP), CX
@@ -124,8 +124,7 @@ next_rank:
 	ADDQ         SI, R11
 	SUBQ         $0x00000001, R12
 	JG           next_rank
-	MOVSS        scale+64(FP), X8
-	VBROADCASTSS X8, Z8
+	VBROADCASTSS scale+64(FP), Z8
 	VMULPS       Z8, Z0, Z0
 	VMULPS       Z8, Z1, Z1
 	VMULPS       Z8, Z2, Z2

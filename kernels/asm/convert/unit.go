@@ -36,11 +36,13 @@ func (u unit) apply(instruction func(...Op), operands ...Op) vector {
 
 func (u unit) zero() vector { return u.apply(VMOVUPS, u.splat(0)) }
 
+// broadcast reads a float32 argument. Load would use an SSE instruction, which stalls among vector ones.
 func (u unit) broadcast(name string) vector {
-	v := u.register()
-	Load(Param(name), v.AsX())
-	VBROADCASTSS(v.AsX(), v)
-	return v
+	argument, err := Param(name).Resolve()
+	if err != nil {
+		panic(err)
+	}
+	return u.apply(VBROADCASTSS, argument.Addr)
 }
 
 // roundToBF16 rounds finite float32 to nearest even, and clears the low halves.
