@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/schollz/progressbar/v3"
@@ -23,6 +24,9 @@ type progress struct {
 
 // report implements moeckpt.Progress.
 func (t *terminal) report(stage string, done, total int64) {
+	if strings.HasPrefix(stage, "verifying") {
+		limitGarbage()
+	}
 	if t.quiet || total <= 0 {
 		return
 	}

@@ -58,7 +58,7 @@ func (p *pool) take(size int) []byte {
 	defer p.mu.Unlock()
 	best := -1
 	for i, data := range p.idle {
-		if cap(data) >= size && cap(data) <= 2*size && (best < 0 || cap(data) <= cap(p.idle[best])) {
+		if cap(data) >= size && cap(data) <= size+size/4 && (best < 0 || cap(data) <= cap(p.idle[best])) {
 			best = i
 		}
 	}

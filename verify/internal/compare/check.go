@@ -16,12 +16,12 @@ type TensorCheck struct {
 	models          *Models
 	pairs, replicas []*comparison
 	progress        func(done, total int64)
-	// waiting lists the comparisons that the pass may clear, by layer, and the head's under headLayer.
+	// waiting lists the comparisons that the pass may clear, by layer.
 	waiting map[int][]*loader.Comparison
 	later   []*comparison
 }
 
-const headLayer = -1
+const headLayer, embeddingLayer = -1, -2
 
 // Totals counts the work of a TensorCheck.
 type Totals struct {
@@ -41,7 +41,7 @@ func (m *Models) BeginTensors(ctx context.Context, forward bool, progress func(d
 	}
 	var now []*comparison
 	for _, c := range t.all() {
-		if layer, ok := m.multipliedIn(c); ok && forward {
+		if layer, ok := t.readIn(c); ok && forward {
 			t.waiting[layer], t.later = append(t.waiting[layer], &c.Comparison), append(t.later, c)
 		} else {
 			now = append(now, c)
@@ -52,13 +52,19 @@ func (m *Models) BeginTensors(ctx context.Context, forward bool, progress func(d
 
 func (t *TensorCheck) all() []*comparison { return slices.Concat(t.pairs, t.replicas) }
 
-// multipliedIn returns the layer in which a forward pass is likely to read a matrix.
-func (m *Models) multipliedIn(c *comparison) (layer int, ok bool) {
-	is := func(role model.Role) bool { return c.finding.Param == model.Param{Role: role}.String() }
-	if spec := m.A.Model.Spec; c.finding.Layer == nil {
-		return headLayer, is(model.Head) || is(model.Embedding) && spec != nil && spec.Tied
+// readIn returns the layer in which a forward pass is likely to read a matrix.
+func (t *TensorCheck) readIn(c *comparison) (layer int, ok bool) {
+	switch spec := t.models.A.Model.Spec; {
+	case c.finding.Layer != nil:
+		return *c.finding.Layer, len(c.Box.Size) == 2
+	case c.is(model.Head), c.is(model.Embedding) && spec != nil && spec.Tied:
+		return headLayer, true
 	}
-	return *c.finding.Layer, len(c.Box.Size) == 2
+	return embeddingLayer, c.is(model.Embedding) && slices.ContainsFunc(t.replicas, func(r *comparison) bool { return r.is(model.Embedding) })
+}
+
+func (c *comparison) is(role model.Role) bool {
+	return c.finding.Param == model.Param{Role: role}.String()
 }
 
 // OfLayer returns the comparisons that wait for a layer's bytes.
@@ -71,6 +77,9 @@ func (t *TensorCheck) OfLayer(layer int) []*loader.Comparison {
 
 // OfHead returns those that wait for the head's.
 func (t *TensorCheck) OfHead() []*loader.Comparison { return t.OfLayer(headLayer) }
+
+// OfEmbedding returns the embedding's if it has replicas. Otherwise the host reads it only once too.
+func (t *TensorCheck) OfEmbedding() []*loader.Comparison { return t.OfLayer(embeddingLayer) }
 
 // Doubts reports whether any comparison so far has failed, or is likely to.
 func (t *TensorCheck) Doubts() bool {

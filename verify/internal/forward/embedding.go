@@ -1,6 +1,8 @@
 package forward
 
 import (
+	"slices"
+
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -72,4 +74,16 @@ func (p *pass) embedded(embeddings []rankview.Weight, ids []int) matrix {
 		}
 	}
 	return p.upload(rows)
+}
+
+// passEmbeddings brings both embeddings to the device only to be compared, so that one read serves all their replicas.
+func (p *pass) passEmbeddings() step {
+	stacks := slices.Concat(p.vocabularyRuns(model.Embedding)...)
+	return func() {
+		for _, st := range stacks {
+			for _, piece := range st.pieces {
+				p.loader.Use(piece, func(kernels.Weights) {})
+			}
+		}
+	}
 }

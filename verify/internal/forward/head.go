@@ -22,7 +22,7 @@ func (p *pass) head() step {
 		return func() {}
 	}
 	collapse := p.collapse(&p.result.Outer, func(_ int, s *side) connection { return s.finalCollapse() })
-	vocabulary, runs := p.vocabulary(), p.headRuns()
+	vocabulary, runs := p.vocabulary(), p.vocabularyRuns(model.Head)
 	norms := lists.Map(p.sides, func(_ int, s *side) []float32 { return s.finalNorm() })
 	meters := lists.Map(p.sides, func(_ int, s *side) *paddingMeter { return p.paddingMeter(s) })
 	return func() {
@@ -61,16 +61,16 @@ func (s *side) finalNorm() []float32 {
 	return s.vector(norm, model.FinalNorm, s.spec.Hidden)
 }
 
-// headRuns queues the sides' heads, in runs of headRows.
-func (p *pass) headRuns() (runs [][]*stack) {
-	heads := lists.Map(p.sides, func(_ int, s *side) rankview.Weight {
-		head, _ := s.outer(model.Head)
-		return head
+// vocabularyRuns queues the sides' heads or embeddings, in runs of headRows.
+func (p *pass) vocabularyRuns(role model.Role) (runs [][]*stack) {
+	matrices := lists.Map(p.sides, func(_ int, s *side) rankview.Weight {
+		w, _ := s.outer(role)
+		return w
 	})
 	for first := 0; first < p.vocabulary(); first += headRows {
 		rows := min(headRows, p.vocabulary()-first)
 		runs = append(runs, lists.Map(p.sides, func(i int, s *side) *stack {
-			return s.linear(heads[i].Narrow(0, first, rows), rankview.Weight{}, model.Head, rows, s.spec.Hidden)
+			return s.linear(matrices[i].Narrow(0, first, rows), rankview.Weight{}, role, rows, s.spec.Hidden)
 		}))
 	}
 	return runs

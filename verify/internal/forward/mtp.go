@@ -159,7 +159,7 @@ func (p *pass) mtpHead() step {
 	if !p.Logits || p.length < 2 || !expected && !p.Record {
 		return func() {}
 	}
-	runs, predicted := p.headRuns(), p.length-1
+	runs, predicted := p.vocabularyRuns(model.Head), p.length-1
 	return func() {
 		distances, vocabulary := make([]outcome.Distance, len(p.sides)), p.vocabulary()
 		computed := table{Cols: vocabulary}

@@ -172,6 +172,9 @@ func (p *pass) parts() (parts []part) {
 		total += size
 		parts = append(parts, part{prepare, comparisons, total})
 	}
+	if replicated := p.Tensors.OfEmbedding(); len(replicated) > 0 && p.Logits {
+		add(0, replicated, p.passEmbeddings)
+	}
 	for i := range p.depth() {
 		if p.Share.HasLayer(i) {
 			add(sizes[i], p.Tensors.OfLayer(i), func() step { return p.layer(i) })
