@@ -192,6 +192,10 @@ func (w *workspace) preparePair(ctx context.Context) (int64, error) {
 		if _, err := output(w.write(ctx, w.current.pair, sourceDir, pairDir)); err != nil {
 			return 0, err
 		}
+		// The first read of fresh pages is the slowest, so it is nobody's.
+		if _, err := w.runLoop(ctx, "read", sourceDir, pairDir); err != nil {
+			return 0, err
+		}
 	}
 	source, errSource := listFiles(w.path(sourceDir))
 	pair, errPair := listFiles(w.path(pairDir))
