@@ -124,12 +124,14 @@ func (o ConvertOptions) convert(ctx context.Context, from *source.Checkpoint, ds
 		}
 	}
 	if o.Verify && !o.DryRun {
-		opened, err := choice.Open(o.Jobs)
-		if err != nil {
-			return nil, err
+		on := choice.Start(o.Jobs, func() {})
+		defer on.Close()
+		if on.MayFail { // Nothing is written for a run that cannot be verified.
+			if _, err := on.Wait(); err != nil {
+				return nil, err
+			}
 		}
-		defer opened.Close()
-		o.addVerification(ctx, &writing, c, opened, summary)
+		o.addVerification(ctx, &writing, c, on, summary)
 	}
 	c.Prepare(ctx, &writing)
 	if err = summary.write(ctx, c.Plan, writing, o.DryRun); err != nil && !errors.Is(err, ErrDifferent) {

@@ -8,18 +8,17 @@ import (
 	"github.com/moeckpt/moeckpt/internal/engine/conversion"
 	"github.com/moeckpt/moeckpt/internal/engine/device"
 	"github.com/moeckpt/moeckpt/internal/errkind"
-	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/shard/run"
 	"github.com/moeckpt/moeckpt/verify"
 )
 
 // addVerification has a run verify its output, whole or in shares, and leave the report in the summary.
-func (o ConvertOptions) addVerification(ctx context.Context, writing *run.Options, c *conversion.Conversion, on kernels.Device, summary *Summary) {
+func (o ConvertOptions) addVerification(ctx context.Context, writing *run.Options, c *conversion.Conversion, on device.Started, summary *Summary) {
 	check := func(dir string, part verify.Part, progress Progress) (*verify.Report, error) {
 		report, err := c.Verify(ctx, dir, summary.Destination.Path, verify.Options{
-			Device: func() (kernels.Device, error) { return on, nil }, Part: part, Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: progress.ofChecks(),
+			Device: on.Wait, Part: part, Jobs: o.Jobs, MaxMemory: o.MaxMemory, Progress: progress.ofChecks(),
 		})
-		device.WarnOfFallback(report, on)
+		on.WarnOfFallback(report)
 		return report, err
 	}
 	writing.Verify = func(dir string) (err error) {

@@ -5,12 +5,9 @@ import (
 	"context"
 	"os"
 	"slices"
-	"sync"
 
-	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/internal/engine/device"
 	"github.com/moeckpt/moeckpt/internal/engine/source"
-	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/shard/run"
 	"github.com/moeckpt/moeckpt/verify"
 )
@@ -69,20 +66,14 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 	// A GPU starts while the checkpoints are opened. If it cannot, that is stopped.
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	options.Device = sync.OnceValues(func() (kernels.Device, error) { return choice.Open(o.Jobs) })
-	go func() {
-		defer crash.Catch()
-		if _, err := options.Device(); err != nil {
-			stop()
-		}
-	}()
+	on := choice.Start(o.Jobs, stop)
+	defer on.Close()
+	options.Device = on.Wait
 	report, err := verifyPaths(ctx, a, b, o, options)
-	opened, deviceErr := options.Device()
-	if deviceErr != nil {
-		return nil, deviceErr
+	if _, err := on.Wait(); err != nil {
+		return nil, err
 	}
-	opened.Close()
-	device.WarnOfFallback(report, opened)
+	on.WarnOfFallback(report)
 	return report, err
 }
 

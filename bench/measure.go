@@ -129,7 +129,7 @@ func (w *workspace) commandOf(ctx context.Context, c benchCase) *exec.Cmd {
 		return w.command(ctx, w.moeckpt, onDevice+" --tokens 8", c.paths()...)
 	case c.verifies():
 		return w.command(ctx, w.moeckpt, onDevice, c.paths()...)
-	case strings.Contains(c.command, "--verify"):
+	case strings.Contains(c.command, "--verify") && w.device == "cpu": // By default a GPU starts while the output is written.
 		return w.write(ctx, onDevice, c.paths()...)
 	}
 	return w.write(ctx, c.command, c.paths()...)

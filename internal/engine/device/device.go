@@ -7,7 +7,9 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/kernels/cpu"
 	"github.com/moeckpt/moeckpt/kernels/cuda"
@@ -30,8 +32,35 @@ func Parse(name string) (Choice, error) {
 	return Choice{name, kind, index}, nil
 }
 
-// Open starts the device. Only "auto" falls back to the CPU.
-func (d Choice) Open(jobs int) (kernels.Device, error) {
+// Started is a device that is on its way. A GPU takes a quarter of a second.
+type Started struct {
+	// Wait returns the device.
+	Wait func() (kernels.Device, error)
+	// MayFail says that a GPU was asked for by name.
+	MayFail bool
+}
+
+// Start opens the device in the background, and calls failed if it cannot.
+func (d Choice) Start(jobs int, failed func()) Started {
+	s := Started{sync.OnceValues(func() (kernels.Device, error) { return d.open(jobs) }), d.kind == "cuda"}
+	go func() {
+		defer crash.Catch()
+		if _, err := s.Wait(); err != nil {
+			failed()
+		}
+	}()
+	return s
+}
+
+// Close releases the device, if there is one.
+func (s Started) Close() {
+	if opened, err := s.Wait(); err == nil {
+		opened.Close()
+	}
+}
+
+// open falls back to the CPU only for "auto".
+func (d Choice) open(jobs int) (kernels.Device, error) {
 	if d.kind == "cpu" {
 		return cpu.New(jobs), nil
 	}
@@ -54,8 +83,9 @@ type fallback struct {
 }
 
 // WarnOfFallback says why a forward pass did not run on the GPU.
-func WarnOfFallback(report *verify.Report, device kernels.Device) {
-	if f, ok := device.(fallback); ok && report != nil && report.Forward != nil {
+func (s Started) WarnOfFallback(report *verify.Report) {
+	opened, _ := s.Wait()
+	if f, ok := opened.(fallback); ok && report != nil && report.Forward != nil {
 		report.Warnings = append(report.Warnings, fmt.Sprintf("the GPU cannot be used, so the CPU was: %v", f.reason))
 	}
 }
