@@ -27,11 +27,11 @@ func encoded(t *testing.T, s Scheme, weights tensor.Block) (parts []tensor.Block
 // BF16 weights take a short cut that the same weights in F32 do not.
 func TestOnePassGivesTheSameBytesAndTheErrorOfDecoding(t *testing.T) {
 	all := Set{
-		FP8{Block: [2]int{16, 128}}, FP8{Block: [2]int{16, 128}, PowerOfTwo: true}, FP8{Block: [2]int{1, 0}, Maker: CompressedTensors},
+		FP8{Block: [2]int{64, 128}}, FP8{Block: [2]int{64, 128}, PowerOfTwo: true}, FP8{Block: [2]int{1, 0}, Maker: CompressedTensors},
 		FP8{Maker: CompressedTensors}, FP8{Maker: ModelOpt}, Int4{Group: 32}, Int4{}, Int4{Group: 32, Seven: true},
 		NVFP4{CompressedTensors}, NVFP4{ModelOpt}, MXFP8{CompressedTensors}, MXFP8{ModelOpt}, MXFP4{}, MXFP4{DeepSeekV4},
 	}
-	random, shape := rand.New(rand.NewPCG(1, 0)), tensor.Shape{37, 192}
+	random, shape := rand.New(rand.NewPCG(1, 0)), tensor.Shape{70, 192}
 	for _, size := range []float64{1e-38, 1e-12, 0.02, 3000, 1e30} {
 		values := make([]float32, shape.Elements())
 		for i := range values[:len(values)-2*shape[1]] { // The last rows stay zero, and some others are 0 or -0.

@@ -43,10 +43,13 @@ func addProductAVX2(dst *float32, left *float32, right *float32, cols int, rank 
 func largestOfTiles(largest *float32, weights *uint16, rows int, cols int, group int)
 
 //go:noescape
-func quantiseE4M3AVX2(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+func quantiseE4M3AVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 
 //go:noescape
-func quantiseE2M1AVX2(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+func quantiseE2M1AVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 
 //go:noescape
-func quantiseInt4AVX2(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+func quantiseInt4AVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+
+//go:noescape
+func climbStairsAVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)

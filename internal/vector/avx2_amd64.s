@@ -764,50 +764,49 @@ DATA splat7fff7fff<>+16(SB)/8, $0x7fff7fff7fff7fff
 DATA splat7fff7fff<>+24(SB)/8, $0x7fff7fff7fff7fff
 GLOBL splat7fff7fff<>(SB), RODATA|NOPTR, $32
 
-// func quantiseE4M3AVX2(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// func quantiseE4M3AVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·quantiseE4M3AVX2(SB), NOSPLIT, $0-60
-	MOVQ         codes+8(FP), AX
-	MOVQ         weights+16(FP), CX
-	MOVB         toBF16+56(FP), DL
-	MOVWLZX      plusZero+58(FP), BX
-	VMOVD        BX, X0
-	VPBROADCASTW X0, Y0
+	MOVB         toBF16+56(FP), AL
 	VMOVUPS      splat00000000<>+0(SB), Y1
 	VMOVUPS      splat00000000<>+0(SB), Y2
 	VMOVUPS      splat00000000<>+0(SB), Y3
 	VMOVUPS      splat00000000<>+0(SB), Y4
+	MOVWLZX      plusZero+58(FP), CX
+	VMOVD        CX, X0
+	VPBROADCASTW X0, Y0
+	MOVQ         codes+8(FP), CX
+	MOVQ         weights+16(FP), DX
 	MOVQ         rows+32(FP), BX
 
 next_rows:
-	MOVQ scales+24(FP), SI
+	MOVQ tiles+24(FP), SI
 	MOVQ cols+40(FP), DI
 
 group:
-	MOVQ         group+48(FP), R8
-	CMPQ         DI, R8
-	CMOVQLT      DI, R8
-	SUBQ         R8, DI
-	VBROADCASTSS (SI), Y5
-	ADDQ         $0x00000004, SI
+	MOVQ    group+48(FP), R8
+	CMPQ    DI, R8
+	CMOVQLT DI, R8
+	SUBQ    R8, DI
 
 step:
-	VMOVUPS (CX), Y6
-	VPAND   splat7fff7fff<>+0(SB), Y6, Y7
-	VPSLLD  $0x10, Y7, Y8
-	VPAND   splatffff0000<>+0(SB), Y7, Y7
-	VDIVPS  Y5, Y8, Y9
-	VPMINUD splat43e00000<>+0(SB), Y9, Y9
-	VDIVPS  Y5, Y7, Y10
-	VPMINUD splat43e00000<>+0(SB), Y10, Y10
-	TESTB   DL, DL
-	JZ      divided
-	VMULPS  splat47800080<>+0(SB), Y9, Y11
-	VSUBPS  Y11, Y9, Y9
-	VADDPS  Y11, Y9, Y9
-	VMULPS  splat47800080<>+0(SB), Y10, Y11
-	VSUBPS  Y11, Y10, Y10
-	VADDPS  Y11, Y10, Y10
+	VMOVUPS      (DX), Y5
+	VBROADCASTSS (SI), Y6
+	VPAND        splat7fff7fff<>+0(SB), Y5, Y7
+	VPSLLD       $0x10, Y7, Y8
+	VPAND        splatffff0000<>+0(SB), Y7, Y7
+	VDIVPS       Y6, Y8, Y9
+	VPMINUD      splat43e00000<>+0(SB), Y9, Y9
+	VDIVPS       Y6, Y7, Y10
+	VPMINUD      splat43e00000<>+0(SB), Y10, Y10
+	TESTB        AL, AL
+	JZ           divided
+	VMULPS       splat47800080<>+0(SB), Y9, Y11
+	VSUBPS       Y11, Y9, Y9
+	VADDPS       Y11, Y9, Y9
+	VMULPS       splat47800080<>+0(SB), Y10, Y11
+	VSUBPS       Y11, Y10, Y10
+	VADDPS       Y11, Y10, Y10
 
 divided:
 	VPAND        splat7f800000<>+0(SB), Y9, Y11
@@ -816,50 +815,51 @@ divided:
 	VPSRLD       $0x14, Y11, Y12
 	VPADDD       Y9, Y12, Y12
 	VFNMADD231PS splat49800000<>+0(SB), Y11, Y9
-	VMULPS       Y5, Y9, Y9
+	VMULPS       Y6, Y9, Y9
 	VMULPS       splat47800080<>+0(SB), Y9, Y11
 	VSUBPS       Y11, Y9, Y9
 	VADDPS       Y11, Y9, Y9
 	VSUBPS       Y8, Y9, Y9
 	VFMADD231PS  Y9, Y9, Y1
-	VFMADD231PS  Y8, Y8, Y2
+	VFMADD231PS  Y8, Y8, Y3
 	VPAND        splat7f800000<>+0(SB), Y10, Y8
 	VPMAXUD      splat3c800000<>+0(SB), Y8, Y8
 	VFMADD231PS  splat49800000<>+0(SB), Y8, Y10
 	VPSRLD       $0x14, Y8, Y9
 	VPADDD       Y10, Y9, Y9
 	VFNMADD231PS splat49800000<>+0(SB), Y8, Y10
-	VMULPS       Y5, Y10, Y10
-	VMULPS       splat47800080<>+0(SB), Y10, Y8
-	VSUBPS       Y8, Y10, Y10
-	VADDPS       Y8, Y10, Y10
+	VMULPS       Y6, Y10, Y10
+	VMULPS       splat47800080<>+0(SB), Y10, Y6
+	VSUBPS       Y6, Y10, Y10
+	VADDPS       Y6, Y10, Y10
 	VSUBPS       Y7, Y10, Y10
-	VFMADD231PS  Y10, Y10, Y3
+	VFMADD231PS  Y10, Y10, Y2
 	VFMADD231PS  Y7, Y7, Y4
-	VPAND        splat0000ffff<>+0(SB), Y12, Y7
-	VPSLLD       $0x10, Y9, Y8
-	VPOR         Y7, Y8, Y7
-	VPSUBW       splat03c803c8<>+0(SB), Y7, Y7
-	VPSUBW       Y0, Y6, Y8
-	VPAND        Y6, Y8, Y8
-	VPSRLW       $0x08, Y8, Y8
-	VPAND        splat00800080<>+0(SB), Y8, Y8
-	VPOR         Y8, Y7, Y7
-	VEXTRACTI128 $0x01, Y7, X6
-	VPACKUSWB    X6, X7, X6
-	VMOVDQU      X6, (AX)
-	ADDQ         $0x00000020, CX
-	ADDQ         $0x00000010, AX
+	VPAND        splat0000ffff<>+0(SB), Y12, Y6
+	VPSLLD       $0x10, Y9, Y7
+	VPOR         Y6, Y7, Y6
+	VPSUBW       splat03c803c8<>+0(SB), Y6, Y6
+	VPSUBW       Y0, Y5, Y7
+	VPAND        Y5, Y7, Y5
+	VPSRLW       $0x08, Y5, Y5
+	VPAND        splat00800080<>+0(SB), Y5, Y5
+	VPOR         Y5, Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X5
+	VPACKUSWB    X5, X6, X5
+	VMOVDQU      X5, (CX)
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000010, CX
 	SUBQ         $0x00000010, R8
 	JG           step
+	ADDQ         $0x00000004, SI
 	TESTQ        DI, DI
 	JNZ          group
 	SUBQ         $0x00000001, BX
 	JG           next_rows
 	MOVQ         sums+0(FP), AX
-	VADDPS       Y1, Y3, Y0
+	VADDPS       Y1, Y2, Y0
 	VMOVUPS      Y0, (AX)
-	VADDPS       Y2, Y4, Y0
+	VADDPS       Y3, Y4, Y0
 	VMOVUPS      Y0, 64(AX)
 	VZEROUPPER
 	RET
@@ -900,50 +900,49 @@ DATA splat00800080<>+16(SB)/8, $0x0080008000800080
 DATA splat00800080<>+24(SB)/8, $0x0080008000800080
 GLOBL splat00800080<>(SB), RODATA|NOPTR, $32
 
-// func quantiseE2M1AVX2(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// func quantiseE2M1AVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·quantiseE2M1AVX2(SB), NOSPLIT, $0-60
-	MOVQ         codes+8(FP), AX
-	MOVQ         weights+16(FP), CX
-	MOVB         toBF16+56(FP), DL
-	MOVWLZX      plusZero+58(FP), BX
-	VMOVD        BX, X0
-	VPBROADCASTW X0, Y0
+	MOVB         toBF16+56(FP), AL
 	VMOVUPS      splat00000000<>+0(SB), Y1
 	VMOVUPS      splat00000000<>+0(SB), Y2
 	VMOVUPS      splat00000000<>+0(SB), Y3
 	VMOVUPS      splat00000000<>+0(SB), Y4
+	MOVWLZX      plusZero+58(FP), CX
+	VMOVD        CX, X0
+	VPBROADCASTW X0, Y0
+	MOVQ         codes+8(FP), CX
+	MOVQ         weights+16(FP), DX
 	MOVQ         rows+32(FP), BX
 
 next_rows:
-	MOVQ scales+24(FP), SI
+	MOVQ tiles+24(FP), SI
 	MOVQ cols+40(FP), DI
 
 group:
-	MOVQ         group+48(FP), R8
-	CMPQ         DI, R8
-	CMOVQLT      DI, R8
-	SUBQ         R8, DI
-	VBROADCASTSS (SI), Y5
-	ADDQ         $0x00000004, SI
+	MOVQ    group+48(FP), R8
+	CMPQ    DI, R8
+	CMOVQLT DI, R8
+	SUBQ    R8, DI
 
 step:
-	VMOVUPS (CX), Y6
-	VPAND   splat7fff7fff<>+0(SB), Y6, Y7
-	VPSLLD  $0x10, Y7, Y8
-	VPAND   splatffff0000<>+0(SB), Y7, Y7
-	VDIVPS  Y5, Y8, Y9
-	VPMINUD splat40c00000<>+0(SB), Y9, Y9
-	VDIVPS  Y5, Y7, Y10
-	VPMINUD splat40c00000<>+0(SB), Y10, Y10
-	TESTB   DL, DL
-	JZ      divided
-	VMULPS  splat47800080<>+0(SB), Y9, Y11
-	VSUBPS  Y11, Y9, Y9
-	VADDPS  Y11, Y9, Y9
-	VMULPS  splat47800080<>+0(SB), Y10, Y11
-	VSUBPS  Y11, Y10, Y10
-	VADDPS  Y11, Y10, Y10
+	VMOVUPS      (DX), Y5
+	VBROADCASTSS (SI), Y6
+	VPAND        splat7fff7fff<>+0(SB), Y5, Y7
+	VPSLLD       $0x10, Y7, Y8
+	VPAND        splatffff0000<>+0(SB), Y7, Y7
+	VDIVPS       Y6, Y8, Y9
+	VPMINUD      splat40c00000<>+0(SB), Y9, Y9
+	VDIVPS       Y6, Y7, Y10
+	VPMINUD      splat40c00000<>+0(SB), Y10, Y10
+	TESTB        AL, AL
+	JZ           divided
+	VMULPS       splat47800080<>+0(SB), Y9, Y11
+	VSUBPS       Y11, Y9, Y9
+	VADDPS       Y11, Y9, Y9
+	VMULPS       splat47800080<>+0(SB), Y10, Y11
+	VSUBPS       Y11, Y10, Y10
+	VADDPS       Y11, Y10, Y10
 
 divided:
 	VPAND        splat7f800000<>+0(SB), Y9, Y11
@@ -952,52 +951,53 @@ divided:
 	VPSRLD       $0x16, Y11, Y12
 	VPADDD       Y9, Y12, Y12
 	VFNMADD231PS splat4a800000<>+0(SB), Y11, Y9
-	VMULPS       Y5, Y9, Y9
+	VMULPS       Y6, Y9, Y9
 	VMULPS       splat47800080<>+0(SB), Y9, Y11
 	VSUBPS       Y11, Y9, Y9
 	VADDPS       Y11, Y9, Y9
 	VSUBPS       Y8, Y9, Y9
 	VFMADD231PS  Y9, Y9, Y1
-	VFMADD231PS  Y8, Y8, Y2
+	VFMADD231PS  Y8, Y8, Y3
 	VPAND        splat7f800000<>+0(SB), Y10, Y8
 	VPMAXUD      splat3f800000<>+0(SB), Y8, Y8
 	VFMADD231PS  splat4a800000<>+0(SB), Y8, Y10
 	VPSRLD       $0x16, Y8, Y9
 	VPADDD       Y10, Y9, Y9
 	VFNMADD231PS splat4a800000<>+0(SB), Y8, Y10
-	VMULPS       Y5, Y10, Y10
-	VMULPS       splat47800080<>+0(SB), Y10, Y8
-	VSUBPS       Y8, Y10, Y10
-	VADDPS       Y8, Y10, Y10
+	VMULPS       Y6, Y10, Y10
+	VMULPS       splat47800080<>+0(SB), Y10, Y6
+	VSUBPS       Y6, Y10, Y10
+	VADDPS       Y6, Y10, Y10
 	VSUBPS       Y7, Y10, Y10
-	VFMADD231PS  Y10, Y10, Y3
+	VFMADD231PS  Y10, Y10, Y2
 	VFMADD231PS  Y7, Y7, Y4
-	VPAND        splat0000ffff<>+0(SB), Y12, Y7
-	VPSLLD       $0x10, Y9, Y8
-	VPOR         Y7, Y8, Y7
-	VPSUBW       splat00fe00fe<>+0(SB), Y7, Y7
-	VPSUBW       Y0, Y6, Y8
-	VPAND        Y6, Y8, Y8
-	VPSRLW       $0x0c, Y8, Y8
-	VPAND        splat00080008<>+0(SB), Y8, Y8
-	VPOR         Y8, Y7, Y7
-	VPMADDWD     splat00100001<>+0(SB), Y7, Y7
-	VEXTRACTI128 $0x01, Y7, X6
-	VPACKUSDW    X6, X7, X6
-	VPACKUSWB    X6, X6, X6
-	VMOVQ        X6, (AX)
-	ADDQ         $0x00000020, CX
-	ADDQ         $0x00000008, AX
+	VPAND        splat0000ffff<>+0(SB), Y12, Y6
+	VPSLLD       $0x10, Y9, Y7
+	VPOR         Y6, Y7, Y6
+	VPSUBW       splat00fe00fe<>+0(SB), Y6, Y6
+	VPSUBW       Y0, Y5, Y7
+	VPAND        Y5, Y7, Y5
+	VPSRLW       $0x0c, Y5, Y5
+	VPAND        splat00080008<>+0(SB), Y5, Y5
+	VPOR         Y5, Y6, Y6
+	VPMADDWD     splat00100001<>+0(SB), Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X5
+	VPACKUSDW    X5, X6, X5
+	VPACKUSWB    X5, X5, X5
+	VMOVQ        X5, (CX)
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000008, CX
 	SUBQ         $0x00000010, R8
 	JG           step
+	ADDQ         $0x00000004, SI
 	TESTQ        DI, DI
 	JNZ          group
 	SUBQ         $0x00000001, BX
 	JG           next_rows
 	MOVQ         sums+0(FP), AX
-	VADDPS       Y1, Y3, Y0
+	VADDPS       Y1, Y2, Y0
 	VMOVUPS      Y0, (AX)
-	VADDPS       Y2, Y4, Y0
+	VADDPS       Y3, Y4, Y0
 	VMOVUPS      Y0, 64(AX)
 	VZEROUPPER
 	RET
@@ -1038,91 +1038,91 @@ DATA splat00100001<>+16(SB)/8, $0x0010000100100001
 DATA splat00100001<>+24(SB)/8, $0x0010000100100001
 GLOBL splat00100001<>(SB), RODATA|NOPTR, $32
 
-// func quantiseInt4AVX2(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// func quantiseInt4AVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 // Requires: AVX, AVX2, CMOV, FMA3
 TEXT ·quantiseInt4AVX2(SB), NOSPLIT, $0-60
-	MOVQ         codes+8(FP), AX
-	MOVQ         weights+16(FP), CX
-	MOVB         toBF16+56(FP), DL
-	MOVWLZX      plusZero+58(FP), BX
-	VMOVD        BX, X0
-	VPBROADCASTW X0, Y0
-	VMOVUPS      splat00000000<>+0(SB), Y0
+	MOVB         toBF16+56(FP), AL
 	VMOVUPS      splat00000000<>+0(SB), Y1
 	VMOVUPS      splat00000000<>+0(SB), Y2
 	VMOVUPS      splat00000000<>+0(SB), Y3
+	VMOVUPS      splat00000000<>+0(SB), Y4
+	MOVWLZX      plusZero+58(FP), CX
+	VMOVD        CX, X0
+	VPBROADCASTW X0, Y0
+	MOVQ         codes+8(FP), CX
+	MOVQ         weights+16(FP), DX
 	MOVQ         rows+32(FP), BX
 
 next_rows:
-	MOVQ scales+24(FP), SI
+	MOVQ tiles+24(FP), SI
 	MOVQ cols+40(FP), DI
 
 group:
-	MOVQ         group+48(FP), R8
-	CMPQ         DI, R8
-	CMOVQLT      DI, R8
-	SUBQ         R8, DI
-	VBROADCASTSS (SI), Y4
-	ADDQ         $0x00000004, SI
+	MOVQ    group+48(FP), R8
+	CMPQ    DI, R8
+	CMOVQLT DI, R8
+	SUBQ    R8, DI
 
 step:
-	VMOVUPS (CX), Y5
-	VPSLLD  $0x10, Y5, Y6
-	VPAND   splatffff0000<>+0(SB), Y5, Y5
-	VDIVPS  Y4, Y6, Y7
-	VMAXPS  splatc1000000<>+0(SB), Y7, Y7
-	VMINPS  splat40e00000<>+0(SB), Y7, Y7
-	VDIVPS  Y4, Y5, Y8
-	VMAXPS  splatc1000000<>+0(SB), Y8, Y8
-	VMINPS  splat40e00000<>+0(SB), Y8, Y8
-	TESTB   DL, DL
-	JZ      divided
-	VMULPS  splat47800080<>+0(SB), Y7, Y9
-	VSUBPS  Y9, Y7, Y7
-	VADDPS  Y9, Y7, Y7
-	VMULPS  splat47800080<>+0(SB), Y8, Y9
-	VSUBPS  Y9, Y8, Y8
-	VADDPS  Y9, Y8, Y8
+	VMOVUPS      (DX), Y0
+	VBROADCASTSS (SI), Y5
+	VPSLLD       $0x10, Y0, Y6
+	VPAND        splatffff0000<>+0(SB), Y0, Y0
+	VDIVPS       Y5, Y6, Y7
+	VMAXPS       splatc1000000<>+0(SB), Y7, Y7
+	VMINPS       splat40e00000<>+0(SB), Y7, Y7
+	VDIVPS       Y5, Y0, Y8
+	VMAXPS       splatc1000000<>+0(SB), Y8, Y8
+	VMINPS       splat40e00000<>+0(SB), Y8, Y8
+	TESTB        AL, AL
+	JZ           divided
+	VMULPS       splat47800080<>+0(SB), Y7, Y9
+	VSUBPS       Y9, Y7, Y7
+	VADDPS       Y9, Y7, Y7
+	VMULPS       splat47800080<>+0(SB), Y8, Y9
+	VSUBPS       Y9, Y8, Y8
+	VADDPS       Y9, Y8, Y8
 
 divided:
 	VADDPS       splat4b000008<>+0(SB), Y7, Y9
 	VSUBPS       splat4b000008<>+0(SB), Y9, Y7
-	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y7, Y7
 	VMULPS       splat47800080<>+0(SB), Y7, Y10
 	VSUBPS       Y10, Y7, Y7
 	VADDPS       Y10, Y7, Y7
 	VSUBPS       Y6, Y7, Y7
-	VFMADD231PS  Y7, Y7, Y0
-	VFMADD231PS  Y6, Y6, Y1
+	VFMADD231PS  Y7, Y7, Y1
+	VFMADD231PS  Y6, Y6, Y3
 	VADDPS       splat4b000008<>+0(SB), Y8, Y6
 	VSUBPS       splat4b000008<>+0(SB), Y6, Y8
-	VMULPS       Y4, Y8, Y8
-	VMULPS       splat47800080<>+0(SB), Y8, Y7
-	VSUBPS       Y7, Y8, Y8
-	VADDPS       Y7, Y8, Y8
+	VMULPS       Y5, Y8, Y8
+	VMULPS       splat47800080<>+0(SB), Y8, Y5
 	VSUBPS       Y5, Y8, Y8
+	VADDPS       Y5, Y8, Y8
+	VSUBPS       Y0, Y8, Y8
 	VFMADD231PS  Y8, Y8, Y2
-	VFMADD231PS  Y5, Y5, Y3
-	VPAND        splat0000ffff<>+0(SB), Y9, Y5
-	VPSLLD       $0x10, Y6, Y6
-	VPOR         Y5, Y6, Y5
-	VPMADDWD     splat00100001<>+0(SB), Y5, Y5
-	VEXTRACTI128 $0x01, Y5, X6
-	VPACKUSDW    X6, X5, X6
-	VPACKUSWB    X6, X6, X6
-	VMOVQ        X6, (AX)
-	ADDQ         $0x00000020, CX
-	ADDQ         $0x00000008, AX
+	VFMADD231PS  Y0, Y0, Y4
+	VPAND        splat0000ffff<>+0(SB), Y9, Y0
+	VPSLLD       $0x10, Y6, Y5
+	VPOR         Y0, Y5, Y0
+	VPMADDWD     splat00100001<>+0(SB), Y0, Y0
+	VEXTRACTI128 $0x01, Y0, X5
+	VPACKUSDW    X5, X0, X5
+	VPACKUSWB    X5, X5, X5
+	VMOVQ        X5, (CX)
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000008, CX
 	SUBQ         $0x00000010, R8
 	JG           step
+	ADDQ         $0x00000004, SI
 	TESTQ        DI, DI
 	JNZ          group
 	SUBQ         $0x00000001, BX
 	JG           next_rows
 	MOVQ         sums+0(FP), AX
-	VADDPS       Y0, Y2, Y0
+	VADDPS       Y1, Y2, Y0
 	VMOVUPS      Y0, (AX)
-	VADDPS       Y1, Y3, Y0
+	VADDPS       Y3, Y4, Y0
 	VMOVUPS      Y0, 64(AX)
 	VZEROUPPER
 	RET
@@ -1132,3 +1132,155 @@ DATA splat4b000008<>+8(SB)/8, $0x4b0000084b000008
 DATA splat4b000008<>+16(SB)/8, $0x4b0000084b000008
 DATA splat4b000008<>+24(SB)/8, $0x4b0000084b000008
 GLOBL splat4b000008<>(SB), RODATA|NOPTR, $32
+
+// func climbStairsAVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// Requires: AVX, AVX2, CMOV, FMA3
+TEXT ·climbStairsAVX2(SB), NOSPLIT, $0-60
+	MOVB         toBF16+56(FP), AL
+	VMOVUPS      splat00000000<>+0(SB), Y1
+	VMOVUPS      splat00000000<>+0(SB), Y2
+	VMOVUPS      splat00000000<>+0(SB), Y3
+	VMOVUPS      splat00000000<>+0(SB), Y4
+	MOVWLZX      plusZero+58(FP), CX
+	VMOVD        CX, X0
+	VPBROADCASTW X0, Y0
+	MOVQ         codes+8(FP), CX
+	MOVQ         weights+16(FP), DX
+	MOVQ         rows+32(FP), BX
+
+next_rows:
+	MOVQ tiles+24(FP), SI
+	MOVQ cols+40(FP), DI
+
+group:
+	MOVQ    group+48(FP), R8
+	CMPQ    DI, R8
+	CMOVQLT DI, R8
+	SUBQ    R8, DI
+
+step:
+	VMOVUPS        (DX), Y5
+	VPAND          splat7fff7fff<>+0(SB), Y5, Y6
+	VPBROADCASTD   40(SI), Y7
+	VPSUBW         Y7, Y6, Y7
+	VPBROADCASTD   44(SI), Y8
+	VPSUBUSW       Y8, Y7, Y7
+	VPTEST         Y7, Y7
+	JNZ            outside
+	VPSRLW         $0x03, Y6, Y7
+	VPAND          splat000f000f<>+0(SB), Y7, Y7
+	VBROADCASTI128 (SI), Y8
+	VPSHUFB        Y7, Y8, Y7
+	VPBROADCASTD   32(SI), Y8
+	VPADDW         Y8, Y6, Y8
+	VPADDW         Y7, Y8, Y7
+	VPSRLW         $0x04, Y7, Y8
+	VPAND          splatfff0fff0<>+0(SB), Y7, Y7
+	VBROADCASTI128 16(SI), Y9
+	VPSHUFB        Y8, Y9, Y9
+	VPBROADCASTD   36(SI), Y10
+	VPADDW         Y10, Y7, Y7
+	VPADDW         Y9, Y7, Y7
+	VPSLLD         $0x10, Y7, Y9
+	VPAND          splatffff0000<>+0(SB), Y7, Y7
+	VPSLLD         $0x10, Y6, Y10
+	VPAND          splatffff0000<>+0(SB), Y6, Y6
+	VSUBPS         Y10, Y9, Y9
+	VFMADD231PS    Y9, Y9, Y1
+	VFMADD231PS    Y10, Y10, Y3
+	VSUBPS         Y6, Y7, Y7
+	VFMADD231PS    Y7, Y7, Y2
+	VFMADD231PS    Y6, Y6, Y4
+	VPSRLW         $0x08, Y5, Y5
+	VPAND          splat00800080<>+0(SB), Y5, Y5
+	VPOR           Y5, Y8, Y8
+	JMP            coded
+
+outside:
+	VPBROADCASTD 48(SI), Y6
+	VPAND        splat7fff7fff<>+0(SB), Y5, Y7
+	VPSLLD       $0x10, Y7, Y8
+	VPAND        splatffff0000<>+0(SB), Y7, Y7
+	VDIVPS       Y6, Y8, Y9
+	VPMINUD      splat43e00000<>+0(SB), Y9, Y9
+	VDIVPS       Y6, Y7, Y10
+	VPMINUD      splat43e00000<>+0(SB), Y10, Y10
+	TESTB        AL, AL
+	JZ           divided
+	VMULPS       splat47800080<>+0(SB), Y9, Y11
+	VSUBPS       Y11, Y9, Y9
+	VADDPS       Y11, Y9, Y9
+	VMULPS       splat47800080<>+0(SB), Y10, Y11
+	VSUBPS       Y11, Y10, Y10
+	VADDPS       Y11, Y10, Y10
+
+divided:
+	VPAND        splat7f800000<>+0(SB), Y9, Y11
+	VPMAXUD      splat3c800000<>+0(SB), Y11, Y11
+	VFMADD231PS  splat49800000<>+0(SB), Y11, Y9
+	VPSRLD       $0x14, Y11, Y12
+	VPADDD       Y9, Y12, Y12
+	VFNMADD231PS splat49800000<>+0(SB), Y11, Y9
+	VMULPS       Y6, Y9, Y9
+	VMULPS       splat47800080<>+0(SB), Y9, Y11
+	VSUBPS       Y11, Y9, Y9
+	VADDPS       Y11, Y9, Y9
+	VSUBPS       Y8, Y9, Y9
+	VFMADD231PS  Y9, Y9, Y1
+	VFMADD231PS  Y8, Y8, Y3
+	VPAND        splat7f800000<>+0(SB), Y10, Y8
+	VPMAXUD      splat3c800000<>+0(SB), Y8, Y8
+	VFMADD231PS  splat49800000<>+0(SB), Y8, Y10
+	VPSRLD       $0x14, Y8, Y9
+	VPADDD       Y10, Y9, Y9
+	VFNMADD231PS splat49800000<>+0(SB), Y8, Y10
+	VMULPS       Y6, Y10, Y10
+	VMULPS       splat47800080<>+0(SB), Y10, Y6
+	VSUBPS       Y6, Y10, Y10
+	VADDPS       Y6, Y10, Y10
+	VSUBPS       Y7, Y10, Y10
+	VFMADD231PS  Y10, Y10, Y2
+	VFMADD231PS  Y7, Y7, Y4
+	VPAND        splat0000ffff<>+0(SB), Y12, Y6
+	VPSLLD       $0x10, Y9, Y7
+	VPOR         Y6, Y7, Y6
+	VPSUBW       splat03c803c8<>+0(SB), Y6, Y6
+	VPSUBW       Y0, Y5, Y7
+	VPAND        Y5, Y7, Y5
+	VPSRLW       $0x08, Y5, Y5
+	VPAND        splat00800080<>+0(SB), Y5, Y5
+	VPOR         Y5, Y6, Y6
+	VMOVUPS      Y6, Y8
+
+coded:
+	VEXTRACTI128 $0x01, Y8, X5
+	VPACKUSWB    X5, X8, X5
+	VMOVDQU      X5, (CX)
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000010, CX
+	SUBQ         $0x00000010, R8
+	JG           step
+	ADDQ         $0x00000034, SI
+	TESTQ        DI, DI
+	JNZ          group
+	SUBQ         $0x00000001, BX
+	JG           next_rows
+	MOVQ         sums+0(FP), AX
+	VADDPS       Y1, Y2, Y0
+	VMOVUPS      Y0, (AX)
+	VADDPS       Y3, Y4, Y0
+	VMOVUPS      Y0, 64(AX)
+	VZEROUPPER
+	RET
+
+DATA splat000f000f<>+0(SB)/8, $0x000f000f000f000f
+DATA splat000f000f<>+8(SB)/8, $0x000f000f000f000f
+DATA splat000f000f<>+16(SB)/8, $0x000f000f000f000f
+DATA splat000f000f<>+24(SB)/8, $0x000f000f000f000f
+GLOBL splat000f000f<>(SB), RODATA|NOPTR, $32
+
+DATA splatfff0fff0<>+0(SB)/8, $0xfff0fff0fff0fff0
+DATA splatfff0fff0<>+8(SB)/8, $0xfff0fff0fff0fff0
+DATA splatfff0fff0<>+16(SB)/8, $0xfff0fff0fff0fff0
+DATA splatfff0fff0<>+24(SB)/8, $0xfff0fff0fff0fff0
+GLOBL splatfff0fff0<>(SB), RODATA|NOPTR, $32

@@ -11,10 +11,13 @@ func lookUpNibbles(dst *uint16, codes *byte, zeros *float32, scales *float32, gr
 func addProductAVX512(dst *float32, left *float32, right *float32, cols int, rank int, dstPitch int, leftPitch int, rightPitch int, scale float32, toBF16 bool)
 
 //go:noescape
-func quantiseE4M3AVX512(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+func quantiseE4M3AVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 
 //go:noescape
-func quantiseE2M1AVX512(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+func quantiseE2M1AVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 
 //go:noescape
-func quantiseInt4AVX512(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+func quantiseInt4AVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+
+//go:noescape
+func climbStairsAVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)

@@ -220,50 +220,49 @@ DATA splat00000000<>+48(SB)/8, $0x0000000000000000
 DATA splat00000000<>+56(SB)/8, $0x0000000000000000
 GLOBL splat00000000<>(SB), RODATA|NOPTR, $64
 
-// func quantiseE4M3AVX512(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// func quantiseE4M3AVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 // Requires: AVX, AVX512BW, AVX512F, CMOV
 TEXT ·quantiseE4M3AVX512(SB), NOSPLIT, $0-60
-	MOVQ         codes+8(FP), AX
-	MOVQ         weights+16(FP), CX
-	MOVB         toBF16+56(FP), DL
-	MOVWLZX      plusZero+58(FP), BX
-	VMOVD        BX, X0
-	VPBROADCASTW X0, Z0
+	MOVB         toBF16+56(FP), AL
 	VMOVUPS      splat00000000<>+0(SB), Z1
 	VMOVUPS      splat00000000<>+0(SB), Z2
 	VMOVUPS      splat00000000<>+0(SB), Z3
 	VMOVUPS      splat00000000<>+0(SB), Z4
+	MOVWLZX      plusZero+58(FP), CX
+	VMOVD        CX, X0
+	VPBROADCASTW X0, Z0
+	MOVQ         codes+8(FP), CX
+	MOVQ         weights+16(FP), DX
 	MOVQ         rows+32(FP), BX
 
 next_rows:
-	MOVQ scales+24(FP), SI
+	MOVQ tiles+24(FP), SI
 	MOVQ cols+40(FP), DI
 
 group:
-	MOVQ         group+48(FP), R8
-	CMPQ         DI, R8
-	CMOVQLT      DI, R8
-	SUBQ         R8, DI
-	VBROADCASTSS (SI), Z5
-	ADDQ         $0x00000004, SI
+	MOVQ    group+48(FP), R8
+	CMPQ    DI, R8
+	CMOVQLT DI, R8
+	SUBQ    R8, DI
 
 step:
-	VMOVUPS (CX), Z6
-	VPANDD  splat7fff7fff<>+0(SB), Z6, Z7
-	VPSLLD  $0x10, Z7, Z8
-	VPANDD  splatffff0000<>+0(SB), Z7, Z7
-	VDIVPS  Z5, Z8, Z9
-	VPMINUD splat43e00000<>+0(SB), Z9, Z9
-	VDIVPS  Z5, Z7, Z10
-	VPMINUD splat43e00000<>+0(SB), Z10, Z10
-	TESTB   DL, DL
-	JZ      divided
-	VMULPS  splat47800080<>+0(SB), Z9, Z11
-	VSUBPS  Z11, Z9, Z9
-	VADDPS  Z11, Z9, Z9
-	VMULPS  splat47800080<>+0(SB), Z10, Z11
-	VSUBPS  Z11, Z10, Z10
-	VADDPS  Z11, Z10, Z10
+	VMOVUPS      (DX), Z5
+	VBROADCASTSS (SI), Z6
+	VPANDD       splat7fff7fff<>+0(SB), Z5, Z7
+	VPSLLD       $0x10, Z7, Z8
+	VPANDD       splatffff0000<>+0(SB), Z7, Z7
+	VDIVPS       Z6, Z8, Z9
+	VPMINUD      splat43e00000<>+0(SB), Z9, Z9
+	VDIVPS       Z6, Z7, Z10
+	VPMINUD      splat43e00000<>+0(SB), Z10, Z10
+	TESTB        AL, AL
+	JZ           divided
+	VMULPS       splat47800080<>+0(SB), Z9, Z11
+	VSUBPS       Z11, Z9, Z9
+	VADDPS       Z11, Z9, Z9
+	VMULPS       splat47800080<>+0(SB), Z10, Z11
+	VSUBPS       Z11, Z10, Z10
+	VADDPS       Z11, Z10, Z10
 
 divided:
 	VPANDD       splat7f800000<>+0(SB), Z9, Z11
@@ -272,48 +271,49 @@ divided:
 	VPSRLD       $0x14, Z11, Z12
 	VPADDD       Z9, Z12, Z12
 	VFNMADD231PS splat49800000<>+0(SB), Z11, Z9
-	VMULPS       Z5, Z9, Z9
+	VMULPS       Z6, Z9, Z9
 	VMULPS       splat47800080<>+0(SB), Z9, Z11
 	VSUBPS       Z11, Z9, Z9
 	VADDPS       Z11, Z9, Z9
 	VSUBPS       Z8, Z9, Z9
 	VFMADD231PS  Z9, Z9, Z1
-	VFMADD231PS  Z8, Z8, Z2
+	VFMADD231PS  Z8, Z8, Z3
 	VPANDD       splat7f800000<>+0(SB), Z10, Z8
 	VPMAXUD      splat3c800000<>+0(SB), Z8, Z8
 	VFMADD231PS  splat49800000<>+0(SB), Z8, Z10
 	VPSRLD       $0x14, Z8, Z9
 	VPADDD       Z10, Z9, Z9
 	VFNMADD231PS splat49800000<>+0(SB), Z8, Z10
-	VMULPS       Z5, Z10, Z10
-	VMULPS       splat47800080<>+0(SB), Z10, Z8
-	VSUBPS       Z8, Z10, Z10
-	VADDPS       Z8, Z10, Z10
+	VMULPS       Z6, Z10, Z10
+	VMULPS       splat47800080<>+0(SB), Z10, Z6
+	VSUBPS       Z6, Z10, Z10
+	VADDPS       Z6, Z10, Z10
 	VSUBPS       Z7, Z10, Z10
-	VFMADD231PS  Z10, Z10, Z3
+	VFMADD231PS  Z10, Z10, Z2
 	VFMADD231PS  Z7, Z7, Z4
-	VPANDD       splat0000ffff<>+0(SB), Z12, Z7
-	VPSLLD       $0x10, Z9, Z8
-	VPORD        Z7, Z8, Z7
-	VPSUBW       splat03c803c8<>+0(SB), Z7, Z7
-	VPSUBW       Z0, Z6, Z8
-	VPANDD       Z6, Z8, Z8
-	VPSRLW       $0x08, Z8, Z8
-	VPANDD       splat00800080<>+0(SB), Z8, Z8
-	VPORD        Z8, Z7, Z7
-	VPMOVWB      Z7, (AX)
-	ADDQ         $0x00000040, CX
-	ADDQ         $0x00000020, AX
+	VPANDD       splat0000ffff<>+0(SB), Z12, Z6
+	VPSLLD       $0x10, Z9, Z7
+	VPORD        Z6, Z7, Z6
+	VPSUBW       splat03c803c8<>+0(SB), Z6, Z6
+	VPSUBW       Z0, Z5, Z7
+	VPANDD       Z5, Z7, Z5
+	VPSRLW       $0x08, Z5, Z5
+	VPANDD       splat00800080<>+0(SB), Z5, Z5
+	VPORD        Z5, Z6, Z6
+	VPMOVWB      Z6, (CX)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000020, CX
 	SUBQ         $0x00000020, R8
 	JG           step
+	ADDQ         $0x00000004, SI
 	TESTQ        DI, DI
 	JNZ          group
 	SUBQ         $0x00000001, BX
 	JG           next_rows
 	MOVQ         sums+0(FP), AX
-	VADDPS       Z1, Z3, Z0
+	VADDPS       Z1, Z2, Z0
 	VMOVUPS      Z0, (AX)
-	VADDPS       Z2, Z4, Z0
+	VADDPS       Z3, Z4, Z0
 	VMOVUPS      Z0, 64(AX)
 	VZEROUPPER
 	RET
@@ -408,50 +408,49 @@ DATA splat00800080<>+48(SB)/8, $0x0080008000800080
 DATA splat00800080<>+56(SB)/8, $0x0080008000800080
 GLOBL splat00800080<>(SB), RODATA|NOPTR, $64
 
-// func quantiseE2M1AVX512(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// func quantiseE2M1AVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 // Requires: AVX, AVX512BW, AVX512F, CMOV
 TEXT ·quantiseE2M1AVX512(SB), NOSPLIT, $0-60
-	MOVQ         codes+8(FP), AX
-	MOVQ         weights+16(FP), CX
-	MOVB         toBF16+56(FP), DL
-	MOVWLZX      plusZero+58(FP), BX
-	VMOVD        BX, X0
-	VPBROADCASTW X0, Z0
+	MOVB         toBF16+56(FP), AL
 	VMOVUPS      splat00000000<>+0(SB), Z1
 	VMOVUPS      splat00000000<>+0(SB), Z2
 	VMOVUPS      splat00000000<>+0(SB), Z3
 	VMOVUPS      splat00000000<>+0(SB), Z4
+	MOVWLZX      plusZero+58(FP), CX
+	VMOVD        CX, X0
+	VPBROADCASTW X0, Z0
+	MOVQ         codes+8(FP), CX
+	MOVQ         weights+16(FP), DX
 	MOVQ         rows+32(FP), BX
 
 next_rows:
-	MOVQ scales+24(FP), SI
+	MOVQ tiles+24(FP), SI
 	MOVQ cols+40(FP), DI
 
 group:
-	MOVQ         group+48(FP), R8
-	CMPQ         DI, R8
-	CMOVQLT      DI, R8
-	SUBQ         R8, DI
-	VBROADCASTSS (SI), Z5
-	ADDQ         $0x00000004, SI
+	MOVQ    group+48(FP), R8
+	CMPQ    DI, R8
+	CMOVQLT DI, R8
+	SUBQ    R8, DI
 
 step:
-	VMOVUPS (CX), Z6
-	VPANDD  splat7fff7fff<>+0(SB), Z6, Z7
-	VPSLLD  $0x10, Z7, Z8
-	VPANDD  splatffff0000<>+0(SB), Z7, Z7
-	VDIVPS  Z5, Z8, Z9
-	VPMINUD splat40c00000<>+0(SB), Z9, Z9
-	VDIVPS  Z5, Z7, Z10
-	VPMINUD splat40c00000<>+0(SB), Z10, Z10
-	TESTB   DL, DL
-	JZ      divided
-	VMULPS  splat47800080<>+0(SB), Z9, Z11
-	VSUBPS  Z11, Z9, Z9
-	VADDPS  Z11, Z9, Z9
-	VMULPS  splat47800080<>+0(SB), Z10, Z11
-	VSUBPS  Z11, Z10, Z10
-	VADDPS  Z11, Z10, Z10
+	VMOVUPS      (DX), Z5
+	VBROADCASTSS (SI), Z6
+	VPANDD       splat7fff7fff<>+0(SB), Z5, Z7
+	VPSLLD       $0x10, Z7, Z8
+	VPANDD       splatffff0000<>+0(SB), Z7, Z7
+	VDIVPS       Z6, Z8, Z9
+	VPMINUD      splat40c00000<>+0(SB), Z9, Z9
+	VDIVPS       Z6, Z7, Z10
+	VPMINUD      splat40c00000<>+0(SB), Z10, Z10
+	TESTB        AL, AL
+	JZ           divided
+	VMULPS       splat47800080<>+0(SB), Z9, Z11
+	VSUBPS       Z11, Z9, Z9
+	VADDPS       Z11, Z9, Z9
+	VMULPS       splat47800080<>+0(SB), Z10, Z11
+	VSUBPS       Z11, Z10, Z10
+	VADDPS       Z11, Z10, Z10
 
 divided:
 	VPANDD       splat7f800000<>+0(SB), Z9, Z11
@@ -460,49 +459,50 @@ divided:
 	VPSRLD       $0x16, Z11, Z12
 	VPADDD       Z9, Z12, Z12
 	VFNMADD231PS splat4a800000<>+0(SB), Z11, Z9
-	VMULPS       Z5, Z9, Z9
+	VMULPS       Z6, Z9, Z9
 	VMULPS       splat47800080<>+0(SB), Z9, Z11
 	VSUBPS       Z11, Z9, Z9
 	VADDPS       Z11, Z9, Z9
 	VSUBPS       Z8, Z9, Z9
 	VFMADD231PS  Z9, Z9, Z1
-	VFMADD231PS  Z8, Z8, Z2
+	VFMADD231PS  Z8, Z8, Z3
 	VPANDD       splat7f800000<>+0(SB), Z10, Z8
 	VPMAXUD      splat3f800000<>+0(SB), Z8, Z8
 	VFMADD231PS  splat4a800000<>+0(SB), Z8, Z10
 	VPSRLD       $0x16, Z8, Z9
 	VPADDD       Z10, Z9, Z9
 	VFNMADD231PS splat4a800000<>+0(SB), Z8, Z10
-	VMULPS       Z5, Z10, Z10
-	VMULPS       splat47800080<>+0(SB), Z10, Z8
-	VSUBPS       Z8, Z10, Z10
-	VADDPS       Z8, Z10, Z10
+	VMULPS       Z6, Z10, Z10
+	VMULPS       splat47800080<>+0(SB), Z10, Z6
+	VSUBPS       Z6, Z10, Z10
+	VADDPS       Z6, Z10, Z10
 	VSUBPS       Z7, Z10, Z10
-	VFMADD231PS  Z10, Z10, Z3
+	VFMADD231PS  Z10, Z10, Z2
 	VFMADD231PS  Z7, Z7, Z4
-	VPANDD       splat0000ffff<>+0(SB), Z12, Z7
-	VPSLLD       $0x10, Z9, Z8
-	VPORD        Z7, Z8, Z7
-	VPSUBW       splat00fe00fe<>+0(SB), Z7, Z7
-	VPSUBW       Z0, Z6, Z8
-	VPANDD       Z6, Z8, Z8
-	VPSRLW       $0x0c, Z8, Z8
-	VPANDD       splat00080008<>+0(SB), Z8, Z8
-	VPORD        Z8, Z7, Z7
-	VPMADDWD     splat00100001<>+0(SB), Z7, Z7
-	VPMOVDB      Z7, (AX)
-	ADDQ         $0x00000040, CX
-	ADDQ         $0x00000010, AX
+	VPANDD       splat0000ffff<>+0(SB), Z12, Z6
+	VPSLLD       $0x10, Z9, Z7
+	VPORD        Z6, Z7, Z6
+	VPSUBW       splat00fe00fe<>+0(SB), Z6, Z6
+	VPSUBW       Z0, Z5, Z7
+	VPANDD       Z5, Z7, Z5
+	VPSRLW       $0x0c, Z5, Z5
+	VPANDD       splat00080008<>+0(SB), Z5, Z5
+	VPORD        Z5, Z6, Z6
+	VPMADDWD     splat00100001<>+0(SB), Z6, Z6
+	VPMOVDB      Z6, (CX)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000010, CX
 	SUBQ         $0x00000020, R8
 	JG           step
+	ADDQ         $0x00000004, SI
 	TESTQ        DI, DI
 	JNZ          group
 	SUBQ         $0x00000001, BX
 	JG           next_rows
 	MOVQ         sums+0(FP), AX
-	VADDPS       Z1, Z3, Z0
+	VADDPS       Z1, Z2, Z0
 	VMOVUPS      Z0, (AX)
-	VADDPS       Z2, Z4, Z0
+	VADDPS       Z3, Z4, Z0
 	VMOVUPS      Z0, 64(AX)
 	VZEROUPPER
 	RET
@@ -567,88 +567,88 @@ DATA splat00100001<>+48(SB)/8, $0x0010000100100001
 DATA splat00100001<>+56(SB)/8, $0x0010000100100001
 GLOBL splat00100001<>(SB), RODATA|NOPTR, $64
 
-// func quantiseInt4AVX512(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// func quantiseInt4AVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 // Requires: AVX, AVX512BW, AVX512F, CMOV
 TEXT ·quantiseInt4AVX512(SB), NOSPLIT, $0-60
-	MOVQ         codes+8(FP), AX
-	MOVQ         weights+16(FP), CX
-	MOVB         toBF16+56(FP), DL
-	MOVWLZX      plusZero+58(FP), BX
-	VMOVD        BX, X0
-	VPBROADCASTW X0, Z0
-	VMOVUPS      splat00000000<>+0(SB), Z0
+	MOVB         toBF16+56(FP), AL
 	VMOVUPS      splat00000000<>+0(SB), Z1
 	VMOVUPS      splat00000000<>+0(SB), Z2
 	VMOVUPS      splat00000000<>+0(SB), Z3
+	VMOVUPS      splat00000000<>+0(SB), Z4
+	MOVWLZX      plusZero+58(FP), CX
+	VMOVD        CX, X0
+	VPBROADCASTW X0, Z0
+	MOVQ         codes+8(FP), CX
+	MOVQ         weights+16(FP), DX
 	MOVQ         rows+32(FP), BX
 
 next_rows:
-	MOVQ scales+24(FP), SI
+	MOVQ tiles+24(FP), SI
 	MOVQ cols+40(FP), DI
 
 group:
-	MOVQ         group+48(FP), R8
-	CMPQ         DI, R8
-	CMOVQLT      DI, R8
-	SUBQ         R8, DI
-	VBROADCASTSS (SI), Z4
-	ADDQ         $0x00000004, SI
+	MOVQ    group+48(FP), R8
+	CMPQ    DI, R8
+	CMOVQLT DI, R8
+	SUBQ    R8, DI
 
 step:
-	VMOVUPS (CX), Z5
-	VPSLLD  $0x10, Z5, Z6
-	VPANDD  splatffff0000<>+0(SB), Z5, Z5
-	VDIVPS  Z4, Z6, Z7
-	VMAXPS  splatc1000000<>+0(SB), Z7, Z7
-	VMINPS  splat40e00000<>+0(SB), Z7, Z7
-	VDIVPS  Z4, Z5, Z8
-	VMAXPS  splatc1000000<>+0(SB), Z8, Z8
-	VMINPS  splat40e00000<>+0(SB), Z8, Z8
-	TESTB   DL, DL
-	JZ      divided
-	VMULPS  splat47800080<>+0(SB), Z7, Z9
-	VSUBPS  Z9, Z7, Z7
-	VADDPS  Z9, Z7, Z7
-	VMULPS  splat47800080<>+0(SB), Z8, Z9
-	VSUBPS  Z9, Z8, Z8
-	VADDPS  Z9, Z8, Z8
+	VMOVUPS      (DX), Z0
+	VBROADCASTSS (SI), Z5
+	VPSLLD       $0x10, Z0, Z6
+	VPANDD       splatffff0000<>+0(SB), Z0, Z0
+	VDIVPS       Z5, Z6, Z7
+	VMAXPS       splatc1000000<>+0(SB), Z7, Z7
+	VMINPS       splat40e00000<>+0(SB), Z7, Z7
+	VDIVPS       Z5, Z0, Z8
+	VMAXPS       splatc1000000<>+0(SB), Z8, Z8
+	VMINPS       splat40e00000<>+0(SB), Z8, Z8
+	TESTB        AL, AL
+	JZ           divided
+	VMULPS       splat47800080<>+0(SB), Z7, Z9
+	VSUBPS       Z9, Z7, Z7
+	VADDPS       Z9, Z7, Z7
+	VMULPS       splat47800080<>+0(SB), Z8, Z9
+	VSUBPS       Z9, Z8, Z8
+	VADDPS       Z9, Z8, Z8
 
 divided:
 	VADDPS      splat4b000008<>+0(SB), Z7, Z9
 	VSUBPS      splat4b000008<>+0(SB), Z9, Z7
-	VMULPS      Z4, Z7, Z7
+	VMULPS      Z5, Z7, Z7
 	VMULPS      splat47800080<>+0(SB), Z7, Z10
 	VSUBPS      Z10, Z7, Z7
 	VADDPS      Z10, Z7, Z7
 	VSUBPS      Z6, Z7, Z7
-	VFMADD231PS Z7, Z7, Z0
-	VFMADD231PS Z6, Z6, Z1
+	VFMADD231PS Z7, Z7, Z1
+	VFMADD231PS Z6, Z6, Z3
 	VADDPS      splat4b000008<>+0(SB), Z8, Z6
 	VSUBPS      splat4b000008<>+0(SB), Z6, Z8
-	VMULPS      Z4, Z8, Z8
-	VMULPS      splat47800080<>+0(SB), Z8, Z7
-	VSUBPS      Z7, Z8, Z8
-	VADDPS      Z7, Z8, Z8
+	VMULPS      Z5, Z8, Z8
+	VMULPS      splat47800080<>+0(SB), Z8, Z5
 	VSUBPS      Z5, Z8, Z8
+	VADDPS      Z5, Z8, Z8
+	VSUBPS      Z0, Z8, Z8
 	VFMADD231PS Z8, Z8, Z2
-	VFMADD231PS Z5, Z5, Z3
-	VPANDD      splat0000ffff<>+0(SB), Z9, Z5
-	VPSLLD      $0x10, Z6, Z6
-	VPORD       Z5, Z6, Z5
-	VPMADDWD    splat00100001<>+0(SB), Z5, Z5
-	VPMOVDB     Z5, (AX)
-	ADDQ        $0x00000040, CX
-	ADDQ        $0x00000010, AX
+	VFMADD231PS Z0, Z0, Z4
+	VPANDD      splat0000ffff<>+0(SB), Z9, Z0
+	VPSLLD      $0x10, Z6, Z5
+	VPORD       Z0, Z5, Z0
+	VPMADDWD    splat00100001<>+0(SB), Z0, Z0
+	VPMOVDB     Z0, (CX)
+	ADDQ        $0x00000040, DX
+	ADDQ        $0x00000010, CX
 	SUBQ        $0x00000020, R8
 	JG          step
+	ADDQ        $0x00000004, SI
 	TESTQ       DI, DI
 	JNZ         group
 	SUBQ        $0x00000001, BX
 	JG          next_rows
 	MOVQ        sums+0(FP), AX
-	VADDPS      Z0, Z2, Z0
+	VADDPS      Z1, Z2, Z0
 	VMOVUPS     Z0, (AX)
-	VADDPS      Z1, Z3, Z0
+	VADDPS      Z3, Z4, Z0
 	VMOVUPS     Z0, 64(AX)
 	VZEROUPPER
 	RET
@@ -682,3 +682,161 @@ DATA splat4b000008<>+40(SB)/8, $0x4b0000084b000008
 DATA splat4b000008<>+48(SB)/8, $0x4b0000084b000008
 DATA splat4b000008<>+56(SB)/8, $0x4b0000084b000008
 GLOBL splat4b000008<>(SB), RODATA|NOPTR, $64
+
+// func climbStairsAVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// Requires: AVX, AVX512BW, AVX512F, CMOV
+TEXT ·climbStairsAVX512(SB), NOSPLIT, $0-60
+	MOVB         toBF16+56(FP), AL
+	VMOVUPS      splat00000000<>+0(SB), Z1
+	VMOVUPS      splat00000000<>+0(SB), Z2
+	VMOVUPS      splat00000000<>+0(SB), Z3
+	VMOVUPS      splat00000000<>+0(SB), Z4
+	MOVWLZX      plusZero+58(FP), CX
+	VMOVD        CX, X0
+	VPBROADCASTW X0, Z0
+	MOVQ         codes+8(FP), CX
+	MOVQ         weights+16(FP), DX
+	MOVQ         rows+32(FP), BX
+
+next_rows:
+	MOVQ tiles+24(FP), SI
+	MOVQ cols+40(FP), DI
+
+group:
+	MOVQ    group+48(FP), R8
+	CMPQ    DI, R8
+	CMOVQLT DI, R8
+	SUBQ    R8, DI
+
+step:
+	VMOVUPS         (DX), Z5
+	VPANDD          splat7fff7fff<>+0(SB), Z5, Z6
+	VPBROADCASTD    40(SI), Z7
+	VPSUBW          Z7, Z6, Z7
+	VPBROADCASTD    44(SI), Z8
+	VPCMPUW         $0x06, Z8, Z7, K1
+	KORTESTD        K1, K1
+	JNZ             outside
+	VPSRLW          $0x03, Z6, Z7
+	VPANDD          splat000f000f<>+0(SB), Z7, Z7
+	VBROADCASTI32X4 (SI), Z8
+	VPSHUFB         Z7, Z8, Z7
+	VPBROADCASTD    32(SI), Z8
+	VPADDW          Z8, Z6, Z8
+	VPADDW          Z7, Z8, Z7
+	VPSRLW          $0x04, Z7, Z8
+	VPANDD          splatfff0fff0<>+0(SB), Z7, Z7
+	VBROADCASTI32X4 16(SI), Z9
+	VPSHUFB         Z8, Z9, Z9
+	VPBROADCASTD    36(SI), Z10
+	VPADDW          Z10, Z7, Z7
+	VPADDW          Z9, Z7, Z7
+	VPSLLD          $0x10, Z7, Z9
+	VPANDD          splatffff0000<>+0(SB), Z7, Z7
+	VPSLLD          $0x10, Z6, Z10
+	VPANDD          splatffff0000<>+0(SB), Z6, Z6
+	VSUBPS          Z10, Z9, Z9
+	VFMADD231PS     Z9, Z9, Z1
+	VFMADD231PS     Z10, Z10, Z3
+	VSUBPS          Z6, Z7, Z7
+	VFMADD231PS     Z7, Z7, Z2
+	VFMADD231PS     Z6, Z6, Z4
+	VPSRLW          $0x08, Z5, Z5
+	VPANDD          splat00800080<>+0(SB), Z5, Z5
+	VPORD           Z5, Z8, Z8
+	JMP             coded
+
+outside:
+	VPBROADCASTD 48(SI), Z6
+	VPANDD       splat7fff7fff<>+0(SB), Z5, Z7
+	VPSLLD       $0x10, Z7, Z8
+	VPANDD       splatffff0000<>+0(SB), Z7, Z7
+	VDIVPS       Z6, Z8, Z9
+	VPMINUD      splat43e00000<>+0(SB), Z9, Z9
+	VDIVPS       Z6, Z7, Z10
+	VPMINUD      splat43e00000<>+0(SB), Z10, Z10
+	TESTB        AL, AL
+	JZ           divided
+	VMULPS       splat47800080<>+0(SB), Z9, Z11
+	VSUBPS       Z11, Z9, Z9
+	VADDPS       Z11, Z9, Z9
+	VMULPS       splat47800080<>+0(SB), Z10, Z11
+	VSUBPS       Z11, Z10, Z10
+	VADDPS       Z11, Z10, Z10
+
+divided:
+	VPANDD       splat7f800000<>+0(SB), Z9, Z11
+	VPMAXUD      splat3c800000<>+0(SB), Z11, Z11
+	VFMADD231PS  splat49800000<>+0(SB), Z11, Z9
+	VPSRLD       $0x14, Z11, Z12
+	VPADDD       Z9, Z12, Z12
+	VFNMADD231PS splat49800000<>+0(SB), Z11, Z9
+	VMULPS       Z6, Z9, Z9
+	VMULPS       splat47800080<>+0(SB), Z9, Z11
+	VSUBPS       Z11, Z9, Z9
+	VADDPS       Z11, Z9, Z9
+	VSUBPS       Z8, Z9, Z9
+	VFMADD231PS  Z9, Z9, Z1
+	VFMADD231PS  Z8, Z8, Z3
+	VPANDD       splat7f800000<>+0(SB), Z10, Z8
+	VPMAXUD      splat3c800000<>+0(SB), Z8, Z8
+	VFMADD231PS  splat49800000<>+0(SB), Z8, Z10
+	VPSRLD       $0x14, Z8, Z9
+	VPADDD       Z10, Z9, Z9
+	VFNMADD231PS splat49800000<>+0(SB), Z8, Z10
+	VMULPS       Z6, Z10, Z10
+	VMULPS       splat47800080<>+0(SB), Z10, Z6
+	VSUBPS       Z6, Z10, Z10
+	VADDPS       Z6, Z10, Z10
+	VSUBPS       Z7, Z10, Z10
+	VFMADD231PS  Z10, Z10, Z2
+	VFMADD231PS  Z7, Z7, Z4
+	VPANDD       splat0000ffff<>+0(SB), Z12, Z6
+	VPSLLD       $0x10, Z9, Z7
+	VPORD        Z6, Z7, Z6
+	VPSUBW       splat03c803c8<>+0(SB), Z6, Z6
+	VPSUBW       Z0, Z5, Z7
+	VPANDD       Z5, Z7, Z5
+	VPSRLW       $0x08, Z5, Z5
+	VPANDD       splat00800080<>+0(SB), Z5, Z5
+	VPORD        Z5, Z6, Z6
+	VMOVUPS      Z6, Z8
+
+coded:
+	VPMOVWB Z8, (CX)
+	ADDQ    $0x00000040, DX
+	ADDQ    $0x00000020, CX
+	SUBQ    $0x00000020, R8
+	JG      step
+	ADDQ    $0x00000034, SI
+	TESTQ   DI, DI
+	JNZ     group
+	SUBQ    $0x00000001, BX
+	JG      next_rows
+	MOVQ    sums+0(FP), AX
+	VADDPS  Z1, Z2, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  Z3, Z4, Z0
+	VMOVUPS Z0, 64(AX)
+	VZEROUPPER
+	RET
+
+DATA splat000f000f<>+0(SB)/8, $0x000f000f000f000f
+DATA splat000f000f<>+8(SB)/8, $0x000f000f000f000f
+DATA splat000f000f<>+16(SB)/8, $0x000f000f000f000f
+DATA splat000f000f<>+24(SB)/8, $0x000f000f000f000f
+DATA splat000f000f<>+32(SB)/8, $0x000f000f000f000f
+DATA splat000f000f<>+40(SB)/8, $0x000f000f000f000f
+DATA splat000f000f<>+48(SB)/8, $0x000f000f000f000f
+DATA splat000f000f<>+56(SB)/8, $0x000f000f000f000f
+GLOBL splat000f000f<>(SB), RODATA|NOPTR, $64
+
+DATA splatfff0fff0<>+0(SB)/8, $0xfff0fff0fff0fff0
+DATA splatfff0fff0<>+8(SB)/8, $0xfff0fff0fff0fff0
+DATA splatfff0fff0<>+16(SB)/8, $0xfff0fff0fff0fff0
+DATA splatfff0fff0<>+24(SB)/8, $0xfff0fff0fff0fff0
+DATA splatfff0fff0<>+32(SB)/8, $0xfff0fff0fff0fff0
+DATA splatfff0fff0<>+40(SB)/8, $0xfff0fff0fff0fff0
+DATA splatfff0fff0<>+48(SB)/8, $0xfff0fff0fff0fff0
+DATA splatfff0fff0<>+56(SB)/8, $0xfff0fff0fff0fff0
+GLOBL splatfff0fff0<>(SB), RODATA|NOPTR, $64

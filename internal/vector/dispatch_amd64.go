@@ -146,29 +146,40 @@ func largestOfTilesVector(largest []float32, r Rows) bool {
 	return true
 }
 
-type quantiseLoop func(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows, cols, group int, toBF16 bool, plusZero uint16)
-
-var quantiseLoops = [...]struct {
-	avx2, avx512 quantiseLoop
+// A quantiseLoop has, for each tile, a scale or else its stairs.
+type quantiseLoop struct {
+	avx2, avx512 func(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows, cols, group int, toBF16 bool, plusZero uint16)
 	bits         int
-}{
-	CodeE4M3: {quantiseE4M3AVX2, quantiseE4M3AVX512, 8},
-	CodeE2M1: {quantiseE2M1AVX2, quantiseE2M1AVX512, 4},
-	CodeInt4: {quantiseInt4AVX2, quantiseInt4AVX512, 4},
 }
+
+var (
+	dividing = [...]quantiseLoop{
+		CodeE4M3: {quantiseE4M3AVX2, quantiseE4M3AVX512, 8},
+		CodeInt4: {quantiseInt4AVX2, quantiseInt4AVX512, 4},
+		CodeE2M1: {quantiseE2M1AVX2, quantiseE2M1AVX512, 4},
+	}
+	climbing = quantiseLoop{climbStairsAVX2, climbStairsAVX512, 8}
+)
 
 func quantiseVector(codes []byte, code Code, r Rows, scales []float32, d Division) (sums [2][16]float32, ok bool) {
 	if !r.suitVectors() {
 		return sums, false
 	}
-	loops, plusZero := quantiseLoops[code], uint16(0)
-	loop := loops.avx2
+	loop, tiles := dividing[code], As[byte](scales[:r.tiles()])
+	if code == CodeE4M3 && r.count()*min(r.Group, r.Cols) >= stairsWeights {
+		all := make([]stairs, r.tiles())
+		for i := range all {
+			all[i] = newStairs(scales[i], d)
+		}
+		loop, tiles = climbing, As[byte](all)
+	}
+	run, plusZero := loop.avx2, uint16(0)
 	if wide(r.Cols) && wide(r.Group) {
-		loop = loops.avx512
+		run = loop.avx512
 	}
 	if d.PlusZero {
 		plusZero = 1
 	}
-	loop(&sums, &codes[:len(r.Weights)*loops.bits/8][0], &r.Weights[0], &scales[:r.tiles()][0], r.count(), r.Cols, r.Group, d.BF16, plusZero)
+	run(&sums, &codes[:len(r.Weights)*loop.bits/8][0], &r.Weights[0], &tiles[0], r.count(), r.Cols, r.Group, d.BF16, plusZero)
 	return sums, true
 }

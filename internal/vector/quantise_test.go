@@ -120,3 +120,23 @@ func BenchmarkQuantise(b *testing.B) {
 		r.Quantise(codes, CodeE4M3, scales, Division{})
 	}
 }
+
+// Large tiles take another way to E4M3 codes, which depends on where the scale puts the ties.
+func TestLargeTilesGiveThePortableCodesUnderManyScales(t *testing.T) {
+	eachUnit(t, func(t *testing.T) {
+		random := rand.New(rand.NewPCG(3, 0))
+		for round := range 128 {
+			r, scales := Rows{Cols: 256, Group: 128}, []float32{float32(128+round) / 256 / 448, float32(math.Ldexp(1+random.Float64(), random.IntN(40)-32))}
+			for i := range 64 * r.Cols { // Each tile has every size from far below its least normal code to just beyond its greatest.
+				tile, place := i/r.Group%2, i/r.Cols*r.Group+i%r.Group
+				r.Weights = append(r.Weights, half(scales[tile]*0x1p-8)+uint16(place%2150|random.IntN(2)<<15))
+			}
+			d := Division{BF16: round&1 != 0}
+			want, wantGap, _ := inSteps(r, CodeE4M3, scales, d)
+			got := make([]byte, len(want))
+			if gap, _, ok := r.Quantise(got, CodeE4M3, scales, d); !ok || !slices.Equal(got, want) || math.Abs(gap/wantGap-1) > 1e-4 {
+				t.Fatalf("scales %v, %+v: the codes differ, or the error %v from %v", scales, d, gap, wantGap)
+			}
+		}
+	})
+}

@@ -3,6 +3,7 @@ package main
 import (
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
 )
 
 // The loops here take BF16 weights to codes in one pass, and measure the error on the way. A register
@@ -64,106 +65,105 @@ var codeFormats = []codeFormat{
 
 func quantiseLoops(u unit) {
 	for _, f := range codeFormats {
-		quantise(u, f)
+		q := newQuantiser(u, f, "quantise"+f.name)
+		q.eachStep(4, func(stored vector, scale Mem) vector { return q.divide(stored, u.apply(VBROADCASTSS, scale)) })
 	}
+	q := newQuantiser(u, codeFormats[0], "climbStairs")
+	q.eachStep(stairsBytes, q.climb)
 }
 
-func quantise(u unit, f codeFormat) {
-	name := "quantise" + f.name + u.name
-	function(name, "(sums *[2][16]float32, codes *byte, weights *uint16, scales *float32, rows, cols, group int, toBF16 bool, plusZero uint16)")
-	codes, weights, toBF16, plusZero := pointer("codes"), pointer("weights"), Load(Param("toBF16"), GP8()), u.register()
-	word := GP32()
-	Load(Param("plusZero"), word)
-	VMOVD(word, plusZero.AsX())
-	VPBROADCASTW(plusZero.AsX(), plusZero)
-	var gaps, norms [2]vector
-	for i := range gaps {
-		gaps[i], norms[i] = u.zero(), u.zero()
-	}
-	eachStep(u, func(scale vector) {
-		stored := u.apply(VMOVUPS, weights)
-		taken := stored
-		if f.signMagnitude {
-			taken = u.apply(u.and, u.splat(0x7fff_7fff), stored)
-		}
-		values := [2]vector{u.apply(VPSLLD, Imm(16), taken), u.apply(u.and, u.splat(0xffff_0000), taken)}
-		var quotients, lanes [2]vector
-		for i, v := range values {
-			quotients[i] = u.apply(VDIVPS, scale, v)
-			f.clamp(u, quotients[i])
-		}
-		TESTB(toBF16, toBF16)
-		JZ(LabelRef("divided"))
-		u.splitToBF16(quotients[0])
-		u.splitToBF16(quotients[1])
-		Label("divided")
-		for i, q := range quotients {
-			lanes[i] = f.round(u, q)
-			VMULPS(scale, q, q)
-			u.splitToBF16(q)
-			VSUBPS(values[i], q, q)
-			VFMADD231PS(q, q, gaps[i])
-			VFMADD231PS(values[i], values[i], norms[i])
-		}
-		words := u.apply(u.or, u.apply(u.and, u.splat(0xffff), lanes[0]), u.apply(VPSLLD, Imm(16), lanes[1]))
-		if f.signMagnitude {
-			VPSUBW(u.splat(f.bias*0x1_0001), words, words)
-			signs := u.apply(VPSUBW, plusZero, stored) // Taking 1 from -0 clears its sign.
-			u.and(stored, signs, signs)
-			VPSRLW(Imm(uint64(16-f.bits)), signs, signs)
-			u.and(u.splat(0x1_0001<<(f.bits-1)), signs, signs)
-			u.or(signs, words, words)
-		}
-		u.storeCodes(codes, words, f.bits)
-		advance(weights, u.bytes)
-		advance(codes, u.bytes*f.bits/16)
-	})
-	sums := pointer("sums")
-	VMOVUPS(u.apply(VADDPS, gaps[0], gaps[1]), sums)
-	VMOVUPS(u.apply(VADDPS, norms[0], norms[1]), sums.Offset(64))
-	end()
+// A quantiser emits one function.
+type quantiser struct {
+	unit
+	format      codeFormat
+	toBF16      reg.Register
+	plusZero    vector
+	gaps, norms [2]vector
 }
 
-// eachStep emits the loop over rows that share their scales. The last group of a row may be short.
-func eachStep(u unit, step func(scale vector)) {
+func newQuantiser(u unit, f codeFormat, name string) *quantiser {
+	function(name+u.name, "(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows, cols, group int, toBF16 bool, plusZero uint16)")
+	q := &quantiser{u, f, Load(Param("toBF16"), GP8()), u.register(), [2]vector{u.zero(), u.zero()}, [2]vector{u.zero(), u.zero()}}
+	VMOVD(Load(Param("plusZero"), GP32()), q.plusZero.AsX())
+	VPBROADCASTW(q.plusZero.AsX(), q.plusZero)
+	return q
+}
+
+// eachStep emits the loop over rows that share their tiles, of which the last may be narrow. The
+// argument tiles has so many bytes for each. step returns a code in the lane of each weight.
+func (q *quantiser) eachStep(tileBytes int, step func(stored vector, tile Mem) vector) {
+	codes, weights := pointer("codes"), pointer("weights")
 	repeat("rows", 1, func() {
-		scales, cols, scale := pointer("scales"), argument("cols"), u.register()
+		tile, cols := pointer("tiles"), argument("cols")
 		Label("group")
 		left := argument("group")
 		CMPQ(cols, left)
 		CMOVQLT(cols, left)
 		SUBQ(left, cols)
-		VBROADCASTSS(scales, scale)
-		advance(scales, 4)
 		Label("step")
-		step(scale)
-		SUBQ(U32(u.bytes/2), left)
+		stored := q.apply(VMOVUPS, weights)
+		q.storeCodes(codes, step(stored, tile), q.format.bits)
+		advance(weights, q.bytes)
+		advance(codes, q.bytes*q.format.bits/16)
+		SUBQ(U32(q.bytes/2), left)
 		JG(LabelRef("step"))
+		advance(tile, tileBytes)
 		TESTQ(cols, cols)
 		JNZ(LabelRef("group"))
 	})
+	sums := pointer("sums")
+	VMOVUPS(q.apply(VADDPS, q.gaps[0], q.gaps[1]), sums)
+	VMOVUPS(q.apply(VADDPS, q.norms[0], q.norms[1]), sums.Offset(64))
+	end()
 }
 
-// storeCodes stores a code of 4 or 8 bits from each 16-bit lane.
-func (u unit) storeCodes(to Mem, words vector, bits int) {
-	if bits == 4 {
-		VPMADDWD(u.splat(0x0010_0001), words, words) // low + 16 * high
+// widen returns the even and the odd BF16 values as float32.
+func (u unit) widen(halves vector) [2]vector {
+	return [2]vector{u.apply(VPSLLD, Imm(16), halves), u.apply(u.and, u.splat(0xffff_0000), halves)}
+}
+
+// measure adds to the sums of the even or the odd weights. It spoils decoded.
+func (q *quantiser) measure(odd int, weights, decoded vector) {
+	VSUBPS(weights, decoded, decoded)
+	VFMADD231PS(decoded, decoded, q.gaps[odd])
+	VFMADD231PS(weights, weights, q.norms[odd])
+}
+
+// addSigns sets the top bit of each code to that of its lane of signs.
+func (q *quantiser) addSigns(words, signs vector) {
+	bits := q.format.bits
+	q.or(q.apply(q.and, q.splat(0x1_0001<<(bits-1)), q.apply(VPSRLW, Imm(uint64(16-bits)), signs)), words, words)
+}
+
+// divide is the step for any weights and any kind of code.
+func (q *quantiser) divide(stored, scale vector) (words vector) {
+	f, taken := q.format, stored
+	if f.signMagnitude {
+		taken = q.apply(q.and, q.splat(0x7fff_7fff), stored)
 	}
-	switch high := XMM(); {
-	case u.bytes == 64 && bits == 8:
-		VPMOVWB(words, to)
-	case u.bytes == 64:
-		VPMOVDB(words, to)
-	case bits == 8:
-		VEXTRACTI128(Imm(1), words, high)
-		VPACKUSWB(high, words.AsX(), high)
-		VMOVDQU(high, to)
-	default:
-		VEXTRACTI128(Imm(1), words, high)
-		VPACKUSDW(high, words.AsX(), high)
-		VPACKUSWB(high, high, high)
-		VMOVQ(high, to)
+	var quotients, lanes [2]vector
+	values := q.widen(taken)
+	for i, v := range values {
+		quotients[i] = q.apply(VDIVPS, scale, v)
+		f.clamp(q.unit, quotients[i])
 	}
+	TESTB(q.toBF16, q.toBF16)
+	JZ(LabelRef("divided"))
+	q.splitToBF16(quotients[0])
+	q.splitToBF16(quotients[1])
+	Label("divided")
+	for i, v := range quotients {
+		lanes[i] = f.round(q.unit, v)
+		VMULPS(scale, v, v)
+		q.splitToBF16(v)
+		q.measure(i, values[i], v)
+	}
+	words = q.apply(q.or, q.apply(q.and, q.splat(0xffff), lanes[0]), q.apply(VPSLLD, Imm(16), lanes[1]))
+	if f.signMagnitude {
+		VPSUBW(q.splat(f.bias*0x1_0001), words, words)
+		q.addSigns(words, q.apply(q.and, stored, q.apply(VPSUBW, q.plusZero, stored))) // Taking 1 from -0 clears its sign.
+	}
+	return words
 }
 
 // largestOfTiles has the least of 0x7fff - magnitude found, since only for that is there an instruction.

@@ -13,16 +13,20 @@ type unit struct {
 	bytes    int
 	register func() vector
 	and, or  func(...Op)
+	// repeat16 fills a register with copies of 16 bytes.
+	repeat16 func(...Op)
 }
 
 var (
-	avx2   = unit{"AVX2", 32, YMM, ternary(VPAND), ternary(VPOR)}
-	avx512 = unit{"AVX512", 64, ZMM, VPANDD, VPORD}
+	avx2   = unit{"AVX2", 32, YMM, ternary(VPAND), ternary(VPOR), func(ops ...Op) { VBROADCASTI128(ops[0], ops[1]) }}
+	avx512 = unit{"AVX512", 64, ZMM, VPANDD, VPORD, VBROADCASTI32X4}
 )
 
 func ternary(instruction func(a, b, to Op)) func(...Op) {
 	return func(ops ...Op) { instruction(ops[0], ops[1], ops[2]) }
 }
+
+func (u unit) wide() bool { return u.bytes == avx512.bytes }
 
 func (u unit) splat(bits uint32) Mem   { return splatBytes(bits, u.bytes) }
 func (u unit) float(value float32) Mem { return u.splat(math.Float32bits(value)) }
@@ -51,4 +55,40 @@ func (u unit) roundToBF16(v vector) {
 	VPADDD(u.splat(0x7fff), v, v)
 	VPADDD(odd, v, v)
 	u.and(u.splat(0xffff_0000), v, v)
+}
+
+// jumpIfAbove jumps if any 16-bit lane of a is greater than that of b, both unsigned.
+func (u unit) jumpIfAbove(a, b vector, label string) {
+	if u.wide() {
+		const greater = 6
+		above := K()
+		VPCMPUW(Imm(greater), b, a, above)
+		KORTESTD(above, above)
+	} else {
+		excess := u.apply(VPSUBUSW, b, a)
+		VPTEST(excess, excess)
+	}
+	JNZ(LabelRef(label))
+}
+
+// storeCodes stores a code of 4 or 8 bits from each 16-bit lane.
+func (u unit) storeCodes(to Mem, words vector, bits int) {
+	if bits == 4 {
+		VPMADDWD(u.splat(0x0010_0001), words, words) // low + 16 * high
+	}
+	switch high := XMM(); {
+	case u.wide() && bits == 8:
+		VPMOVWB(words, to)
+	case u.wide():
+		VPMOVDB(words, to)
+	case bits == 8:
+		VEXTRACTI128(Imm(1), words, high)
+		VPACKUSWB(high, words.AsX(), high)
+		VMOVDQU(high, to)
+	default:
+		VEXTRACTI128(Imm(1), words, high)
+		VPACKUSDW(high, words.AsX(), high)
+		VPACKUSWB(high, high, high)
+		VMOVQ(high, to)
+	}
 }
