@@ -2,8 +2,11 @@ package shard
 
 import (
 	"cmp"
+	"context"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/cores"
+	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -55,20 +58,28 @@ type cutting struct {
 }
 
 func (p *Plan) jobs(wanted func(file int) bool, c cutting) []Job {
-	var jobs []Job
-	for _, g := range p.groups(wanted, c.shortRunBytes) {
-		g.cut(c)
-		tiles, perJob := countTiles(g.shape, g.tile), max(1, c.jobBytes/g.tileBytes())
-		for first := 0; first < tiles; first += perJob {
-			job := Job{group: g, gathered: c.gathered, first: first, count: min(perJob, tiles-first)}
-			if p.measure(&job); job.Bytes > 0 {
-				jobs = append(jobs, job)
-			}
-		}
-	}
+	groups := p.groups(wanted, c.shortRunBytes)
+	byGroup := make([][]Job, len(groups))
+	_ = workers.Each(context.Background(), cores.Count(), len(groups), func(i int) error { // It cannot fail.
+		byGroup[i] = p.jobsOf(groups[i], c)
+		return nil
+	})
+	jobs := slices.Concat(byGroup...)
 	// Replicated weights go first. Their jobs write to many files, and writes to one file take a lock,
 	// so later on they would hold up the workers that each keep to one file.
 	slices.SortStableFunc(jobs, func(a, b Job) int { return cmp.Compare(b.copies, a.copies) })
+	return jobs
+}
+
+func (p *Plan) jobsOf(g *group, c cutting) (jobs []Job) {
+	g.cut(c)
+	tiles, perJob := countTiles(g.shape, g.tile), max(1, c.jobBytes/g.tileBytes())
+	for first := 0; first < tiles; first += perJob {
+		job := Job{group: g, gathered: c.gathered, first: first, count: min(perJob, tiles-first)}
+		if p.measure(&job); job.Bytes > 0 {
+			jobs = append(jobs, job)
+		}
+	}
 	return jobs
 }
 
@@ -239,16 +250,21 @@ func (g *group) cut(c cutting) {
 	f := g.flows[0]
 	from, to := storedOrder(f.frame()), outerFirst(g.shape, f.targets[0].strides)
 	g.tile = tileShape(g.shape, from, to, g.elementBytes(), windowBytes*g.fanOut(to), c.bandBytes)
-	if read, written := innermost(g.shape, from), innermost(g.shape, to); c.gathered && read != written {
+	read, written, share := innermost(g.shape, from), innermost(g.shape, to), f.targets[0].box.Size
+	switch {
+	case read == written:
+	case c.gathered:
 		// Short writes cost less than short reads, so the band runs the other way.
 		g.tile[read], g.tile[written] = evenly(g.shape[read], c.bandBytes/g.elementBytes()), 1
 		g.tile[written] = evenly(g.shape[written], c.bandBytes/g.tileBytes())
+	case f.tiled() == nil && share.Elements()*g.elementBytes() > c.bandBytes:
+		// Even one rank's share needs several bands. Cut from that, each band goes to one file.
+		g.tile = tileShape(share, from, to, g.elementBytes(), windowBytes, c.bandBytes)
 	}
 	encodes := g.alignToSchemes()
 	g.window = g.tile
-	if innermost(g.shape, from) != innermost(g.shape, to) && !encodes {
-		rowElements := g.tile[innermost(g.shape, to)]
-		g.window = bandShape(g.tile, to, max(windowBytes/g.elementBytes(), minTransposedRows*rowElements))
+	if read != written && !encodes {
+		g.window = bandShape(g.tile, to, max(windowBytes/g.elementBytes(), minTransposedRows*g.tile[written]))
 	}
 }
 
