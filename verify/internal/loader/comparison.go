@@ -69,6 +69,9 @@ func (s *schedule) portionsOf(c *Comparison) (portions []portion) {
 	}
 	piece, lastBefore := 0, map[*load]int{}
 	ok := s.cut(values, c.Box, func(p portion) bool {
+		if c.Rounded && splitsGroup(p.regions[1], c.Got.Shape()) {
+			return false
+		}
 		loads := p.loads()
 		if len(loads) > 0 {
 			piece = slices.MaxFunc(loads, func(a, b *load) int { return a.first - b.first }).first
@@ -92,6 +95,16 @@ func (s *schedule) portionsOf(c *Comparison) (portions []portion) {
 	return nil
 }
 
+// splitsGroup reports whether a region has only some of the weights of a row that share a scale. It takes all
+// of them to tell how much rounding the scale may excuse.
+func splitsGroup(r region.Region, matrix tensor.Shape) bool {
+	if r.Scheme == nil {
+		return false
+	}
+	tile := r.Scheme.Parts()[1].TileOf(matrix)
+	return tile[0] == 1 && (r.Box.Start[1]%tile[1] != 0 || r.Box.Size[1]%tile[1] != 0)
+}
+
 // cut offers the portions of a box to take, and reports whether there was one for all of it and each was taken.
 // Each view lies within one of the pieces' extents, or else is small and apart from them.
 func (s *schedule) cut(values [2]shard.Value, box tensor.Box, take func(portion) bool) bool {
@@ -106,12 +119,22 @@ func (s *schedule) cut(values [2]shard.Value, box tensor.Box, take func(portion)
 		}
 	}
 	for side, r := range p.regions {
+		if slices.ContainsFunc(r.Views, func(view tensor.View) bool { return !s.extents.touches(view) && scattered(view) }) {
+			return false
+		}
 		var halves []tensor.Box
 		if p.extents[side], halves = s.locate(r, [2]int{1, max(groupOf(p.regions[0]), groupOf(p.regions[1]))}); halves != nil {
 			return s.cut(values, halves[0], take) && s.cut(values, halves[1], take)
 		}
 	}
 	return take(p)
+}
+
+// scattered reports whether a view's extent holds mostly other elements, as that of a few rows of a transposed
+// matrix does. To load each such view by itself would read the matrix many times over.
+func scattered(view tensor.View) bool {
+	const shortRead = 64 << 10
+	return extentOf(view).size() > 2*view.Size()+shortRead
 }
 
 // groupOf returns the number of columns that are decoded together.
@@ -135,7 +158,7 @@ func (s *schedule) locate(r region.Region, tile [2]int) (found []*extent, halves
 		if view.Shape[1] > 1 && view.Strides[1] > view.Strides[0] {
 			axis = 1
 		}
-		unfit := s.extents.touches(view) || own.end-own.start > s.pieceBytes/viewsInPortion
+		unfit := s.extents.touches(view) || own.size() > s.pieceBytes/viewsInPortion
 		start, size := r.Box.Start[axis], r.Box.Size[axis]
 		if half := size / 2 / tile[axis] * tile[axis]; unfit && half > 0 && view.Shape[axis] > 1 {
 			return nil, []tensor.Box{r.Box.With(axis, start, half), r.Box.With(axis, start+half, size-half)}

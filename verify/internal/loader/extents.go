@@ -38,6 +38,8 @@ func extentOf(view tensor.View) *extent {
 	return &extent{file: view.File, start: view.Offset, end: view.Offset + int64(view.Shape.Span(view.Strides)*view.DType.Size()), name: view.Name}
 }
 
+func (e *extent) size() int64 { return e.end - e.start }
+
 // holds also asks that the elements be aligned, as a GPU needs them.
 func (e *extent) holds(view tensor.View) bool {
 	own := extentOf(view)
@@ -104,7 +106,7 @@ func (files extents) sample(view tensor.View) []byte {
 	for axis := range view.Shape {
 		if view.Shape[axis] > 1 {
 			line := extentOf(view.Slice(tensor.Whole(view.Shape).With(1-axis, 0, 1)))
-			size = min(size, line.end-line.start)
+			size = min(size, line.size())
 		}
 	}
 	e := files.holding(view)
@@ -118,7 +120,7 @@ const extentAlignment = 16
 // loadSize returns the size of a load of some extents.
 func loadSize(all []*extent) (size int64) {
 	for _, e := range all {
-		size += (e.end - e.start + extentAlignment - 1) &^ (extentAlignment - 1)
+		size += (e.size() + extentAlignment - 1) &^ (extentAlignment - 1)
 	}
 	return size
 }
@@ -135,7 +137,7 @@ func loadOf(all []*extent) *load {
 	}
 	l.read = func(_, first, n int, dst []byte) error {
 		for _, e := range all {
-			from, to := max(first, e.offset), min(first+n, e.offset+int(e.end-e.start))
+			from, to := max(first, e.offset), min(first+n, e.offset+int(e.size()))
 			if from >= to {
 				continue
 			}

@@ -7,6 +7,7 @@ package loader
 
 import (
 	"context"
+	"errors"
 	"sync"
 
 	"golang.org/x/sync/semaphore"
@@ -25,6 +26,8 @@ const (
 	mostPieceBytes = 256 << 20
 )
 
+var errOutOfOrder = errors.New("internal error: weights were used in another order than they were loaded")
+
 // Loader streams weights to a device under a budget.
 //
 // Pieces are loaded in the order in which they were planned, and each waits for room that earlier
@@ -38,6 +41,8 @@ type Loader struct {
 	room                 *semaphore.Weighted
 
 	planned []*Piece
+	// started has the pieces that are to be used next, in order.
+	started []*Piece
 	batches chan *batch
 	bands   chan band
 	workers sync.WaitGroup
@@ -132,7 +137,7 @@ func (l *Loader) Start(comparisons []*Comparison) {
 	for _, p := range pieces {
 		p.batch = b
 	}
-	l.planned = nil
+	l.planned, l.started = nil, append(l.started, pieces...)
 	l.workers.Go(func() {
 		defer crash.Catch()
 		b.loads = l.schedule(pieces, comparisons)
@@ -147,9 +152,13 @@ func (l *Loader) Start(comparisons []*Comparison) {
 // Use waits for a piece, hands it to compute, makes the comparisons that were waiting for its bytes, and
 // gives back the room of all that is no longer needed. After a failure it does nothing.
 func (l *Loader) Use(p *Piece, compute func(kernels.Weights)) {
+	if len(l.started) == 0 || l.started[0] != p { // A skipped piece's comparisons would count as made.
+		l.fail(errOutOfOrder)
+	}
 	if l.Err() != nil {
 		return
 	}
+	l.started[0], l.started = nil, l.started[1:]
 	if <-p.batch.scheduled; !l.await(p.load) {
 		return
 	}

@@ -243,6 +243,46 @@ func TestRoundingIsJudgedAsOnTheHost(t *testing.T) {
 	})
 }
 
+// A scale that is far too large for its group excuses nothing, wherever the original's chunks cut the group.
+func TestAGroupIsJudgedWhole(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, device kernels.Device) {
+		f, random := new(file), rand.New(rand.NewPCG(3, 4))
+		original := changed(weights(tensor.BF16, random), 0, func(float32) float32 { return 0 })
+		coarse := f.quantised(t, changed(original, 0, func(float32) float32 { return 1e5 }), schemes.FP8{Block: [2]int{1, shape[1]}}, 0, false)
+		f.data[shard.Views(coarse)[0].Offset] = 0
+		c := comparisonOf(f.quarters(original, random), coarse)
+		c.Rounded = true
+		pass(t, device, roomy, f, ranksOf(coarse, c.Want), c)
+		if difference, _, err := shard.CompareRounded(c.Want, c.Got, c.Box); err != nil || difference.Count == 0 || c.Cleared {
+			t.Errorf("cleared: %v; the host finds %d differences, or fails with %v", c.Cleared, difference.Count, err)
+		}
+	})
+}
+
+func TestATransposedMatrixIsNotReadForEachPieceOfTheOther(t *testing.T) {
+	f, zeros := new(file), shard.Constant(tensor.NewBlock(tensor.BF16, tensor.Shape{1024, 128}))
+	plain, transposed := f.whole(zeros, false), f.whole(zeros, true)
+	if read := pass(t, cpu.New(0), roomy, f, ranksOf(plain), comparisonOf(plain, transposed)); read > f.Size() {
+		t.Errorf("read %d bytes of %d", read, f.Size())
+	}
+}
+
+// The skipped piece might have been the one that differs.
+func TestNoPieceMayBeSkipped(t *testing.T) {
+	f := new(file)
+	stored := f.whole(weights(tensor.BF16, rand.New(rand.NewPCG(8, 9))), false)
+	l, c := loader.New(t.Context(), cpu.New(0), roomy, 2), comparisonOf(stored, stored)
+	defer l.Close()
+	pieces := l.Plan(ranksOf(stored), make([]uint64, 1))
+	l.Start([]*loader.Comparison{c})
+	for _, p := range pieces[1:] {
+		l.Use(p, func(kernels.Weights) {})
+	}
+	if must.Fail(t, l.Err(), "order"); c.Cleared {
+		t.Error("the comparison was cleared")
+	}
+}
+
 func TestCastsAndMixedTypes(t *testing.T) {
 	floats := []tensor.DType{tensor.BF16, tensor.F16, tensor.F32}
 	onEachDevice(t, func(t *testing.T, device kernels.Device) {
