@@ -32,9 +32,6 @@ func (e encoder) encode(codes, scales, src tensor.Block) (rounded *Error, err er
 	w := workspaces.Get().(*workspace)
 	defer workspaces.Put(w)
 	tile := Part{Tile: e.tile}.TileOf(src.Shape)
-	if rows := joinable(tile, codes, scales, src); rows > 1 {
-		codes, scales, src = joinRows(codes, rows), joinRows(scales, rows), joinRows(src, rows)
-	}
 	if rounded = e.inOnePass(w, codes, scales, src, tile); rounded != nil {
 		return rounded, nil
 	}
@@ -43,6 +40,7 @@ func (e encoder) encode(codes, scales, src tensor.Block) (rounded *Error, err er
 
 // inOnePass is the short cut for BF16 weights. It returns nil if it cannot be taken, and leaves errors to inSteps.
 func (e encoder) inOnePass(w *workspace, codes, scales, src tensor.Block, tile [2]int) *Error {
+	joinRows(math.MaxInt, tile, &codes, &scales, &src)
 	weights, cols := asBF16Run(src), src.Shape[1]
 	if weights == nil || e.decodesOtherwise || !codes.Contiguous() {
 		return nil
@@ -65,6 +63,8 @@ func (e encoder) inOnePass(w *workspace, codes, scales, src tensor.Block, tile [
 
 // inSteps takes a row at a time through float32, and defines the result.
 func (e encoder) inSteps(w *workspace, codes, scales, src tensor.Block, tile [2]int) error {
+	const firstLevelCache = 4096 // values
+	joinRows(firstLevelCache, tile, &codes, &scales, &src)
 	values, wanted, divisors := resize(&w.values, src.Shape[1]), resize(&w.scales, scales.Shape[1]), resize(&w.divisors, scales.Shape[1])
 	for top := 0; top < src.Shape[0]; top += tile[0] {
 		end := min(top+tile[0], src.Shape[0])
@@ -89,21 +89,18 @@ func (e encoder) inSteps(w *workspace, codes, scales, src tensor.Block, tile [2]
 	return nil
 }
 
-// joinable returns how many short rows can be taken as one, which spares calls and still fits the first-level cache.
-func joinable(tile [2]int, codes, scales, src tensor.Block) int {
-	const longest = 4096
+// joinRows takes short rows as one of at most longest values, where their tiles allow it. That spares calls.
+func joinRows(longest int, tile [2]int, codes, scales, src *tensor.Block) {
 	if tile[0] != 1 || src.Shape[1]%tile[1] != 0 || !codes.Contiguous() || !scales.Contiguous() || !src.Contiguous() {
-		return 1
+		return
 	}
-	rows := max(1, longest/max(1, src.Shape[1]))
+	rows := max(1, min(src.Shape[0], longest/max(1, src.Shape[1])))
 	for src.Shape[0]%rows != 0 {
 		rows--
 	}
-	return rows
-}
-
-func joinRows(b tensor.Block, rows int) tensor.Block {
-	return tensor.BlockOf(b.Data, b.DType, tensor.Shape{b.Shape[0] / rows, b.Shape[1] * rows})
+	for _, b := range []*tensor.Block{codes, scales, src} {
+		*b = tensor.BlockOf(b.Data, b.DType, tensor.Shape{b.Shape[0] / rows, b.Shape[1] * rows})
+	}
 }
 
 // choose stores the scales of a row of tiles and gives their divisors. It spoils largest.
