@@ -140,10 +140,15 @@ func (s *Spec) yieldOwn(at Param, rows []paramDef, yield func(Param) bool) bool 
 
 func (s *Spec) yieldExperts(at Param, rows []paramDef, yield func(Param) bool) bool {
 	layer := s.sizesAt(at.Layer)
-	rows = slices.DeleteFunc(slices.Clone(rows), func(row paramDef) bool { return !row.module.ofExpert || row.shape(layer) == nil })
+	var roles []Role
+	for _, row := range rows {
+		if row.module.ofExpert && row.shape(layer) != nil {
+			roles = append(roles, row.role)
+		}
+	}
 	for at.Expert = range layer.MoE.Experts {
-		for _, row := range rows {
-			if at.Role = row.role; !yield(at) {
+		for _, at.Role = range roles {
+			if !yield(at) {
 				return false
 			}
 		}

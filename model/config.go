@@ -152,8 +152,12 @@ func ConfigFor(spec *Spec, base *Config) (*Config, error) {
 		return base, nil
 	}
 	family, _ := base.family()
-	config, misfits := family.write(spec, base)
-	if len(misfits) > 0 {
+	config := family.write(spec, base)
+	written, err := config.Spec()
+	if err != nil {
+		return nil, fmt.Errorf("a %s config cannot describe this model: %s", family.Name, err.Error())
+	}
+	if misfits := spec.Differences(written); len(misfits) > 0 {
 		return nil, fmt.Errorf("a %s config cannot describe this model: %s", family.Name, misfits[0])
 	}
 	return config, nil

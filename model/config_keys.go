@@ -74,7 +74,10 @@ var (
 )
 
 func asFloat(value any) (float64, bool) {
-	number, _ := value.(json.Number)
+	number, ok := value.(json.Number)
+	if !ok {
+		return 0, false
+	}
 	n, err := number.Float64()
 	return n, err == nil
 }

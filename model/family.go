@@ -38,23 +38,19 @@ func (f *Family) read(config *Config) (*Blueprint, error) {
 	return blueprint, *keys.err
 }
 
-// write states spec in a copy of base, or in a new config, and reads the result back. It returns
-// what came back different; the config is nil if nothing came back.
-func (f *Family) write(spec *Spec, base *Config) (*Config, []string) {
+// write states spec in a copy of base, or in a new config. What the family has no key for is lost,
+// so callers read the result back.
+func (f *Family) write(spec *Spec, base *Config) *Config {
 	config, mode := f.blank(), creating
 	if base != nil {
 		config, mode = base.edit(), updating
 	}
 	// Keys that spec has no use for, such as the dense width of a model without dense layers, keep
-	// their values. A blank config may lack some; they fail below if they matter.
+	// their values. A blank config may lack some; reading it back fails if they matter.
 	blueprint, _ := f.read(config)
 	blueprint.absorb(spec)
 	f.Describe(f.keys(config, mode), blueprint)
-	written, err := config.Spec()
-	if err != nil {
-		return nil, []string{err.Error()}
-	}
-	return config, spec.Differences(written)
+	return config
 }
 
 func (f *Family) blank() *Config {

@@ -63,36 +63,53 @@ func (c *Config) OtherFamilies() (names []string) {
 func fitsOf(spec *Spec, matters func(*Family) bool) ([]fit, error) {
 	dense := !slices.ContainsFunc(spec.Layers, func(l Layer) bool { return moeDef.in(&l) })
 	var fits, fallbacks []fit
-	var nearest string
-	var nearestMisfits []string
+	var misses []miss
 	for _, family := range byPrecedence() {
 		if family.TextType != "" || fits != nil && !matters(&family) {
 			continue
 		}
-		config, misfits := family.write(spec, nil)
-		if len(misfits) == 0 {
-			if blueprint, _ := family.read(config); !dense || !moeDef.in(&blueprint.Layer) {
-				fits = append(fits, fit{family, config})
-			} else {
-				fallbacks = append(fallbacks, fit{family, config})
-			}
-		} else if config != nil && (nearest == "" || len(misfits) < len(nearestMisfits)) {
-			nearest, nearestMisfits = family.Name, misfits
+		config := family.write(spec, nil)
+		written, err := config.Spec()
+		if err != nil {
+			continue
+		}
+		if !spec.Equal(written) {
+			misses = append(misses, miss{family.Name, written})
+		} else if blueprint, _ := family.read(config); dense && moeDef.in(&blueprint.Layer) {
+			fallbacks = append(fallbacks, fit{family, config})
+		} else {
+			fits = append(fits, fit{family, config})
 		}
 	}
 	if fits == nil {
 		fits = fallbacks
 	}
-	if fits != nil {
-		return fits, nil
+	if fits == nil {
+		return nil, &noFamilyFits{spec, misses}
 	}
-	if nearest != "" {
-		nearest = fmt.Sprintf(" (%s is the nearest, but %s)", nearest, nearestMisfits[0])
-	}
-	return nil, noFamilyFits("the architecture fits no known family" + nearest + "; give the model's Hugging Face config with --config")
+	return fits, nil
 }
 
-type noFamilyFits string
+// A miss is a family that cannot describe an architecture, with the one that it described instead.
+type miss struct {
+	family  string
+	written *Spec
+}
 
-func (e noFamilyFits) Error() string { return string(e) }
-func (e noFamilyFits) Unwrap() error { return ErrUnknownFamily }
+// noFamilyFits finds the nearest family only when its text is asked for, since many callers can do without a config.
+type noFamilyFits struct {
+	spec   *Spec
+	misses []miss
+}
+
+func (e *noFamilyFits) Error() string {
+	nearest, fewest := "", math.MaxInt
+	for _, m := range e.misses {
+		if differences := e.spec.Differences(m.written); len(differences) < fewest {
+			nearest, fewest = fmt.Sprintf(" (%s is the nearest, but %s)", m.family, differences[0]), len(differences)
+		}
+	}
+	return "the architecture fits no known family" + nearest + "; give the model's Hugging Face config with --config"
+}
+
+func (*noFamilyFits) Unwrap() error { return ErrUnknownFamily }

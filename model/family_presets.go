@@ -83,6 +83,5 @@ func Preset(name string) (*Config, error) {
 		return nil, err
 	}
 	family, _ := brief.family()
-	config, _ := family.write(spec, nil) // spelled out, for readers that know other defaults
-	return config, nil
+	return family.write(spec, nil), nil // spelled out, for readers that know other defaults
 }

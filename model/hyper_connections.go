@@ -3,7 +3,6 @@ package model
 import (
 	"cmp"
 	"errors"
-	"slices"
 
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -109,8 +108,8 @@ const maxStreams, maxSinkhornIterations = 1 << 6, 1 << 10
 
 func (s *Spec) checkHyper() error {
 	h := s.Layers[0].Hyper
-	for _, l := range slices.Concat(s.Layers, s.MTP) {
-		if l.Hyper != h || h != (Hyper{}) && (!compressedAttentionDef.in(&l) || !moeDef.in(&l) || l.Double) {
+	for i := range len(s.Layers) + len(s.MTP) {
+		if l := s.Layer(i); l.Hyper != h || h != (Hyper{}) && (!compressedAttentionDef.in(l) || !moeDef.in(l) || l.Double) {
 			return errors.New("hyper-connections need every layer to have the same, around compressed attention and an MoE block")
 		}
 	}

@@ -3,11 +3,19 @@ package model
 import (
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
 )
 
 // Equal reports whether two normalised Specs are the same.
-func (s *Spec) Equal(other *Spec) bool { return len(s.Differences(other)) == 0 }
+func (s *Spec) Equal(other *Spec) bool {
+	if !slices.Equal(s.Layers, other.Layers) || !slices.Equal(s.MTP, other.MTP) {
+		return false
+	}
+	rest := *other
+	rest.Layers, rest.MTP = s.Layers, s.MTP // DeepEqual would tell an empty list from none.
+	return reflect.DeepEqual(s, &rest)
+}
 
 // Differences lists the settings in which s differs from other, each once, as in
 // "Layers[0].MoE.Experts is 8, not 16".
