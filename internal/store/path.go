@@ -64,8 +64,10 @@ func Real(path string) string {
 		return Clean(path)
 	}
 	// filepath.Abs would take ".." off $PWD, which may name the working directory through a link.
-	if dir, err := os.Getwd(); err == nil && !filepath.IsAbs(path) {
-		path = dir + "/" + path
+	if !filepath.IsAbs(path) {
+		if dir, err := os.Getwd(); err == nil {
+			path = dir + "/" + path
+		}
 	}
 	path = Clean(path)
 	if resolved, err := filepath.EvalSymlinks(path); err == nil {

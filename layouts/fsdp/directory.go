@@ -36,15 +36,16 @@ var (
 
 // find returns the save in dir or in one of its trainer's subdirectories, or nil.
 func find(dir layouts.Dir) *save {
-	if len(matching(dir, wholeModel)) > 0 {
+	names := list(dir)
+	if names.has(wholeModel) {
 		return nil // The trainer has exported it, or has saved into a model's directory.
 	}
 	if found := saveAt(dir); found != nil {
 		return found
 	}
-	for _, folder := range matching(dir, modelFolder) {
+	for _, folder := range names.matching(modelFolder) {
 		if found := saveAt(dir.Sub(folder)); found != nil {
-			for _, state := range matching(dir, optimizerFolder) {
+			for _, state := range names.matching(optimizerFolder) {
 				found.omitted = append(found.omitted, omission(ruleOptimizer, state+"/", folderBytes(dir.Path(state))))
 			}
 			return found
@@ -52,7 +53,7 @@ func find(dir layouts.Dir) *save {
 	}
 	// torchtitan itself goes on from the highest step that was finished.
 	var latest *save
-	steps := matching(dir, titanStep)
+	steps := names.matching(titanStep)
 	for _, folder := range steps {
 		if found := saveAt(dir.Sub(folder)); found != nil && found.dir.Has(dcp.MetadataName) && (latest == nil || found.step > latest.step) {
 			latest = found
@@ -65,15 +66,15 @@ func find(dir layouts.Dir) *save {
 }
 
 func saveAt(dir layouts.Dir) *save {
-	found, base := &save{dir: dir}, filepath.Base(dir.Path("."))
+	found, base, names := &save{dir: dir}, filepath.Base(dir.Path(".")), list(dir)
 	switch {
-	case len(matching(dir, verlFile)) > 0:
+	case names.has(verlFile):
 		found.read = readRankFiles
-	case len(matching(dir, safetensorsFile)) > 0:
+	case names.has(safetensorsFile):
 		found.read = readSafetensors
-	case megatronFolder.MatchString(base) || len(matching(dir, megatronFile)) > 0:
+	case megatronFolder.MatchString(base) || names.has(megatronFile):
 		return nil // Megatron has the same container.
-	case dir.Has(dcp.MetadataName) || len(matching(dir, dataFile)) > 0:
+	case dir.Has(dcp.MetadataName) || names.has(dataFile):
 		found.read = readDCP
 	default:
 		return nil
@@ -84,9 +85,15 @@ func saveAt(dir layouts.Dir) *save {
 	return found
 }
 
-// matching lists the entries that match, sorted. What cannot be listed has none.
-func matching(dir layouts.Dir, pattern *regexp.Regexp) []string {
-	return slices.DeleteFunc(store.Names(dir.Path(".")), func(name string) bool { return !pattern.MatchString(name) })
+// A listing is the names in a directory, sorted. One that cannot be listed has none.
+type listing []string
+
+func list(dir layouts.Dir) listing { return store.Names(dir.Path(".")) }
+
+func (l listing) has(pattern *regexp.Regexp) bool { return slices.ContainsFunc(l, pattern.MatchString) }
+
+func (l listing) matching(pattern *regexp.Regexp) []string {
+	return slices.DeleteFunc(slices.Clone(l), func(name string) bool { return !pattern.MatchString(name) })
 }
 
 func folderBytes(path string) (total int64) {

@@ -24,7 +24,7 @@ const (
 // tensor under the whole tensor's name. Whole shapes are not stored, so only the config can show that
 // the last ranks are missing.
 func readSafetensors(ctx context.Context, dir layouts.Dir, s *stateDict) error {
-	files := matching(dir, safetensorsFile)
+	files := list(dir).matching(safetensorsFile)
 	ranks, err := eachFile(ctx, dir, files, safetensorsPieces)
 	if err != nil {
 		return err

@@ -223,6 +223,9 @@ func (s *source) omit(rule, name string, info tensor.Info) {
 
 // carry accounts for the tensors that the architecture has no place for.
 func (s *source) carry(left map[string]*shard.Stored) error {
+	if len(left) == 0 {
+		return nil
+	}
 	m, usual := s.checkpoint.Model, s.usualNames()
 	var strangers []string
 	for _, name := range slices.Sorted(maps.Keys(left)) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -101,6 +102,9 @@ func entry(mapping *yaml.Node, key string) *yaml.Node {
 	return lookup(mapping, key)
 }
 
+// snakeCase matches strings that never need quotes. They skip Node.Encode, which writes and parses a whole document.
+var snakeCase = regexp.MustCompile(`^[a-z]+_[a-z0-9_]+$`)
+
 // yamlNode spells a value so that PyYAML reads it back. That takes 1e-06, which has no point, for a string.
 func yamlNode(value any) *yaml.Node {
 	if items, ok := pickle.AsSlice(value); ok {
@@ -119,6 +123,16 @@ func yamlNode(value any) *yaml.Node {
 			node.Content = append(node.Content, yamlNode(key), yamlNode(v[key]))
 		}
 		return node
+	case nil:
+		return &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!null", Value: "null"}
+	case bool:
+		return &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!bool", Value: strconv.FormatBool(v)}
+	case int:
+		return &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!int", Value: strconv.Itoa(v)}
+	case string:
+		if snakeCase.MatchString(v) {
+			return &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!str", Value: v}
+		}
 	case float64:
 		if text := strconv.FormatFloat(v, 'f', -1, 64); !math.IsInf(v, 0) && !math.IsNaN(v) {
 			if !strings.Contains(text, ".") {

@@ -6,6 +6,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
 )
@@ -130,16 +131,29 @@ const modelWords = `attention attn qk qkv kv head heads mla rope rotary yarn win
 // IsMapped reports whether Map has declared a key.
 func IsMapped(key string) bool { return mapped[key] }
 
-var harmlessPatterns, runWordList, modelWordList = strings.Fields(harmlessKeys), strings.Fields(harmlessWords), strings.Fields(modelWords)
+var runWordList, modelWordList = strings.Fields(harmlessWords), strings.Fields(modelWords)
+
+// knownPatterns lists the harmless, the refused and the warned keys.
+var knownPatterns = sync.OnceValue(func() []string {
+	patterns := strings.Fields(harmlessKeys)
+	for _, group := range slices.Concat(refusedKeys, warnedKeys) {
+		for entry := range strings.FieldsSeq(group.keys) {
+			key, _, _ := strings.Cut(entry, "=")
+			patterns = append(patterns, key)
+		}
+	}
+	return patterns
+})
 
 // IsKnown reports whether a key has a class.
 func IsKnown(key string) bool {
 	if mapped[key] || hasWord(key, runWordList) || hasWord(key, doubtfulWords) && !hasWord(key, blockWords) {
 		return true
 	}
-	return slices.ContainsFunc(slices.Concat(refusedKeys, warnedKeys), func(group keyGroup) bool {
-		return slices.ContainsFunc(strings.Fields(group.keys), func(entry string) bool { return strings.HasPrefix(entry+"=", key+"=") })
-	}) || slices.ContainsFunc(harmlessPatterns, func(pattern string) bool {
+	return slices.ContainsFunc(knownPatterns(), func(pattern string) bool {
+		if !strings.ContainsAny(pattern, "*?") { // Most are plain names, for which path.Match is slow.
+			return pattern == key
+		}
 		matched, _ := path.Match(pattern, key)
 		return matched
 	})

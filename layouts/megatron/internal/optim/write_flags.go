@@ -19,7 +19,10 @@ const runSettings = `seed=1234 seq_length global_batch_size rampup_batch_size st
 	adam_beta1 adam_beta2 adam_eps clip_grad
 	loss_scale initial_loss_scale=4294967296 min_loss_scale=1 loss_scale_window=1000 hysteresis=2`
 
-var plainWords = regexp.MustCompile(`^[\w.:+ -]{1,400}$`)
+// plainWords matches the values that are safe in a shell script, which are also at most maxWordsLength long.
+var plainWords = regexp.MustCompile(`^[\w.:+ -]+$`)
+
+const maxWordsLength = 400
 
 // isDerived reports whether Megatron worked a setting out from others, and refuses it beside them.
 func (r *Run) isDerived(key string) bool {
@@ -54,7 +57,7 @@ func (w *Writer) Describe(s *args.Settings) {
 		}
 		s.Record(key, value)
 		switch words := spell(value); {
-		case words == standard || w.isDerived(key) || !plainWords.MatchString(words):
+		case words == standard || w.isDerived(key) || len(words) > maxWordsLength || !plainWords.MatchString(words):
 		case items(value) != nil:
 			s.Flags = append(s.Flags, args.FlagName(key)+" "+words)
 		default:
