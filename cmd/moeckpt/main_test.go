@@ -21,7 +21,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	testscript.Main(m, map[string]func(){"moeckpt": main, "buggy": buggyMain})
+	testscript.Main(fixtures.Thrifty{M: m}, map[string]func(){"moeckpt": main, "buggy": buggyMain})
 }
 
 func TestScripts(t *testing.T) {
@@ -47,6 +47,7 @@ func TestScripts(t *testing.T) {
 				env.Setenv(name, value)
 			}
 			env.Setenv("CUDA_VISIBLE_DEVICES", "")
+			env.Setenv("GOGC", os.Getenv("GOGC"))
 			env.Setenv("GORACE", "atexit_sleep_ms=0")
 			return nil
 		},
