@@ -1,11 +1,14 @@
 package model
 
 import (
+	"context"
 	"fmt"
 	"iter"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/schemes"
+	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -173,17 +176,20 @@ func (t Tensor) expr(part schemes.Part, shape tensor.Shape, packed bool) shard.E
 func (m *Model) Placements(names Names) ([]shard.Placement, error) {
 	var placements []shard.Placement
 	if m.Spec != nil {
-		schemeOf := m.schemeFinder()
-		for t := range names.Tensors(m.Spec) {
-			if !m.writes(t) {
-				continue
+		schemeOf, tensors := m.schemeFinder(), slices.Collect(names.Tensors(m.Spec))
+		byTensor := make([][]shard.Placement, len(tensors))
+		err := workers.Each(context.Background(), cores.Count(), len(tensors), func(i int) error {
+			if !m.writes(tensors[i]) {
+				return nil
 			}
-			scheme, err := schemeOf(t.Param)
-			if err != nil {
-				return nil, err
-			}
-			placements = append(placements, m.placementsOf(t, scheme)...)
+			scheme, err := schemeOf(tensors[i].Param)
+			byTensor[i] = m.placementsOf(tensors[i], scheme)
+			return err
+		})
+		if err != nil {
+			return nil, err
 		}
+		placements = slices.Concat(byTensor...)
 	}
 	for _, name := range m.Carried {
 		placements = append(placements, shard.Placement{Name: name, Expr: shard.Param(name, m.Values[name].Shape())})

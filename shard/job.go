@@ -2,11 +2,8 @@ package shard
 
 import (
 	"cmp"
-	"context"
 	"slices"
 
-	"github.com/moeckpt/moeckpt/internal/cores"
-	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -60,7 +57,7 @@ type cutting struct {
 func (p *Plan) jobs(wanted func(file int) bool, c cutting) []Job {
 	groups := p.groups(wanted, c.shortRunBytes)
 	byGroup := make([][]Job, len(groups))
-	_ = workers.Each(context.Background(), cores.Count(), len(groups), func(i int) error { // It cannot fail.
+	_ = inParallel(len(groups), func(i int) error { // It cannot fail.
 		byGroup[i] = p.jobsOf(groups[i], c)
 		return nil
 	})
@@ -249,23 +246,32 @@ func (g *group) tileBytes() int { return g.tile.Elements() * g.elementBytes() }
 func (g *group) cut(c cutting) {
 	f := g.flows[0]
 	from, to := storedOrder(f.frame()), outerFirst(g.shape, f.targets[0].strides)
-	g.tile = tileShape(g.shape, from, to, g.elementBytes(), windowBytes*g.fanOut(to), c.bandBytes)
-	read, written, share := innermost(g.shape, from), innermost(g.shape, to), f.targets[0].box.Size
-	switch {
-	case read == written:
-	case c.gathered:
+	read, written := innermost(g.shape, from), innermost(g.shape, to)
+	g.tile = tileShape(g.extent(c, read, written), from, to, g.elementBytes(), windowBytes*g.fanOut(to), c.bandBytes)
+	if c.gathered && read != written {
 		// Short writes cost less than short reads, so the band runs the other way.
 		g.tile[read], g.tile[written] = evenly(g.shape[read], c.bandBytes/g.elementBytes()), 1
 		g.tile[written] = evenly(g.shape[written], c.bandBytes/g.tileBytes())
-	case f.tiled() == nil && share.Elements()*g.elementBytes() > c.bandBytes:
-		// Even one rank's share needs several bands. Cut from that, each band goes to one file.
-		g.tile = tileShape(share, from, to, g.elementBytes(), windowBytes, c.bandBytes)
 	}
 	encodes := g.alignToSchemes()
 	g.window = g.tile
 	if read != written && !encodes {
 		g.window = bandShape(g.tile, to, max(windowBytes/g.elementBytes(), minTransposedRows*g.tile[written]))
 	}
+}
+
+// extent returns the shape to cut evenly into tiles. That is one rank's share, so that each tile goes to
+// one file, unless reads would be much shorter for it.
+func (g *group) extent(c cutting, read, written int) tensor.Shape {
+	f := g.flows[0]
+	share := f.targets[0].box.Size
+	bytes := share.Elements() * g.elementBytes()
+	wholeRows := read == written && bytes >= windowBytes/2 && share[read] == g.shape[read]
+	severalBands := read != written && bytes > c.bandBytes
+	if (wholeRows || severalBands) && !c.gathered && f.tiled() == nil {
+		return share
+	}
+	return g.shape
 }
 
 // fanOut returns how many windows to take at once. The more ranks share a row, the more it takes, so

@@ -29,30 +29,23 @@ func (p *Plan) NewMover(sink Sink, buffer []byte) *Mover {
 
 // Run does one job.
 func (m *Mover) Run(ctx context.Context, job Job) error {
-	g, end := job.group, job.first+job.count
-	var sources []loaded
-	for number, unread := job.first, job.first; number < end; number++ {
+	g := job.group
+	for next := range quietestFirst(m.plan.traffic, job.loads(), func(l load) int32 { return l.file }) {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		tile := tileAt(tensor.Whole(g.shape), g.tile, number)
-		if number == unread {
-			box, count := tile, 1
-			if job.gathered {
-				box, count = g.boxOfTiles(number, end)
-			}
-			var err error
-			if sources, err = m.load(g, box); err != nil {
-				return err
-			}
-			unread += count
-		}
-		if err := g.proveRoundings(tile, sources); err != nil {
+		sources, err := m.load(g, next.box)
+		if err != nil {
 			return err
 		}
-		for window := range tiles(tile, g.window) {
-			if err := m.store(g, window, sources); err != nil {
+		for tile := range tiles(next.box, g.tile) {
+			if err := g.proveRoundings(tile, sources); err != nil {
 				return err
+			}
+			for window := range tiles(tile, g.window) {
+				if err := m.store(g, window, sources); err != nil {
+					return err
+				}
 			}
 		}
 	}
@@ -85,7 +78,8 @@ func (m *Mover) store(g *group, window tensor.Box, sources []loaded) error {
 			}
 		}
 	}
-	for _, indices := range partition(len(writes), func(i int) *Tensor { return m.plan.tensorOf(writes[i].target) }) {
+	byTensor := partition(len(writes), func(i int) *Tensor { return m.plan.tensorOf(writes[i].target) })
+	for indices := range quietestFirst(m.plan.traffic, byTensor, func(indices []int) int32 { return writes[indices[0]].file }) {
 		for _, s := range slabsOf(views, indices, true) {
 			buffer, err := m.assemble(s, writes, views)
 			if err != nil {

@@ -14,6 +14,39 @@ type part struct {
 	origin *tensor.View
 }
 
+// A load is tiles of a job that are read at once, and the file that they go to.
+type load struct {
+	box  tensor.Box
+	file int32
+}
+
+func (j Job) loads() (loads []load) {
+	for number, end := j.first, j.first+j.count; number < end; {
+		if j.gathered {
+			box, count := j.group.boxOfTiles(number, end)
+			loads, number = append(loads, load{box, severalFiles}), number+count
+		} else {
+			tile := tileAt(tensor.Whole(j.group.shape), j.group.tile, number)
+			loads, number = append(loads, load{tile, j.group.flows[0].fileOf(tile)}), number+1
+		}
+	}
+	return loads
+}
+
+// fileOf returns the one file to which the flow takes a tile, or severalFiles.
+func (f *flow) fileOf(tile tensor.Box) int32 {
+	box, file := f.under(tile), int32(severalFiles)
+	for i := range f.targets {
+		if t := &f.targets[i]; t.file != file && t.box.Overlaps(box) {
+			if file != severalFiles {
+				return severalFiles
+			}
+			file = t.file
+		}
+	}
+	return file
+}
+
 // loaded is what a tile needs of one flow: parts of the value itself, or else the value over its
 // packed operands.
 type loaded struct {

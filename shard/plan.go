@@ -2,11 +2,16 @@ package shard
 
 import (
 	"cmp"
+	"context"
 	"fmt"
+	"maps"
 	"path"
 	"path/filepath"
 	"slices"
+	"sync"
 
+	"github.com/moeckpt/moeckpt/internal/cores"
+	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -14,7 +19,8 @@ import (
 type Plan struct {
 	Files []File
 	// flows are in the order in which the files first mention their values.
-	flows []*flow
+	flows   []*flow
+	traffic traffic
 }
 
 // A flow is one value and all the places where parts of it go.
@@ -37,21 +43,32 @@ func NewPlan(values Values, files []File) (*Plan, error) {
 	if err := checkPaths(files); err != nil {
 		return nil, err
 	}
+	byFile := make([][]target, len(files))
+	err := inParallel(len(files), func(i int) (err error) {
+		if byFile[i], err = values.targetsIn(files[i], i); err != nil {
+			return fmt.Errorf("%s: %w", files[i].Path, err)
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
 	b := planBuilder{values: values, named: make(map[string]*flow, len(values)), literals: map[*param]*flow{}}
-	for f, file := range files {
-		if err := checkImage(file); err != nil {
-			return nil, fmt.Errorf("%s: %w", file.Path, err)
+	for i, targets := range byFile {
+		for _, t := range targets {
+			f := b.flow(t.param)
+			f.targets = append(f.targets, t)
 		}
-		for t, written := range file.Tensors {
-			if err := b.add(written, target{file: int32(f), tensor: int32(t)}); err != nil {
-				return nil, fmt.Errorf("%s: %s: %w", file.Path, written.Name, err)
-			}
-		}
+		byFile[i] = nil // A large plan should not be in memory twice.
 	}
 	if err := b.checkNothingLost(); err != nil {
 		return nil, err
 	}
-	return &Plan{Files: files, flows: b.flows}, nil
+	return &Plan{Files: files, flows: b.flows, traffic: make(traffic, len(files))}, nil
+}
+
+func inParallel(n int, do func(i int) error) error {
+	return workers.Each(context.Background(), cores.Count(), n, do)
 }
 
 // Size returns the bytes of all files together.
@@ -72,14 +89,21 @@ func (p *Plan) Sources() []tensor.View {
 	return views
 }
 
-type planBuilder struct {
-	values   Values
-	flows    []*flow
-	named    map[string]*flow
-	literals map[*param]*flow
+// targetsIn returns the pieces of the file with the given index, but not its padding.
+func (vs Values) targetsIn(file File, index int) (targets []target, err error) {
+	if err := checkImage(file); err != nil {
+		return nil, err
+	}
+	targets = make([]target, 0, len(file.Tensors))
+	for i, t := range file.Tensors {
+		if err := vs.eachPiece(t, func(p piece) { targets = append(targets, target{p, int32(index), int32(i)}) }); err != nil {
+			return nil, fmt.Errorf("%s: %w", t.Name, err)
+		}
+	}
+	return targets, nil
 }
 
-func (b *planBuilder) add(t Tensor, at target) error {
+func (vs Values) eachPiece(t Tensor, yield func(piece)) error {
 	if t.Expr.err == nil && (t.DType == 0 || !t.Shape.Equal(t.Expr.shape)) {
 		return fmt.Errorf("%v of shape %v, but its placement has shape %v", t.DType, t.Shape, t.Expr.shape)
 	}
@@ -89,22 +113,27 @@ func (b *planBuilder) add(t Tensor, at target) error {
 		if elements += p.box.Size.Elements(); p.param == nil {
 			return nil
 		}
-		value, err := b.values.checked(p.param)
+		value, err := vs.checked(p.param)
 		if err != nil {
 			return err
 		}
 		if !t.DType.Holds(value.DType()) {
 			return fmt.Errorf("%v cannot hold the %v values of %s", t.DType, value.DType(), p.param.name)
 		}
-		at.piece = p
-		f := b.flow(p.param)
-		f.targets = append(f.targets, at)
+		yield(p)
 		return nil
 	})
 	if err == nil && elements != t.Shape.Elements() {
 		err = fmt.Errorf("its placement defines %d of %d elements", elements, t.Shape.Elements())
 	}
 	return err
+}
+
+type planBuilder struct {
+	values   Values
+	flows    []*flow
+	named    map[string]*flow
+	literals map[*param]*flow
 }
 
 func (b *planBuilder) flow(p *param) *flow {
@@ -123,19 +152,24 @@ func flowOf[K comparable](b *planBuilder, flows map[K]*flow, key K, p *param) *f
 }
 
 func (b *planBuilder) checkNothingLost() error {
+	var mu sync.Mutex
 	var lost []string
-	var boxes []tensor.Box
-	for name, value := range b.values {
-		boxes = boxes[:0]
-		if f := b.named[name]; f != nil {
-			for _, t := range f.targets {
-				boxes = append(boxes, t.box)
+	names := slices.AppendSeq(make([]string, 0, len(b.values)), maps.Keys(b.values))
+	_ = inParallel(len(names), func(i int) error { // It cannot fail.
+		var boxes []tensor.Box
+		if f := b.named[names[i]]; f != nil {
+			boxes = make([]tensor.Box, len(f.targets))
+			for j := range boxes {
+				boxes[j] = f.targets[j].box
 			}
 		}
-		if _, found := findUncovered(value.Shape(), boxes); found {
-			lost = append(lost, name)
+		if _, found := findUncovered(b.values[names[i]].Shape(), boxes); found {
+			mu.Lock()
+			defer mu.Unlock()
+			lost = append(lost, names[i])
 		}
-	}
+		return nil
+	})
 	if len(lost) > 0 {
 		return fmt.Errorf("the target has no place for all of %s (%d such tensors)", slices.Min(lost), len(lost))
 	}
