@@ -67,9 +67,9 @@ func (s *schedule) portionsOf(c *Comparison) (portions []portion) {
 	if len(c.Box.Size) != 2 || !slices.ContainsFunc(slices.Concat(shard.Views(c.Want), shard.Views(c.Got)), s.extents.touches) {
 		return nil
 	}
-	piece, lastBefore := 0, map[*load]int{}
+	piece, lastBefore, spareBefore := 0, map[*load]int{}, s.spareViews
 	ok := s.cut(values, c.Box, func(p portion) bool {
-		if c.Rounded && splitsGroup(p.regions[1], c.Got.Shape()) {
+		if s.spareViews -= len(p.extents[0]) + len(p.extents[1]); s.spareViews < 0 || c.Rounded && splitsGroup(p.regions[1], c.Got.Shape()) {
 			return false
 		}
 		loads := p.loads()
@@ -92,6 +92,7 @@ func (s *schedule) portionsOf(c *Comparison) (portions []portion) {
 		s.hold(-l.size(), last+1, l.last)
 		l.last = last
 	}
+	s.spareViews = spareBefore
 	return nil
 }
 

@@ -267,6 +267,18 @@ func TestATransposedMatrixIsNotReadForEachPieceOfTheOther(t *testing.T) {
 	}
 }
 
+func TestASmallBudgetBoundsTheSchedule(t *testing.T) {
+	const rowByRow = 8 * 64
+	for rows, onDevice := range map[int]bool{500: true, 1000: false, 3000: false} {
+		f := new(file)
+		stored := f.whole(shard.Constant(tensor.NewBlock(tensor.BF16, tensor.Shape{rows, 32})), false)
+		c := comparisonOf(stored, stored)
+		if pass(t, cpu.New(1), rowByRow, f, ranksOf(stored), c); c.Cleared != onDevice {
+			t.Errorf("in %d pieces, cleared: %v", rows, c.Cleared)
+		}
+	}
+}
+
 // The skipped piece might have been the one that differs.
 func TestNoPieceMayBeSkipped(t *testing.T) {
 	f := new(file)

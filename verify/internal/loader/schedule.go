@@ -16,43 +16,63 @@ type schedule struct {
 	// limit, which leaves pieceBytes for one more: a piece from the host, or the rest of a comparison.
 	held              []int64
 	limit, pieceBytes int64
+	// spareViews is how many more stored views the regions and portions may have.
+	spareViews int
 }
 
+// A small budget cuts a large layer so finely that the schedule itself would exceed it. So a batch's regions
+// and portions may take as much memory as a piece, at about bytesPerView, and the host does the rest.
+const bytesPerView, leastViews = 1 << 10, 2048
+
 // schedule returns the loads of a batch, in the order of their use.
-func (l *Loader) schedule(pieces []*Piece, comparisons []*Comparison) (loads []*load) {
+func (l *Loader) schedule(pieces []*Piece, comparisons []*Comparison) []*load {
 	s := &schedule{pieces: pieces, held: make([]int64, len(pieces)), limit: l.capacity - l.pieceBytes, pieceBytes: l.pieceBytes}
-	regions := make([][][]region.Region, len(pieces))
-	var needed []*extent
-	// A small budget cuts a large layer into so many pieces that their regions would take much of it.
-	const bytesPerPiece, fewPieces = 4 << 10, 2048
-	onDevice := l.regions != nil && len(pieces) <= max(fewPieces, int(l.capacity/bytesPerPiece))
-	for i := 0; onDevice && i < len(pieces); i++ {
-		regions[i] = pieces[i].regions()
-		for _, view := range viewsOf(regions[i]...) {
-			needed = append(needed, extentOf(view))
-			needed[len(needed)-1].last = i
-		}
+	if l.regions != nil {
+		s.spareViews = max(leastViews, int(l.pieceBytes/bytesPerView))
 	}
-	s.extents = merged(needed)
-	for i, p := range pieces {
-		if regions[i] != nil && s.admit(i, viewsOf(regions[i]...)) {
-			p.place(regions[i], s.extents)
+	for i, regions := range s.findRegions() {
+		if regions != nil && s.admit(i, viewsOf(regions...)) {
+			pieces[i].place(regions, s.extents)
 		} else {
-			p.computeOnHost()
+			pieces[i].computeOnHost()
 		}
 	}
 	s.addComparisons(comparisons)
+	return s.loads(l.capacity)
+}
 
-	for i, p := range pieces {
+// findRegions returns each piece's regions, or nil for one that the host must compute, and sets their extents.
+func (s *schedule) findRegions() [][][]region.Region {
+	regions := make([][][]region.Region, len(s.pieces))
+	var needed []*extent
+	for i := 0; i < len(s.pieces) && s.spareViews > 0; i++ {
+		regions[i] = s.pieces[i].regions()
+		for _, view := range viewsOf(regions[i]...) {
+			e := extentOf(view)
+			e.last, needed = i, append(needed, e)
+			s.spareViews--
+		}
+	}
+	if s.spareViews <= 0 {
+		clear(regions)
+	} else {
+		s.extents = merged(needed)
+	}
+	return regions
+}
+
+// loads lists them in the order of their use, and sets the cost and the end of each.
+func (s *schedule) loads(capacity int64) (loads []*load) {
+	for i, p := range s.pieces {
 		own := []*load{p.load}
 		for _, m := range p.matches {
 			own = append(own, m.finish())
 		}
 		for _, next := range slices.DeleteFunc(own, func(l *load) bool { return l == nil }) {
 			if next.cost = next.size(); next == p.load && !p.onHost {
-				pieces[next.last].frees = append(pieces[next.last].frees, next)
+				s.pieces[next.last].frees = append(s.pieces[next.last].frees, next)
 			} else { // A single row that exceeds the budget must still be loaded.
-				next.cost = min(next.cost, l.capacity-s.held[i])
+				next.cost = min(next.cost, capacity-s.held[i])
 			}
 			loads = append(loads, next)
 		}
