@@ -3,6 +3,7 @@ package moeckpt
 import (
 	"cmp"
 	"context"
+	"errors"
 	"os"
 	"slices"
 
@@ -57,6 +58,8 @@ func Verify(ctx context.Context, a, b string, o VerifyOptions) (*verify.Report, 
 		part, err := run.ParsePart(o.Part, os.Getenv)
 		if err != nil {
 			return nil, err
+		} else if part.HasGaps() { // All tasks could pass, though some shares were never checked.
+			return nil, errors.New("--part auto: a job array must have consecutive tasks, such as --array=0-7; to check only some shares, give --part I/N")
 		}
 		options.Part = verify.Part{Index: part.Index, Count: part.Count}
 	}

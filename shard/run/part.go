@@ -84,6 +84,9 @@ func partFromEnvironment(getenv func(string) string) (Part, error) {
 	return part, err
 }
 
+// HasGaps reports whether the part comes from a job array that leaves out some tasks, and so some parts.
+func (p Part) HasGaps() bool { return p.gaps }
+
 // within returns the part's place in a run that has already begun.
 func (p Part) within(begun identity) (Part, bool) {
 	if p.array {
