@@ -2,7 +2,6 @@ package run
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"time"
 
@@ -102,45 +101,4 @@ func (r *runner) isAlive(ctx context.Context, part int) (bool, error) {
 	}
 	defer unlock()
 	return r.isHeld(partLock(part))
-}
-
-// tryLock returns no function if another process holds the lock.
-func (r *runner) tryLock(name string) (unlock func(), err error) {
-	if unlock, err = r.sink.Lock(name); err == nil {
-		return unlock, nil
-	} else if errors.Is(err, store.ErrLocked) {
-		err = nil
-	}
-	return nil, err
-}
-
-func (r *runner) isHeld(name string) (bool, error) {
-	unlock, err := r.tryLock(name)
-	if unlock != nil {
-		unlock()
-	}
-	return unlock == nil && err == nil, err
-}
-
-// awaitLock waits for a lock whose holder is at work and waits for nobody.
-func (r *runner) awaitLock(ctx context.Context, name string) (unlock func(), err error) {
-	for pause := new(backoff); unlock == nil && err == nil; {
-		if unlock, err = r.tryLock(name); unlock == nil && err == nil {
-			err = pause.sleep(ctx)
-		}
-	}
-	return unlock, err
-}
-
-// A backoff is a pause that grows, so that a short wait ends soon and a long one asks little of the storage.
-type backoff struct{ length time.Duration }
-
-func (b *backoff) sleep(ctx context.Context) error {
-	b.length = min(b.length*5/4+time.Millisecond, 2*time.Second)
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(b.length):
-		return nil
-	}
 }

@@ -26,7 +26,7 @@ type moePair struct {
 	forced, streamStart, shared int
 	// experts counts the router's rows that both sides have.
 	experts int
-	shares  []expertShare
+	queued  []rankExperts
 	runs    []*moeRun
 }
 
@@ -34,7 +34,7 @@ type moePair struct {
 func (p *pass) moe(result *outcome.Layer, sides []block) computation {
 	blocks := lists.Map(p.sides, func(i int, s *side) *moeBlock { return s.moe(sides[i]) })
 	m := &moePair{pass: p, layer: result, place: outcome.Finding{Check: outcome.Logits, Layer: &result.Layer, Block: outcome.MoE}}
-	m.shares = p.queueExperts(blocks)
+	m.queued = p.queueExperts(blocks)
 	for _, b := range blocks {
 		b.queueRest()
 	}
@@ -85,8 +85,8 @@ func (m *moePair) run(blocks []*moeBlock, x matrix) {
 		b.dispatch()
 		m.runs = append(m.runs, b)
 	}
-	for _, share := range m.shares {
-		m.runs[share.side].runShare(share)
+	for _, experts := range m.queued {
+		m.runs[experts.side].runExperts(experts)
 	}
 	for _, r := range m.runs {
 		r.combine()

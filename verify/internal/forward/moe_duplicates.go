@@ -14,9 +14,9 @@ import (
 func (m *moePair) warnOfDuplicates() {
 	for side, r := range m.runs {
 		hashes := make([]uint64, r.Experts)
-		for _, share := range m.shares {
-			for i := 0; share.side == side && i < share.count; i++ {
-				hashes[share.first+i] += share.up.hashes[i]
+		for _, experts := range m.queued {
+			for i := 0; experts.side == side && i < experts.count; i++ {
+				hashes[experts.first+i] += experts.up.hashes[i]
 			}
 		}
 		firstWith := map[uint64]int{}
