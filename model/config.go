@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/pyjson"
 	"github.com/moeckpt/moeckpt/internal/sniff"
 )
@@ -100,7 +101,7 @@ var ErrUnknownFamily = errors.New("unknown model family")
 type UnknownFamilyError struct{ ModelType string }
 
 func (e *UnknownFamilyError) Error() string {
-	names := mapped(Families(), func(f Family) string { return f.Name })
+	names := lists.Convert(Families(), func(f Family) string { return f.Name })
 	return fmt.Sprintf("%v %q; known families: %s", ErrUnknownFamily, e.ModelType, strings.Join(names, " "))
 }
 

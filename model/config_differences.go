@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/pyjson"
 )
 
@@ -67,7 +68,7 @@ func canonical(value any) any {
 	case string:
 		return fmt.Sprintf("%q", v)
 	case []any:
-		return mapped(v, canonical)
+		return lists.Convert(v, canonical)
 	}
 	return value
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/pyjson"
 )
 
@@ -178,7 +179,7 @@ func (k *Keys) refuseOthers(key string, allowed ...any) {
 		return value == want || isNumber && ok && number == wantNumber
 	}
 	if value != nil && !slices.ContainsFunc(allowed, matches) {
-		k.fail("%s is %s, which is not supported for this family; want %s", key, pyjson.Show(value), strings.Join(mapped(allowed, pyjson.Show), " or "))
+		k.fail("%s is %s, which is not supported for this family; want %s", key, pyjson.Show(value), strings.Join(lists.Convert(allowed, pyjson.Show), " or "))
 	}
 }
 
@@ -220,7 +221,7 @@ func list[T comparable](k *Keys, key string, c codec[T]) ([]T, bool) {
 		k.fail("%s is %s; want a list of at most %d items", key, pyjson.Show(value), MaxLayers)
 		return nil, false
 	}
-	return mapped(items, func(item any) T {
+	return lists.Convert(items, func(item any) T {
 		decoded, ok := c.decode(item)
 		if !ok {
 			k.fail("%s has %s; want %s", key, pyjson.Show(item), c.want())

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/pyjson"
 )
 
@@ -91,7 +92,7 @@ func (k *Keys) sharedIndexers(b *Blueprint) {
 	} else if pattern != nil {
 		in := k.within(pyjson.New())
 		if letters, ok := pattern.(string); ok {
-			pattern = mapped(strings.Split(letters, ""), func(letter string) any {
+			pattern = lists.Convert(strings.Split(letters, ""), func(letter string) any {
 				return cmp.Or(map[string]string{"F": words[0], "S": words[1]}[letter], letter)
 			})
 		}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/pyjson"
 )
 
@@ -58,7 +59,7 @@ func (c *Config) Warnings() []string {
 
 // UnknownKeys returns the keys that Warnings names.
 func (c *Config) UnknownKeys() []string {
-	return mapped(c.unknownSettings(), keyOf)
+	return lists.Convert(c.unknownSettings(), keyOf)
 }
 
 func keyOf(setting string) string { return strings.Fields(setting)[0] }

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/internal/torchtype"
 	"github.com/moeckpt/moeckpt/shard"
@@ -23,7 +24,7 @@ func (c *Config) WithDType(dtype tensor.DType) *Config {
 		return c
 	}
 	edited, name, changed := c.edit(), torchtype.Name(dtype), false
-	for _, settings := range append(mapped(edited.root.Keys(), edited.root.Child), edited.root) {
+	for _, settings := range append(lists.Convert(edited.root.Keys(), edited.root.Child), edited.root) {
 		for _, key := range dtypeKeys {
 			value := settings.Value(key)
 			if stated, ok := value.(string); ok && stated != name {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -160,7 +161,7 @@ func (q *quantiser) encode() (*QuantisedModel, error) {
 	}
 	partsOf := map[string][]string{}
 	for _, together := range sharers {
-		for i, values := range shard.Encode(mapped(together, func(w *weight) *shard.Encoding { return w.encoding })...) {
+		for i, values := range shard.Encode(lists.Convert(together, func(w *weight) *shard.Encoding { return w.encoding })...) {
 			w := together[i]
 			delete(q.Values, w.key)
 			partsOf[w.key] = partKeys(w.encoding.Scheme, w.key, w.param)
@@ -172,7 +173,7 @@ func (q *quantiser) encode() (*QuantisedModel, error) {
 			}
 		}
 	}
-	q.Carried = slices.Concat(mapped(q.Carried, func(name string) []string {
+	q.Carried = slices.Concat(lists.Convert(q.Carried, func(name string) []string {
 		if parts := partsOf[name]; parts != nil {
 			return parts
 		}

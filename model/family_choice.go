@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+
+	"github.com/moeckpt/moeckpt/internal/lists"
 )
 
 // This file chooses a family for an architecture that comes without a config.
@@ -55,7 +57,7 @@ func (c *Config) OtherFamilies() (names []string) {
 	if likely := likeliest(fits, spec); likely.family.Name == c.Family() && likely.family.hasVocabulary(spec.Vocab) {
 		return nil
 	}
-	return slices.DeleteFunc(mapped(fits, func(f fit) string { return f.family.Name }), func(name string) bool { return name == c.Family() })
+	return slices.DeleteFunc(lists.Convert(fits, func(f fit) string { return f.family.Name }), func(name string) bool { return name == c.Family() })
 }
 
 // fitsOf returns the text families that can describe spec, by precedence. A family of MoE models

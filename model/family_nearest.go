@@ -7,6 +7,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/moeckpt/moeckpt/internal/lists"
 )
 
 // Nearest says which known family is most like a model of an unknown one, given the names of its tensors,
@@ -101,7 +103,7 @@ func (f *Family) likeness(c *Config, tensors []string) *likeness {
 		return nil
 	}
 	keys, refusal := f.unknownSettings(disguised)
-	return &likeness{f.Name, slices.Sorted(maps.Keys(surplus)), slices.Sorted(maps.Keys(missing)), mapped(keys, keyOf), refusal}
+	return &likeness{f.Name, slices.Sorted(maps.Keys(surplus)), slices.Sorted(maps.Keys(missing)), lists.Convert(keys, keyOf), refusal}
 }
 
 func moduleOf(name string) string { return strings.TrimSuffix(name, path.Ext(name)) }

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/pyjson"
 )
 
@@ -140,7 +141,7 @@ func nemotronLayers(k *Keys, b *Blueprint) {
 func (k *Keys) blockLetters(patternKey, listKey string) string {
 	letters := get(k, patternKey, texts)
 	if words, listed := list(k, listKey, texts); listed {
-		letters = strings.Join(mapped(words, func(word string) string {
+		letters = strings.Join(lists.Convert(words, func(word string) string {
 			for _, block := range nemotronBlocks {
 				if slices.Contains(block.words, word) {
 					return block.letter

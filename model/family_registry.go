@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/pyjson"
 )
 
@@ -31,7 +32,7 @@ var registry struct {
 }
 
 func init() {
-	registry.original, registry.later = mapped(originalFamilies, prepared), mapped(laterFamilies, prepared)
+	registry.original, registry.later = lists.Convert(originalFamilies, prepared), lists.Convert(laterFamilies, prepared)
 }
 
 func prepared(family Family) Family {

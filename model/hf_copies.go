@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/cores"
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/internal/workers"
@@ -137,7 +138,7 @@ func differAnywhere(ctx context.Context, a, b shard.Value, jobs int) (bool, erro
 	const bandRows = 1024
 	whole := tensor.Whole(a.Shape())
 	rows := whole.Size[0]
-	err := workers.Each(ctx, cmp.Or(jobs, cores.Count()), (rows+bandRows-1)/bandRows, func(band int) error {
+	err := workers.Each(ctx, cmp.Or(jobs, cores.Count()), arith.CeilDiv(rows, bandRows), func(band int) error {
 		d, err := shard.Compare(a, b, whole.With(0, band*bandRows, min(bandRows, rows-band*bandRows)))
 		if err == nil && d.Count > 0 {
 			return errDiffer

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/cores"
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/shard"
@@ -133,7 +134,7 @@ func (t Tensor) PlacementsIn(scheme schemes.Scheme) []shard.Placement {
 	if err == nil && t.form == Interleaved && len(t.roles) > 1 && schemes.Tile(scheme, shape)[0] > 1 {
 		err = fmt.Errorf("%v blocks cannot hold interleaved gate and up rows; use the layout hf-fused", scheme)
 	}
-	return mapped(scheme.Parts(), func(part schemes.Part) shard.Placement {
+	return lists.Convert(scheme.Parts(), func(part schemes.Part) shard.Placement {
 		if err != nil {
 			return shard.Placement{Name: part.Name(t.Name), Expr: shard.Invalid(err)}
 		}
@@ -156,7 +157,7 @@ func (t Tensor) expr(part schemes.Part, shape tensor.Shape, packed bool) shard.E
 	}
 	experts := make([]shard.Expr, t.spec.Layer(t.Param.Layer).MoE.Experts)
 	for expert := range experts {
-		roles := mapped(t.roles, func(role Role) shard.Expr { return leaf(Param{Role: role, Layer: t.Param.Layer, Expert: expert}) })
+		roles := lists.Convert(t.roles, func(role Role) shard.Expr { return leaf(Param{Role: role, Layer: t.Param.Layer, Expert: expert}) })
 		joined := shard.Concat(0, roles...)
 		if t.form == Interleaved && len(roles) > 1 {
 			joined = shard.Interleave(0, roles...)

@@ -67,11 +67,3 @@ func (m *Model) reshape(spec *Spec) error {
 	}
 	return nil
 }
-
-func mapped[From, To any](items []From, convert func(From) To) []To {
-	result := make([]To, len(items))
-	for i, item := range items {
-		result[i] = convert(item)
-	}
-	return result
-}

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -45,7 +46,7 @@ type storedMatrix struct {
 
 // partKeys returns the names in Values of the parts of a parameter or, if p has no Role, of a carried tensor.
 func partKeys(scheme schemes.Scheme, name string, p Param) []string {
-	return mapped(scheme.Parts(), func(part schemes.Part) string {
+	return lists.Convert(scheme.Parts(), func(part schemes.Part) string {
 		if p.Role == "" {
 			return part.Name(name)
 		}

@@ -3,6 +3,7 @@ package shard
 import (
 	"sync"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -16,7 +17,7 @@ var scratch = sync.Pool{New: func() any { return new(arena) }}
 
 func (a *arena) take(size int) []byte {
 	const cacheLine = 64
-	start := ceilDiv(a.used, cacheLine) * cacheLine
+	start := arith.RoundUp(a.used, cacheLine)
 	if a.used = start + size; a.used > len(a.memory) {
 		// Buffers already handed out keep the old memory alive; after a reset the new serves them all.
 		a.memory = make([]byte, a.used+min(a.used/8, windowBytes))

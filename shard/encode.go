@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -204,8 +205,8 @@ func (e *Encoding) restoreUnchanged(blocks []tensor.Block, weights tensor.Block,
 	for i, p := range e.parts {
 		sizes[i] = [2]int(p.Box(tensor.Whole(tile[:]), shape).Size)
 	}
-	for row := range ceilDiv(band.Size[0], tile[0]) {
-		for col := range ceilDiv(band.Size[1], tile[1]) {
+	for row := range arith.CeilDiv(band.Size[0], tile[0]) {
+		for col := range arith.CeilDiv(band.Size[1], tile[1]) {
 			unchanged := eachRun(weights, was, tile, row, col, bytes.Equal)
 			for i := 0; unchanged && i < len(e.parts); i++ {
 				if !e.parts[i].Global() {

@@ -3,6 +3,7 @@ package shard
 import (
 	"fmt"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -49,7 +50,7 @@ func (g *group) alignToSchemes() (found bool) {
 	for _, f := range g.flows {
 		if e := f.tiled(); e != nil {
 			for axis, size := range schemes.Tile(e.Scheme, g.shape) {
-				g.tile[axis], found = ceilDiv(g.tile[axis], size)*size, true
+				g.tile[axis], found = arith.CeilDiv(g.tile[axis], size)*size, true
 			}
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"sort"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -132,7 +133,7 @@ func (n *interleave) visit(p piece, emit func(piece) error) error {
 	strides := resized(p.strides, n.axis, p.strides[n.axis]*count)
 	for first := from; first < min(from+count, to); first++ {
 		part := piece{
-			box:     p.box.With(n.axis, first/count, ceilDiv(to-first, count)),
+			box:     p.box.With(n.axis, first/count, arith.CeilDiv(to-first, count)),
 			offset:  p.offset + (first-from)*p.strides[n.axis],
 			strides: strides,
 		}
@@ -177,5 +178,3 @@ func (p piece) part(box tensor.Box) piece {
 func (p piece) in(holder tensor.Block) tensor.Block {
 	return tensor.Block{Data: holder.Data[p.offset*holder.DType.Size():], DType: holder.DType, Shape: p.box.Size, Strides: p.strides}
 }
-
-func ceilDiv(a, b int) int { return (a + b - 1) / b }

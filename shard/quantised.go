@@ -3,6 +3,7 @@ package shard
 import (
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -82,7 +83,7 @@ func (d *decoded) from(box tensor.Box, hold func(*Stored, tensor.Box) Value) Val
 func blocksOver(box tensor.Box, block [2]int) tensor.Box {
 	for axis, size := range block {
 		first := box.Start[axis] / size
-		box = box.With(axis, first, ceilDiv(box.End(axis), size)-first)
+		box = box.With(axis, first, arith.CeilDiv(box.End(axis), size)-first)
 	}
 	return box
 }

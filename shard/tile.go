@@ -5,6 +5,7 @@ import (
 	"iter"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -64,8 +65,8 @@ func evenly(size, limit int) int {
 		return 1
 	}
 	const vector = 16 // kernels do best on multiples of this
-	part := ceilDiv(size, ceilDiv(size, limit))
-	if rounded := ceilDiv(part, vector) * vector; rounded <= min(limit, size) {
+	part := arith.CeilDiv(size, arith.CeilDiv(size, limit))
+	if rounded := arith.RoundUp(part, vector); rounded <= min(limit, size) {
 		return rounded
 	}
 	return part
@@ -74,7 +75,7 @@ func evenly(size, limit int) int {
 func countTiles(shape, tile tensor.Shape) int {
 	count := 1
 	for axis, size := range shape {
-		count *= ceilDiv(size, tile[axis])
+		count *= arith.CeilDiv(size, tile[axis])
 	}
 	return count
 }
@@ -83,7 +84,7 @@ func countTiles(shape, tile tensor.Shape) int {
 func tileAt(box tensor.Box, tile tensor.Shape, number int) tensor.Box {
 	at := tensor.Box{Start: make([]int, len(tile)), Size: make(tensor.Shape, len(tile))}
 	for axis, step := range slices.Backward(tile) {
-		count := ceilDiv(box.Size[axis], step)
+		count := arith.CeilDiv(box.Size[axis], step)
 		at.Start[axis] = box.Start[axis] + number%count*step
 		at.Size[axis] = min(step, box.End(axis)-at.Start[axis])
 		number /= count

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
 

@@ -3,8 +3,8 @@ package verify
 import (
 	"maps"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/model"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
 )
 

@@ -1,7 +1,7 @@
 package verify
 
 import (
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
 )
 

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/display"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/render"
 )
 

@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify/internal/forward"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 	"github.com/moeckpt/moeckpt/verify/internal/recording"
 )

@@ -4,9 +4,9 @@ import (
 	"cmp"
 	"context"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/verify/internal/forward"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/modules"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 	"github.com/moeckpt/moeckpt/verify/internal/share"

@@ -6,8 +6,8 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/display"
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/forward"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
 

@@ -1,9 +1,9 @@
 package verify
 
 import (
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
 )
 

@@ -13,6 +13,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/moeckpt/moeckpt/internal/lists"
 )
 
 const maxJSONDepth = 64
@@ -106,14 +108,6 @@ func (o *Object) Clone() *Object {
 	return clone
 }
 
-func mapped[From, To any](items []From, convert func(From) To) []To {
-	result := make([]To, len(items))
-	for i, item := range items {
-		result[i] = convert(item)
-	}
-	return result
-}
-
 // From returns a Go value as one of this package's.
 func From(value any) any {
 	switch v := value.(type) {
@@ -127,9 +121,9 @@ func From(value any) any {
 		}
 		return json.Number(text)
 	case []int:
-		return mapped(v, func(n int) any { return From(n) })
+		return lists.Convert(v, func(n int) any { return From(n) })
 	case []string:
-		return mapped(v, func(s string) any { return s })
+		return lists.Convert(v, func(s string) any { return s })
 	}
 	return value
 }
@@ -144,7 +138,7 @@ func ToGo(value any) any {
 		f, _ := v.Float64()
 		return f
 	case []any:
-		return mapped(v, ToGo)
+		return lists.Convert(v, ToGo)
 	case *Object:
 		members := make(map[string]any, len(v.keys))
 		for key, member := range v.values {

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -114,13 +115,11 @@ func (p Part) TileOf(matrix tensor.Shape) [2]int {
 func (p Part) Box(weights tensor.Box, matrix tensor.Shape) tensor.Box {
 	box := tensor.Box{Start: make([]int, 2), Size: make(tensor.Shape, 2)}
 	for axis, size := range p.TileOf(matrix) {
-		first, end := weights.Start[axis]/size, ceilDiv(weights.End(axis), size)
+		first, end := weights.Start[axis]/size, arith.CeilDiv(weights.End(axis), size)
 		box.Start[axis], box.Size[axis] = first*p.Cells[axis], (end-first)*p.Cells[axis]
 	}
 	return box
 }
-
-func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
 // Shape returns the shape of the part of a matrix.
 func (p Part) Shape(matrix tensor.Shape) tensor.Shape {

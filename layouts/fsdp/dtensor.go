@@ -11,6 +11,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -100,7 +101,7 @@ func dtensorPiece(d *torchzip.DTensor) (piece, error) {
 		case class.Name == "Replicate":
 		case class.Name == "Shard" && hasAxis && axis >= 0 && axis < len(d.Shape):
 			size := box.Size[axis]
-			step := (size + sizes[i] - 1) / sizes[i]
+			step := arith.CeilDiv(size, sizes[i])
 			start := min(coordinates[i]*step, size)
 			box = box.With(axis, box.Start[axis]+start, min(step, size-start))
 		default:

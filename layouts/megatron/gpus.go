@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/blocks"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
@@ -82,7 +83,7 @@ type load struct{ dense, expert int64 }
 func (p *plan) loadsAt(tp int) func(grid.Chunk) load {
 	step := max(p.dialect.VocabMultiple, 1) * tp
 	site, known := p.site(), map[grid.Chunk]load{}
-	site.Dist, site.VocabRows = false, grid.CeilDiv(p.arch.Vocab, step)*step
+	site.Dist, site.VocabRows = false, arith.RoundUp(p.arch.Vocab, step)
 	placed := func(chunk grid.Chunk) load {
 		l, ok := known[chunk]
 		if ok {

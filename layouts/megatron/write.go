@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/internal/hashtable"
 	"github.com/moeckpt/moeckpt/layouts/internal/padding"
@@ -222,8 +223,8 @@ func (p *plan) choose(target layouts.Target, kept *native) (err error) {
 		return err
 	}
 	step := max(p.dialect.VocabMultiple*p.grid.TP, 1)
-	p.vocabRows = grid.CeilDiv(p.arch.Vocab, step) * step
-	if grid.CeilDiv(p.vocabRows, p.grid.TP)*(p.grid.TP-1) >= p.vocabRows {
+	p.vocabRows = arith.RoundUp(p.arch.Vocab, step)
+	if arith.CeilDiv(p.vocabRows, p.grid.TP)*(p.grid.TP-1) >= p.vocabRows {
 		return fmt.Errorf("--tp %d leaves a rank none of %d tokens; pad them with --vocab-multiple 1", p.grid.TP, p.vocabRows)
 	}
 	p.fill, err = padding.Plan(p.model, p.vocabRows, target.Dialect.VocabPadding)

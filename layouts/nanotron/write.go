@@ -10,6 +10,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/torchtype"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/internal/padding"
@@ -112,7 +113,7 @@ func chooseSettings(c *modelConfig, m *model.Model, target layouts.Target, out *
 		return nil, fmt.Errorf("--vocab-multiple is %d; want 1 to %d", multiple, maxVocab)
 	}
 	step := multiple * out.Grid.TP
-	c.Vocab = (c.Vocab + step - 1) / step * step
+	c.Vocab = arith.RoundUp(c.Vocab, step)
 	if err := c.check(); err != nil {
 		return nil, fmt.Errorf("nanotron cannot hold this model: %w", err)
 	}

@@ -13,6 +13,7 @@ import (
 	sdk "github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/internal/store/web"
 )
@@ -56,7 +57,7 @@ func (s *sink) target(u *upload) string {
 
 // PartSize gives all parts but the last one size, as some services demand.
 func (s *sink) PartSize(size int64) int64 {
-	return max(cmp.Or(s.PartBytes, leastPartBytes), (size+maxParts-1)/maxParts)
+	return max(cmp.Or(s.PartBytes, leastPartBytes), arith.CeilDiv(size, maxParts))
 }
 
 // isSmall reports whether a file is worth sending twice, so that it stays out of sight until the output is verified.

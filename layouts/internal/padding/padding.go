@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -98,7 +99,7 @@ func cycle(rows shard.Value, count int) (shard.Value, error) {
 	if count == period {
 		return rows, nil
 	}
-	repeated := shard.Concat(0, slices.Repeat([]shard.Expr{once}, (count+period-1)/period)...)
+	repeated := shard.Concat(0, slices.Repeat([]shard.Expr{once}, arith.CeilDiv(count, period))...)
 	return shard.Compose(shard.Slice(repeated, 0, 0, count), shard.Values{"rows": rows})
 }
 

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/model"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 )
 
 // ContextLength is the key of a setting that changes nothing in a short input.

@@ -3,6 +3,7 @@ package forward
 import (
 	"math"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -85,7 +86,7 @@ func (a *attention) windowAndPools(view rankview.Share) func(x, latent matrix) (
 // pools counts the pools of a sequence. No token sees one that the sequence does not fill, but such pools
 // are made too, from its first tokens again, so that every weight of a compressor shows in the shortest input.
 func (a *attention) pools() int {
-	return max(ceilDiv(a.length, max(a.Compressed.Pool, 1)), a.Compressed.Overlap())
+	return max(arith.CeilDiv(a.length, max(a.Compressed.Pool, 1)), a.Compressed.Overlap())
 }
 
 // compressor returns what makes a key of the given width for each pool of each sequence.

@@ -4,6 +4,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/verify/internal/diagnose"
@@ -192,7 +193,7 @@ func (r *moeRun) sort() {
 	}
 	r.bounds = make([]int, len(bounds))
 	for e := range r.routed() {
-		r.bounds[e+1] = r.bounds[e] + ceilDiv(bounds[e+1]-bounds[e], bin)*bin
+		r.bounds[e+1] = r.bounds[e] + arith.CeilDiv(bounds[e+1]-bounds[e], bin)*bin
 	}
 	rows := r.download(d.Rows).Values
 	for i, e := range r.choice {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/display"
 	"github.com/moeckpt/moeckpt/internal/region"
 	"github.com/moeckpt/moeckpt/kernels"
@@ -53,7 +54,7 @@ func (o *Options) Fit(tokens int, weightBytes, maxMemory int64) error {
 		full.Tokens, shortest, full.length = len(ids), len(ids), o.Expect.Length
 	} else if o.Logits {
 		full.length = sequenceLength(o.A.Model.Spec, full.Tokens)
-		if full.Tokens = full.length * ceilDiv(full.Tokens, full.length); tokens > 0 {
+		if full.Tokens = full.length * arith.CeilDiv(full.Tokens, full.length); tokens > 0 {
 			shortest = full.Tokens
 		}
 	}

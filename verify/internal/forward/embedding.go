@@ -3,11 +3,11 @@ package forward
 import (
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify/internal/diagnose"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
 )

@@ -1,8 +1,8 @@
 package forward
 
 import (
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/model"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
 )

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/display"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -72,10 +73,8 @@ func sequenceLength(spec *model.Spec, tokens int) int {
 			}
 		}
 	}
-	return ceilDiv(tokens, ceilDiv(tokens, longest))
+	return arith.CeilDiv(tokens, arith.CeilDiv(tokens, longest))
 }
-
-func ceilDiv(a, b int) int { return (a + b - 1) / b }
 
 // vocabulary returns the number of tokens that both sides have.
 func (p *pass) vocabulary() int { return min(p.spec().Vocab, p.last().spec.Vocab) }

@@ -4,10 +4,10 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 	"github.com/moeckpt/moeckpt/verify/internal/diagnose"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 )
 
 // warnOfDuplicates warns of experts that are byte-identical, as when one rank's were saved for all.

@@ -4,9 +4,9 @@ import (
 	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/display"
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/verify/internal/diagnose"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/rankview"
 	"github.com/moeckpt/moeckpt/verify/internal/recording"
 

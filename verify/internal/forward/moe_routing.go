@@ -5,7 +5,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
 

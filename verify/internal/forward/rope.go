@@ -6,8 +6,8 @@ import (
 	"math"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/model"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 )
 
 // CheckRopes refuses a kind of scaling that the forward pass does not have.

@@ -3,8 +3,8 @@
 package rankview
 
 import (
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/model"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 )
 
 // Subject is a checkpoint under test, as verify.Subject describes it.

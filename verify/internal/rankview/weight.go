@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
 )
 
 // Weight is a lazy window on stored tensors. verify.Weight, which wraps it, documents how errors and absence spread.

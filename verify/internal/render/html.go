@@ -11,7 +11,7 @@ import (
 	_ "embed"
 	"html/template"
 
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
 

@@ -9,7 +9,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/moeckpt/moeckpt/internal/display"
-	"github.com/moeckpt/moeckpt/verify/internal/lists"
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/outcome"
 )
 

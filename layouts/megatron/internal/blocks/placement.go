@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
@@ -137,7 +138,7 @@ func (p *placer) norm(role model.Role, module, linear string, fuse bool) {
 
 // vocabulary gives each rank the same number of rows, but for the last where they do not divide.
 func (p *placer) vocabulary(role model.Role) shard.Expr {
-	rows := grid.CeilDiv(p.VocabRows, p.Dense.Of)
+	rows := arith.CeilDiv(p.VocabRows, p.Dense.Of)
 	start := p.Dense.Index * rows
 	padded := p.Fill.Expr(p.Spec, role, p.VocabRows)
 	if p.Stored != nil {

@@ -11,6 +11,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/dcp"
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -127,8 +128,8 @@ func appendChunks(chunks []distChunk, global shard.Tensor, outer tensor.Shape) [
 	rows := global.Shape[axis]
 	band := rows
 	if !strings.Contains(global.Name, DistExperts) {
-		bands := grid.CeilDiv(global.Shape[axis:].Elements()*global.DType.Size(), bandBytes)
-		band = grid.CeilDiv(rows, bands)
+		bands := arith.CeilDiv(global.Shape[axis:].Elements()*global.DType.Size(), bandBytes)
+		band = arith.CeilDiv(rows, bands)
 	}
 	size := slices.Concat(slices.Repeat(tensor.Shape{1}, axis), global.Shape[axis:])
 	for index := range indices(outer) {

@@ -79,9 +79,6 @@ func commas(numbers []int) string { return strings.ReplaceAll(Spaced(numbers), "
 // AllEqual reports whether no two numbers differ.
 func AllEqual(numbers []int) bool { return len(slices.Compact(slices.Clone(numbers))) <= 1 }
 
-// CeilDiv divides, rounding up.
-func CeilDiv(a, b int) int { return (a + b - 1) / b }
-
 // Sum adds numbers up.
 func Sum(numbers []int) (total int) {
 	for _, n := range numbers {

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
@@ -83,7 +84,7 @@ func (p Pipeline) withStages(stages []int, layers int) (Pipeline, error) {
 	}
 	for v := range p.VPP {
 		for _, count := range stages {
-			p.ChunkLayers = append(p.ChunkLayers, CeilDiv(count-v, p.VPP))
+			p.ChunkLayers = append(p.ChunkLayers, arith.CeilDiv(count-v, p.VPP))
 		}
 	}
 	return p, nil
@@ -92,16 +93,16 @@ func (p Pipeline) withStages(stages []int, layers int) (Pipeline, error) {
 // dealLayers shortens the first and last stages, which also have the embedding and the loss. If
 // that would empty one, it deals as evenly as it can, with the longer stages in the middle.
 func dealLayers(layers, stages int) []int {
-	most := CeilDiv(layers, stages)
+	most := arith.CeilDiv(layers, stages)
 	counts := slices.Repeat([]int{most}, stages)
 	excess := most*stages - layers
-	if CeilDiv(excess, 2) < most {
+	if arith.CeilDiv(excess, 2) < most {
 		counts[0] -= excess / 2
-		counts[stages-1] -= CeilDiv(excess, 2)
+		counts[stages-1] -= arith.CeilDiv(excess, 2)
 		return counts
 	}
 	for i := range counts {
-		if i < excess/2 || i >= stages-CeilDiv(excess, 2) {
+		if i < excess/2 || i >= stages-arith.CeilDiv(excess, 2) {
 			counts[i]--
 		}
 	}

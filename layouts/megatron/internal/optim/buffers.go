@@ -3,7 +3,7 @@ package optim
 import (
 	"slices"
 
-	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -55,7 +55,7 @@ func (b *buffer) fill(parameters []parameter, full func(bucket int) int) {
 		if p.DType != b.dtype {
 			continue
 		}
-		open.length = grid.CeilDiv(open.length, alignment) * alignment
+		open.length = arith.RoundUp(open.length, alignment)
 		closeIf(p.alone)
 		open.slots = append(open.slots, slot{p, open.length})
 		open.length += p.elements()

@@ -1,4 +1,4 @@
-// Package lists has the helpers for slices that the parts of verify share.
+// Package lists has the helpers for slices that the standard library lacks.
 package lists
 
 import (
@@ -14,6 +14,15 @@ func Map[T, R any](list []T, f func(int, T) R) []R {
 	results := make([]R, len(list))
 	for i, element := range list {
 		results[i] = f(i, element)
+	}
+	return results
+}
+
+// Convert is Map for a function that needs no index. Its result is never nil, so it is a list in JSON.
+func Convert[T, R any](list []T, f func(T) R) []R {
+	results := make([]R, len(list))
+	for i, element := range list {
+		results[i] = f(element)
 	}
 	return results
 }
