@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/dcp"
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -28,7 +29,7 @@ func readDCP(_ context.Context, dir layouts.Dir, s *stateDict) error {
 	prefix := modelPrefix(metadata.Tensors)
 	var weights []*dcp.Tensor
 	listed := map[layouts.Omission]int{}
-	omit := func(rule, key string, bytes int64) {
+	leaveOut := func(rule, key string, bytes int64) {
 		group := omission(rule, groupOf(key), 0)
 		if _, ok := listed[group]; !ok {
 			listed[group], s.omitted = len(s.omitted), append(s.omitted, group)
@@ -37,13 +38,13 @@ func readDCP(_ context.Context, dir layouts.Dir, s *stateDict) error {
 	}
 	for _, t := range metadata.Tensors {
 		if rule := stateRule(t.Name, prefix); rule != "" {
-			omit(rule, t.Name, t.Size())
+			leaveOut(rule, t.Name, t.Size())
 		} else {
 			weights = append(weights, t)
 		}
 	}
 	for _, object := range metadata.Objects {
-		omit(cmp.Or(stateRule(object.Name, prefix), ruleTraining), object.Name, object.Length)
+		leaveOut(cmp.Or(stateRule(object.Name, prefix), omit.TrainingState), object.Name, object.Length)
 	}
 	views, err := dcp.Views(weights, func(name string) (tensor.File, error) {
 		file, err := dir.Open(name)
@@ -88,9 +89,9 @@ func modelPrefix(tensors []*dcp.Tensor) string {
 func stateRule(key, prefix string) string {
 	switch first, _, _ := strings.Cut(strings.TrimPrefix(key, "app."), "."); {
 	case slices.Contains([]string{"optimizer", "optimizers", "optim"}, first):
-		return ruleOptimizer
+		return omit.OptimizerState
 	case slices.Contains([]string{"train_state", "dataloader", "lr_scheduler", "extra_state"}, first), !strings.HasPrefix(key, prefix):
-		return ruleTraining
+		return omit.TrainingState
 	}
 	return ""
 }

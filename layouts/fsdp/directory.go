@@ -10,6 +10,7 @@ import (
 	"strconv"
 
 	"github.com/moeckpt/moeckpt/formats/dcp"
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/layouts"
 )
@@ -46,7 +47,7 @@ func find(dir layouts.Dir) *save {
 	for _, folder := range names.matching(modelFolder) {
 		if found := saveAt(dir.Sub(folder)); found != nil {
 			for _, state := range names.matching(optimizerFolder) {
-				found.omitted = append(found.omitted, omission(ruleOptimizer, state+"/", folderBytes(dir.Path(state))))
+				found.omitted = append(found.omitted, omission(omit.OptimizerState, state+"/", folderBytes(dir.Path(state))))
 			}
 			return found
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
 	"github.com/moeckpt/moeckpt/internal/arith"
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -39,9 +40,9 @@ func readRankFiles(ctx context.Context, dir layouts.Dir, s *stateDict) error {
 	}
 	for _, name := range list(dir).matching(verlStateFile) {
 		if info, err := dir.Stat(name); err == nil && strings.HasPrefix(name, "optim") {
-			s.omitted = append(s.omitted, omission(ruleOptimizer, name, info.Size()))
+			s.omitted = append(s.omitted, omission(omit.OptimizerState, name, info.Size()))
 		} else if err == nil {
-			s.omitted = append(s.omitted, omission(ruleTraining, name, info.Size()))
+			s.omitted = append(s.omitted, omission(omit.TrainingState, name, info.Size()))
 		}
 	}
 	ranks, err := eachFile(ctx, dir, files, rankPieces)

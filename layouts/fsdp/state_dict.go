@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/layouts"
@@ -16,15 +17,8 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// The rules by which what is stored is left out of the model.
-const (
-	ruleOptimizer = "optimizer state"
-	ruleTraining  = "other training state"
-	ruleBuffer    = "buffer that is computed again"
-)
-
 func omission(rule, name string, bytes int64) layouts.Omission {
-	return layouts.Omission{Rule: rule, Name: name, Bytes: bytes, Optimizer: rule == ruleOptimizer}
+	return layouts.Omission{Rule: rule, Name: name, Bytes: bytes, Optimizer: rule == omit.OptimizerState}
 }
 
 // A stateDict is the whole tensors that the ranks' pieces make up.

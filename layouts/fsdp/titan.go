@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -64,7 +65,7 @@ func (s *stateDict) fromTitan() error {
 	for _, name := range s.names() {
 		switch shape := s.tensors[name].Shape(); {
 		case titanBuffer.MatchString(name):
-			s.omit(ruleBuffer, name)
+			s.omit(omit.RecomputedBuffer, name)
 		case titanBias.MatchString(name) && !latent:
 			if err := s.dropExpertBias(name); err != nil {
 				return err

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/lora"
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/layouts"
 )
@@ -151,7 +152,7 @@ func sortFiles(dir layouts.Dir, used []string) (assets []layouts.Asset, omitted 
 		if name == configFile || slices.Contains(used, name) {
 			continue
 		}
-		if omission, leave := omit(dir, name); leave {
+		if omission, leave := omissionOf(dir, name); leave {
 			omitted = append(omitted, omission)
 			continue
 		}
@@ -164,8 +165,8 @@ func sortFiles(dir layouts.Dir, used []string) (assets []layouts.Asset, omitted 
 	return assets, omitted, nil
 }
 
-// omit reports whether a file is to be left behind, and why.
-func omit(dir layouts.Dir, name string) (layouts.Omission, bool) {
+// omissionOf reports whether a file is to be left behind, and why.
+func omissionOf(dir layouts.Dir, name string) (layouts.Omission, bool) {
 	info, err := dir.Stat(name)
 	if err != nil || !info.Mode().IsRegular() {
 		return layouts.Omission{Rule: "broken link or special file", Name: name}, true
@@ -173,9 +174,9 @@ func omit(dir layouts.Dir, name string) (layouts.Omission, bool) {
 	omission := layouts.Omission{Name: name, Bytes: info.Size()}
 	switch {
 	case isWeights(name) && strings.HasPrefix(name, "optimizer"):
-		omission.Rule, omission.Optimizer = "optimizer state", true
+		omission.Rule, omission.Optimizer = omit.OptimizerState, true
 	case name == "latest_checkpointed_iteration.txt": // A copy of it would make the output look like Megatron's.
-		omission.Rule = "other training state"
+		omission.Rule = omit.TrainingState
 	case isWeights(name):
 		omission.Rule = "other weight file"
 	case isWeights(strings.TrimSuffix(name, path.Ext(name))):

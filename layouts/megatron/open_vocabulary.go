@@ -3,6 +3,7 @@ package megatron
 import (
 	"cmp"
 
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
@@ -54,7 +55,7 @@ func paddingOmitted(m *model.Model) (omitted []layouts.Omission) {
 	}{{model.Embedding, disk.EmbeddingName}, {model.Head, disk.HeadName}} {
 		if rows := m.Padding[end.role]; rows != nil {
 			size := tensor.Info{DType: rows.DType(), Shape: rows.Shape()}.Size()
-			omitted = append(omitted, layouts.Omission{Rule: disk.RulePadding, Name: end.name, Bytes: size})
+			omitted = append(omitted, layouts.Omission{Rule: omit.VocabularyPadding, Name: end.name, Bytes: size})
 		}
 	}
 	return omitted

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/safetensors"
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -38,7 +39,7 @@ type inventory struct {
 }
 
 var trainingState = []struct{ dir, rule string }{
-	{optimizerDir, "optimizer state"}, {schedulerDir, schedulerRule}, {"random", "random state"},
+	{optimizerDir, omit.OptimizerState}, {schedulerDir, schedulerRule}, {"random", "random state"},
 }
 
 func takeInventory(ctx context.Context, dir layouts.Dir) (*inventory, error) {

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 )
@@ -72,7 +73,7 @@ func vocabularyPadding(m *model.Model) (omitted []layouts.Omission) {
 	for _, role := range []model.Role{model.Embedding, model.Head} {
 		if rows := m.Padding[role]; rows != nil {
 			size := int64(rows.Shape().Elements() * rows.DType().Size())
-			omitted = append(omitted, layouts.Omission{Rule: "vocabulary padding", Name: model.Param{Role: role}.String(), Bytes: size})
+			omitted = append(omitted, layouts.Omission{Rule: omit.VocabularyPadding, Name: model.Param{Role: role}.String(), Bytes: size})
 		}
 	}
 	return omitted

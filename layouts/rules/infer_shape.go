@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -187,7 +188,7 @@ func (r *reader) dropPadding(s *resolvedRule, shapes []tensor.Shape) error {
 		dtype := r.files[r.file.name(r.grid, rank{})][s.storedName(0, 0, 1)].DType
 		rule := "padding"
 		if s.padsVocabulary() {
-			rule = "vocabulary padding"
+			rule = omit.VocabularyPadding
 		}
 		r.omit(rule, s.logicalName(0, 0), int64(padding*s.experts*dtype.Size()))
 	}

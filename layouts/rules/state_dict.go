@@ -9,6 +9,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/formats/safetensors"
 	"github.com/moeckpt/moeckpt/formats/torchzip"
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/internal/pickled"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -76,7 +77,7 @@ func (l *Layout) besideStateDict(file tensor.File, root *pickle.Dict) []layouts.
 		if key, _ := entry.Key.(string); key != l.under {
 			omission := layouts.Omission{Rule: "training state", Name: file.Name() + ": " + key, Bytes: pickled.TensorBytes(entry.Value, map[any]bool{})}
 			if strings.Contains(strings.ToLower(key), "optim") && omission.Bytes > 0 {
-				omission.Rule, omission.Optimizer = "optimizer state", true
+				omission.Rule, omission.Optimizer = omit.OptimizerState, true
 			}
 			omitted = append(omitted, omission)
 		}

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/engine/edit"
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -61,7 +62,7 @@ func (c *Conversion) Omitted() (omitted []layouts.Omission) {
 		if c.Training != nil && (o.Optimizer || slices.Contains(c.source.Optimizer.Covers, o.Rule)) || c.rewrites(o) {
 			continue
 		}
-		if o.Rule == "vocabulary padding" && kept > 0 {
+		if o.Rule == omit.VocabularyPadding && kept > 0 {
 			if o.Bytes = o.Bytes / stored * (stored - kept); o.Bytes == 0 {
 				continue
 			}
@@ -73,6 +74,6 @@ func (c *Conversion) Omitted() (omitted []layouts.Omission) {
 
 // rewrites reports whether the output has its own version of a trainer's file, such as Megatron-Bridge's run_config.yaml.
 func (c *Conversion) rewrites(o layouts.Omission) bool {
-	return o.Rule == "other training state" && !c.target.Traits().Published &&
+	return o.Rule == omit.TrainingState && !c.target.Traits().Published &&
 		slices.ContainsFunc(c.Output.Files, func(f shard.File) bool { return strings.HasSuffix(f.Path, "/"+o.Name) })
 }

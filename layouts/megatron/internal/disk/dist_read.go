@@ -9,6 +9,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats/dcp"
 	"github.com/moeckpt/moeckpt/formats/pickle"
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
 	"github.com/moeckpt/moeckpt/shard"
@@ -41,7 +42,7 @@ func ReadDist(dir layouts.Dir) (*Saved, error) {
 	used := map[string]bool{dcp.MetadataName: true, backendFile: true, commonFile: true}
 	for _, object := range metadata.Objects {
 		used[object.Path] = true
-		if omissionRule(object.Name) == ruleOptimizer {
+		if omissionRule(object.Name) == omit.OptimizerState {
 			saved.OptimizerObjects = append(saved.OptimizerObjects, object)
 		}
 	}
@@ -51,7 +52,7 @@ func ReadDist(dir layouts.Dir) (*Saved, error) {
 			used[chunk.Path], bytes = true, bytes+int64(chunk.Box.Size.Elements()*t.DType.Size())
 		}
 		if rule := omissionRule(t.Name); rule != "" {
-			if saved.Omitted.add(rule, t.Name, bytes); rule == ruleOptimizer {
+			if saved.Omitted.add(rule, t.Name, bytes); rule == omit.OptimizerState {
 				saved.OptimizerTensors = append(saved.OptimizerTensors, t)
 			}
 		} else if err := checkWeight(all.File, t.Info); err != nil {
@@ -127,7 +128,7 @@ func (s *Saved) omitObjects(objects []dcp.Object) {
 		name, _, _ := strings.Cut(object.Name, "/")
 		if _, listed := at[name]; !listed {
 			at[name] = len(s.Omitted)
-			s.Omitted.add(cmp.Or(omissionRule(name), ruleTraining), name, 0)
+			s.Omitted.add(cmp.Or(omissionRule(name), omit.TrainingState), name, 0)
 		}
 		s.Omitted[at[name]].Bytes += object.Length
 	}

@@ -6,19 +6,16 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
+	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/layouts/internal/pickled"
 )
 
-// The rules by which what is stored is left out of the model.
+// The rules by which what is stored is left out of the model, besides those of package omit.
 const (
-	ruleOptimizer  = "optimizer state"
 	ruleRNG        = "RNG state"
-	ruleTraining   = "other training state"
 	ruleExtraState = "module state (_extra_state)"
 	ruleFP8State   = "FP8 scaling state (_extra_state)"
-	ruleBuffer     = "buffer that is computed again"
-	RulePadding    = "vocabulary padding"
 	ruleOtherFile  = "other file"
 )
 
@@ -27,15 +24,15 @@ func omissionRule(name string) string {
 	first, _, _ := strings.Cut(name, ".")
 	switch {
 	case first == "optimizer" || strings.HasPrefix(first, "chained_") || strings.HasPrefix(first, "distrib_optim"):
-		return ruleOptimizer
+		return omit.OptimizerState
 	case strings.HasPrefix(name, "rng_state"):
 		return ruleRNG
 	case strings.HasPrefix(name, "rerun_state_machine"):
-		return ruleTraining
+		return omit.TrainingState
 	case strings.Contains(name, "_extra_state"):
 		return ruleExtraState
 	case strings.HasSuffix(name, ".inv_freq") || strings.HasSuffix(name, ".local_tokens_per_expert"):
-		return ruleBuffer
+		return omit.RecomputedBuffer
 	}
 	return ""
 }
@@ -44,7 +41,7 @@ func omissionRule(name string) string {
 type Omissions []layouts.Omission
 
 func (o *Omissions) add(rule, name string, bytes int64) {
-	*o = append(*o, layouts.Omission{Rule: rule, Name: name, Bytes: bytes, Optimizer: rule == ruleOptimizer})
+	*o = append(*o, layouts.Omission{Rule: rule, Name: name, Bytes: bytes, Optimizer: rule == omit.OptimizerState})
 }
 
 // addState accounts for what a top-level dictionary holds beside the weights.
@@ -53,7 +50,7 @@ func (o *Omissions) addState(file string, rest *pickle.Dict) {
 	for _, entry := range rest.Entries {
 		key, _ := entry.Key.(string)
 		if rule, bytes := omissionRule(key), pickled.TensorBytes(entry.Value, seen); entry.Value != nil && (rule != "" || bytes > 0) {
-			o.add(cmp.Or(rule, ruleTraining), file+": "+key, bytes)
+			o.add(cmp.Or(rule, omit.TrainingState), file+": "+key, bytes)
 		}
 	}
 }
@@ -77,9 +74,9 @@ func (o *Omissions) addFiles(dir layouts.Dir, under string, used func(name strin
 func fileRule(name string) string {
 	switch isState := path.Ext(name) == ".pt"; {
 	case isState && strings.Contains(name, "optim"):
-		return ruleOptimizer
+		return omit.OptimizerState
 	case isState || path.Ext(name) == ".yaml":
-		return ruleTraining
+		return omit.TrainingState
 	}
 	return ruleOtherFile
 }
