@@ -12,17 +12,13 @@ import (
 	"github.com/moeckpt/moeckpt/formats/dcp"
 	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/layouts"
-	"github.com/moeckpt/moeckpt/shard"
+	"github.com/moeckpt/moeckpt/layouts/internal/distcp"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // readDCP reads what torch.distributed.checkpoint.save wrote. The optimizer's chunks are not opened.
 func readDCP(_ context.Context, dir layouts.Dir, s *stateDict) error {
-	index, err := dir.Open(dcp.MetadataName)
-	if err != nil {
-		return fmt.Errorf("%w; it is written last, and a copy made with * leaves it behind", err)
-	}
-	metadata, err := dcp.ReadMetadata(index)
+	metadata, err := distcp.ReadIndex(dir)
 	if err != nil {
 		return err
 	}
@@ -46,7 +42,7 @@ func readDCP(_ context.Context, dir layouts.Dir, s *stateDict) error {
 	for _, object := range metadata.Objects {
 		leaveOut(cmp.Or(stateRule(object.Name, prefix), omit.TrainingState), object.Name, object.Length)
 	}
-	views, err := dcp.Views(weights, func(name string) (tensor.File, error) {
+	chunks, err := distcp.Chunks(weights, func(name string) (tensor.File, error) {
 		file, err := dir.Open(name)
 		if errors.Is(err, fs.ErrNotExist) {
 			return nil, errMissingRank(dir, name)
@@ -57,11 +53,7 @@ func readDCP(_ context.Context, dir layouts.Dir, s *stateDict) error {
 		return err
 	}
 	for i, t := range weights {
-		chunks := make([]shard.Chunk, len(t.Chunks))
-		for j, chunk := range t.Chunks {
-			chunks[j] = shard.Chunk{Box: chunk.Box, View: views[i][j]}
-		}
-		if err := s.add(strings.TrimPrefix(t.Name, prefix), t.Shape, chunks); err != nil {
+		if err := s.add(strings.TrimPrefix(t.Name, prefix), t.Shape, chunks[i]); err != nil {
 			return err
 		}
 	}

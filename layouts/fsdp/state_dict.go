@@ -1,7 +1,6 @@
 package fsdp
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -9,8 +8,6 @@ import (
 	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/omit"
-	"github.com/moeckpt/moeckpt/internal/store"
-	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -28,11 +25,12 @@ type stateDict struct {
 	tensors  map[string]*shard.Stored
 	omitted  []layouts.Omission
 	warnings []string
-	// lossy is Checkpoint.Lossy.
+	// lossy says how the model in Hugging Face's names computes something else, if it does.
 	lossy string
-	// unproved says what only a known family could prove, and advice what to suspect if that proof fails.
+	// unproved holds the warnings to give if no known family can show that the tensors are whole.
 	unproved []string
-	advice   string
+	// advice is added to the error if the tensors do not fit their family.
+	advice string
 }
 
 // wrappers are the modules that torch.compile, activation checkpointing and FSDP put into names.
@@ -71,61 +69,6 @@ func (s *stateDict) toHuggingFace() error {
 		if s.tensors[head] != nil {
 			s.warnings = append(s.warnings, head+" is the value head of a critic or reward model")
 			s.advice = "; " + head + " is the value head of a critic or reward model, which is no language model; name the actor's checkpoint"
-		}
-	}
-	return nil
-}
-
-// eachFile reads headers in parallel: there is one for each rank, often on a network file system.
-func eachFile[T any](ctx context.Context, dir layouts.Dir, names []string, read func(tensor.File) (T, error)) ([]T, error) {
-	results := make([]T, len(names))
-	return results, workers.Each(ctx, store.InFlight, len(names), func(i int) error {
-		file, err := dir.Open(names[i])
-		if err == nil {
-			results[i], err = read(file)
-		}
-		return err
-	})
-}
-
-// A piece is one rank's part of a tensor of the given shape.
-type piece struct {
-	shard.Chunk
-	shape tensor.Shape
-}
-
-// addPieces joins the pieces of all ranks by name. A piece of no shape leaves that to their extent.
-func (s *stateDict) addPieces(ranks [][]piece) error {
-	byName := map[string][]piece{}
-	for _, pieces := range ranks {
-		for _, p := range pieces {
-			byName[p.View.Name] = append(byName[p.View.Name], p)
-		}
-	}
-	for _, name := range slices.Sorted(maps.Keys(byName)) {
-		pieces := byName[name]
-		first := pieces[0]
-		extent := make(tensor.Shape, len(first.Box.Size))
-		var chunks []shard.Chunk
-		for _, p := range pieces {
-			if !p.shape.Equal(first.shape) || len(p.Box.Size) != len(extent) {
-				return fmt.Errorf("%v and %v are parts of tensors of different shapes; the files are not of one save", first.View, p.View)
-			}
-			if chunks = append(chunks, p.Chunk); p.Box.Size.Elements() > 0 {
-				for axis := range extent {
-					extent[axis] = max(extent[axis], p.Box.End(axis))
-				}
-			}
-		}
-		if first.shape != nil {
-			extent = first.shape
-		}
-		if err := extent.Check(); err != nil {
-			return fmt.Errorf("%v: %w", first.View, err)
-		}
-		chunks = slices.DeleteFunc(chunks, func(c shard.Chunk) bool { return c.Box.Size.Elements() == 0 && extent.Elements() > 0 })
-		if err := s.add(name, extent, chunks); err != nil {
-			return err
 		}
 	}
 	return nil

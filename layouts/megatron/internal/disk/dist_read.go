@@ -11,6 +11,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/internal/omit"
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/distcp"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -24,45 +25,37 @@ func ReadDist(dir layouts.Dir) (*Saved, error) {
 	if err := checkBackend(dir); err != nil {
 		return nil, err
 	}
-	index, err := dir.Open(dcp.MetadataName)
-	if err != nil {
-		return nil, fmt.Errorf("%w; it is written last, and a copy made with * leaves it behind", err)
-	}
-	metadata, err := dcp.ReadMetadata(index)
+	metadata, err := distcp.ReadIndex(dir)
 	if err != nil {
 		return nil, err
 	}
-	all := &Rank{File: index.Name(), Chunks: States{{}}}
+	all := &Rank{File: dir.Path(dcp.MetadataName), Chunks: States{{}}}
 	saved := &Saved{Stages: [][]*Rank{{all}}, TP: 1}
 	if err := saved.readCommon(dir, metadata.Objects); err != nil {
 		return nil, err
 	}
 	saved.omitObjects(metadata.Objects)
-	var weights []*dcp.Tensor
-	used := map[string]bool{dcp.MetadataName: true, backendFile: true, commonFile: true}
-	for _, object := range metadata.Objects {
-		used[object.Path] = true
-		if omissionRule(object.Name) == omit.OptimizerState {
-			saved.OptimizerObjects = append(saved.OptimizerObjects, object)
-		}
+	weights, err := saved.omitTensors(all.File, metadata.Tensors)
+	if err != nil {
+		return nil, err
 	}
-	for _, t := range metadata.Tensors {
-		var bytes int64 // The optimizer's flat buffers have gaps, which are not stored.
-		for _, chunk := range t.Chunks {
-			used[chunk.Path], bytes = true, bytes+int64(chunk.Box.Size.Elements()*t.DType.Size())
-		}
-		if rule := omissionRule(t.Name); rule != "" {
-			if saved.Omitted.add(rule, t.Name, bytes); rule == omit.OptimizerState {
-				saved.OptimizerTensors = append(saved.OptimizerTensors, t)
-			}
-		} else if err := checkWeight(all.File, t.Info); err != nil {
-			return nil, err
-		} else {
-			weights = append(weights, t)
-		}
-	}
+	used := filesOf(metadata)
 	saved.Omitted.addFiles(dir, ".", func(name string) bool { return used[name] })
 	return saved, saved.readWeights(dir, all, weights)
+}
+
+// filesOf returns the names of the files that make up a checkpoint.
+func filesOf(metadata *dcp.Metadata) map[string]bool {
+	files := map[string]bool{dcp.MetadataName: true, backendFile: true, commonFile: true}
+	for _, object := range metadata.Objects {
+		files[object.Path] = true
+	}
+	for _, t := range metadata.Tensors {
+		for _, chunk := range t.Chunks {
+			files[chunk.Path] = true
+		}
+	}
+	return files
 }
 
 // DataFiles opens those of a torch_dist checkpoint.
@@ -118,12 +111,38 @@ func (s *Saved) readCommon(dir layouts.Dir, objects []dcp.Object) (err error) {
 	return s.Args.Err
 }
 
-// omitObjects lists each object once, however many shards it has.
+// omitTensors accounts for the tensors that are no weights, keeps the optimizer's, and returns the weights.
+func (s *Saved) omitTensors(where string, tensors []*dcp.Tensor) (weights []*dcp.Tensor, err error) {
+	for _, t := range tensors {
+		rule := omissionRule(t.Name)
+		if rule == "" {
+			if err := checkWeight(where, t.Info); err != nil {
+				return nil, err
+			}
+			weights = append(weights, t)
+			continue
+		}
+		var bytes int64 // The optimizer's flat buffers have gaps, which are not stored.
+		for _, chunk := range t.Chunks {
+			bytes += int64(chunk.Box.Size.Elements() * t.DType.Size())
+		}
+		s.Omitted.add(rule, t.Name, bytes)
+		if rule == omit.OptimizerState {
+			s.OptimizerTensors = append(s.OptimizerTensors, t)
+		}
+	}
+	return weights, nil
+}
+
+// omitObjects accounts for each object once, however many shards it has, and keeps the optimizer's.
 func (s *Saved) omitObjects(objects []dcp.Object) {
 	at := map[string]int{}
 	for _, object := range objects {
 		if object.Name == commonObject {
 			continue
+		}
+		if omissionRule(object.Name) == omit.OptimizerState {
+			s.OptimizerObjects = append(s.OptimizerObjects, object)
 		}
 		name, _, _ := strings.Cut(object.Name, "/")
 		if _, listed := at[name]; !listed {
@@ -136,19 +155,17 @@ func (s *Saved) omitObjects(objects []dcp.Object) {
 
 // readWeights proves that the chunks tile each tensor, which Megatron does not.
 func (s *Saved) readWeights(dir layouts.Dir, all *Rank, weights []*dcp.Tensor) error {
-	views, err := dcp.Views(weights, DataFiles(dir))
+	chunks, err := distcp.Chunks(weights, DataFiles(dir))
 	if err != nil {
 		return err
 	}
 	for i, t := range weights {
-		chunks := make([]shard.Chunk, len(t.Chunks))
-		for j, chunk := range t.Chunks {
-			chunks[j] = shard.Chunk{Box: chunk.Box, View: views[i][j]}
+		for _, chunk := range chunks[i] {
+			s.Tensors = append(s.Tensors, chunk.View)
 		}
-		if all.Chunks[0][t.Name], err = shard.NewStored(t.Shape, chunks); err != nil {
+		if all.Chunks[0][t.Name], err = shard.NewStored(t.Shape, chunks[i]); err != nil {
 			return fmt.Errorf("%s: %s: %w", all.File, t.Name, err)
 		}
 	}
-	s.Tensors = slices.Concat(views...)
 	return nil
 }

@@ -67,7 +67,7 @@ func FindIteration(dir layouts.Dir) (layouts.Dir, error) {
 		if err != nil {
 			return dir, fmt.Errorf("%s holds %.40q; want an iteration number or \"release\"", dir.Path(TrackerFile), name)
 		}
-		name = fmt.Sprintf("iter_%07d", number)
+		name = NumberedDirectory(int(number))
 	}
 	if !holdsWeights(dir.Sub(name)) {
 		return dir, fmt.Errorf("%s selects %s, which holds no weights; directories that do: %v", dir.Path(TrackerFile), name, IterationsIn(dir))

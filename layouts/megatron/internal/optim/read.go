@@ -9,6 +9,7 @@ import (
 	"github.com/moeckpt/moeckpt/formats/dcp"
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/layouts"
+	"github.com/moeckpt/moeckpt/layouts/internal/distcp"
 	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
@@ -202,22 +203,18 @@ type stateTensor struct {
 // readTensors reads the headers of all chunks. rename gives each tensor its key.
 func (r *reader) readTensors(rename func(string) string) (stateTensors, error) {
 	all := r.Saved.OptimizerTensors
-	views, err := dcp.Views(all, disk.DataFiles(r.Dir))
+	chunks, err := distcp.Chunks(all, disk.DataFiles(r.Dir))
 	if err != nil {
 		return nil, err
 	}
 	tensors := make(stateTensors, len(all))
 	for i, t := range all {
-		chunks := make([]shard.Chunk, len(t.Chunks))
-		for j, chunk := range t.Chunks {
-			chunks[j] = shard.Chunk{Box: chunk.Box, View: views[i][j]}
-		}
-		slices.SortFunc(chunks, func(a, b shard.Chunk) int { return slices.Compare(a.Box.Start, b.Box.Start) })
+		slices.SortFunc(chunks[i], func(a, b shard.Chunk) int { return slices.Compare(a.Box.Start, b.Box.Start) })
 		key := rename(t.Name)
 		if _, twice := tensors[key]; twice {
 			return nil, fmt.Errorf("%s: %s is stored twice", r.Dir.Path(dcp.MetadataName), t.Name)
 		}
-		tensors[key] = stateTensor{t.Shape, chunks}
+		tensors[key] = stateTensor{t.Shape, chunks[i]}
 	}
 	return tensors, nil
 }
