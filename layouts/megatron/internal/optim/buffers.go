@@ -28,11 +28,11 @@ type slot struct {
 	start int
 }
 
-// A limit returns the length at which a bucket is closed, or 0 if there is none.
-type limit func(chunk, buffer, bucket int) int
+// A bucketLimit returns the length at which a bucket is closed, or 0 if there is none.
+type bucketLimit func(chunk, buffer, bucket int) int
 
 // pack lays out the buffers of one link on one rank, in the order of their gbuf_idx.
-func pack(chunks [][]parameter, full limit) (buffers []buffer) {
+func pack(chunks [][]parameter, full bucketLimit) (buffers []buffer) {
 	for c, chunk := range chunks {
 		for len(chunk) > 0 {
 			b := buffer{dtype: chunk[0].DType}
@@ -56,11 +56,11 @@ func (b *buffer) fill(parameters []parameter, full func(bucket int) int) {
 			continue
 		}
 		open.length = arith.RoundUp(open.length, alignment)
-		closeIf(p.alone)
+		closeIf(p.ownBucket)
 		open.slots = append(open.slots, slot{p, open.length})
 		open.length += p.elements()
 		most := full(len(b.buckets))
-		closeIf(p.alone || most > 0 && open.length >= most)
+		closeIf(p.ownBucket || most > 0 && open.length >= most)
 	}
 	closeIf(true)
 }
@@ -87,8 +87,8 @@ type bucketing struct{ size, count int }
 // defaultBucketSize is Megatron's for a number of data-parallel and context-parallel ranks.
 func defaultBucketSize(ranks int) int { return max(40_000_000, 1_000_000*ranks) }
 
-// limit applies to the first chunk of the model alone, since only its gradients are reduced while they are computed.
-func (b bucketing) limit(s share) limit {
+// bucketLimit applies to the first chunk of the model alone, since only its gradients are reduced while they are computed.
+func (b bucketing) bucketLimit(s share) bucketLimit {
 	size := b.size
 	if b.count > 0 {
 		total := 0

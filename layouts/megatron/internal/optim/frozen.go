@@ -9,9 +9,9 @@ import (
 	"github.com/moeckpt/moeckpt/shard"
 )
 
-// A frozen parameter has no state, and no checkpoint lists which are frozen. So only the forms that keep
-// the weights' keys can show them.
-const frozen = "moeckpt cannot place frozen parameters in state that has no names, nor trained ones that are not the model's"
+// frozenNote ends the error for state that does not fit the parameters. A frozen parameter has no state,
+// and no checkpoint lists which are frozen, so only the forms that keep the weights' keys can show them.
+const frozenNote = "moeckpt cannot place frozen parameters in state that has no names, nor trained ones that are not the model's"
 
 func isPadding(name string) bool {
 	return name == model.PaddingName(model.Embedding) || name == model.PaddingName(model.Head)

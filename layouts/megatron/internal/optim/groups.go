@@ -32,17 +32,17 @@ func (g group) number(key string) float64 {
 
 func (g group) identity() (text string) {
 	for _, key := range identityKeys {
-		text += spell(g[key]) + ";"
+		text += asText(g[key]) + ";"
 	}
 	return text
 }
 
-// spelled returns the settings that a resumed run takes from the group.
-func (g group) spelled() map[string]string {
+// resumedSettings returns the settings that a resumed run takes from the group.
+func (g group) resumedSettings() map[string]string {
 	settings := map[string]string{}
 	for key, value := range g {
 		if !slices.Contains(derivedKeys, key) {
-			settings[key] = spell(value)
+			settings[key] = asText(value)
 		}
 	}
 	return settings
@@ -81,8 +81,8 @@ func (r *Run) addGroups(saved any) error {
 		switch i := slices.IndexFunc(r.groups, func(other group) bool { return other.identity() == g.identity() }); {
 		case i < 0:
 			r.groups = append(r.groups, g)
-		case !maps.Equal(r.groups[i].spelled(), g.spelled()):
-			return fmt.Errorf("two parameter groups that Megatron takes for one have different settings: %v and %v", r.groups[i].spelled(), g.spelled())
+		case !maps.Equal(r.groups[i].resumedSettings(), g.resumedSettings()):
+			return fmt.Errorf("two parameter groups that Megatron takes for one have different settings: %v and %v", r.groups[i].resumedSettings(), g.resumedSettings())
 		}
 	}
 	// The plain optimizer goes by position, and this is its order from release 0.16 on.
@@ -98,7 +98,7 @@ type class struct{ decays, decoupled bool }
 func (r *Run) classOf(g group) class {
 	// From release 0.16 on only the rate shows that a group is the decoupled one.
 	rate := r.args["decoupled_lr"]
-	return class{g.number("wd_mult") != 0, g["is_decoupled_lr"] == true || rate != nil && spell(rate) == spell(g["max_lr"])}
+	return class{g.number("wd_mult") != 0, g["is_decoupled_lr"] == true || rate != nil && asText(rate) == asText(g["max_lr"])}
 }
 
 // members returns the parameters that belong to a group, in its order.

@@ -1,9 +1,10 @@
 // Package optim owns the state of Megatron's Adam, in every form in which it is saved.
 //
-// The optimizer is a chain of one or two links; the second has the routed experts. Each link has
-// parameter groups, and three float32 states of each parameter. A state is placed by its weight's own
-// expression, so this package knows no kind of block.
+// Megatron's ChainedOptimizer joins one or two optimizers, here called links; the second has the routed
+// experts. Each link has parameter groups, and three float32 states of each parameter: the master weight and
+// two moments. A state is placed by its weight's own expression, so this package knows no kind of block.
 //
+//	chain.go       how the links are saved
 //	parameters.go  what each rank trains, and in which link
 //	frozen.go      the parameters that a run does not train
 //	buffers.go     the flat buffers of the distributed optimizer
@@ -14,7 +15,6 @@
 package optim
 
 import (
-	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/model"
 )
 
@@ -53,70 +53,4 @@ func stateKey(state model.State) string {
 		return "param"
 	}
 	return string(state)
-}
-
-// dict makes a Python dict of alternating keys and values.
-func dict(pairs ...any) *pickle.Dict {
-	d := &pickle.Dict{}
-	for i := 0; i+1 < len(pairs); i += 2 {
-		d.Add(pairs[i], pairs[i+1])
-	}
-	return d
-}
-
-func list(items ...any) *pickle.List { return &pickle.List{Items: items} }
-
-// get follows string keys through dicts, and returns nil where one is missing.
-func get(value any, keys ...string) any {
-	found, _ := pickle.Get[any](value, keys...)
-	return found
-}
-
-// items returns those of a list or a tuple, and otherwise nil.
-func items(value any) []any {
-	all, _ := pickle.AsSlice(value)
-	return all
-}
-
-// numbered returns the values of a dict's keys that are ints.
-func numbered(value any) map[int]any {
-	found := map[int]any{}
-	if d, _ := pickle.AsDict(value); d != nil {
-		for _, entry := range d.Entries {
-			if n, ok := entry.Key.(int); ok {
-				found[n] = entry.Value
-			}
-		}
-	}
-	return found
-}
-
-// linksOf takes a chain apart. It is a list in torch and a numbered dict in torch_dist, but a lone link is bare.
-func linksOf(chain any) (links []any) {
-	if all, isList := pickle.AsSlice(chain); isList {
-		return all
-	}
-	byNumber := numbered(chain)
-	if len(byNumber) == 0 {
-		return []any{chain}
-	}
-	for n := range len(byNumber) {
-		links = append(links, byNumber[n])
-	}
-	return links
-}
-
-// chainOf is the inverse of linksOf.
-func chainOf(links []any, dist bool) any {
-	switch {
-	case len(links) == 1:
-		return links[0]
-	case !dist:
-		return list(links...)
-	}
-	chain := &pickle.Dict{}
-	for n, link := range links {
-		chain.Add(n, link)
-	}
-	return chain
 }

@@ -29,8 +29,10 @@ type Model struct {
 // A parameter is a tensor that is trained.
 type parameter struct {
 	shard.Placement
-	// routed parameters belong to a routed expert. Those that are alone get a bucket to themselves.
-	routed, alone bool
+	// routed says that it belongs to a routed expert.
+	routed bool
+	// ownBucket says that it shares its bucket with no other parameter.
+	ownBucket bool
 }
 
 func (p parameter) elements() int { return p.Expr.Shape().Elements() }
@@ -55,7 +57,7 @@ func (m *Model) parameters(placed []shard.Placement) (trained []parameter, err e
 		if !p.routed && slices.ContainsFunc(p.Expr.Names(), func(name string) bool { return m.untrained[name] }) {
 			continue
 		}
-		p.alone = copied && (p.Name == disk.EmbeddingName || p.Name == disk.HeadName && m.Spec.Tied && !hasEmbedding)
+		p.ownBucket = copied && (p.Name == disk.EmbeddingName || p.Name == disk.HeadName && m.Spec.Tied && !hasEmbedding)
 		if p.DType == 0 {
 			if p.DType, err = m.Weights.DType(p.Expr); err != nil {
 				return nil, fmt.Errorf("%s: %w", p.Name, err)
@@ -98,30 +100,30 @@ func (s share) ofLink(link, links int) (chunks [][]parameter) {
 	return chunks
 }
 
-// holders counts the ranks of a stage that hold different shards of a link. They are its first, and they save it.
-func holders(g grid.Grid, link int) int {
+// savingRanks counts the ranks of a stage that hold different shards of a link. They are its first, and they save it.
+func savingRanks(g grid.Grid, link int) int {
 	if link == 0 {
 		return g.TP
 	}
 	return g.ETP * g.EP
 }
 
-// eachHolder calls use for each link of each rank that saves it in torch_dist, with the stem of its keys.
-func (m *Model) eachHolder(links int, use func(s share, link int, stem string) error) error {
+// eachSavingRank calls use for each link of each rank that saves it in torch_dist, with the prefix of its keys.
+func (m *Model) eachSavingRank(links int, use func(s share, link int, prefix string) error) error {
 	g, ranks := m.Grid, m.Grid.Ranks()
 	for stage := range g.PP {
-		for i, rank := range ranks[:max(holders(g, 0), holders(g, links-1))] {
+		for i, rank := range ranks[:max(savingRanks(g, 0), savingRanks(g, links-1))] {
 			s, err := m.share(stage, rank, m.Rank(stage, rank))
 			for link := 0; link < links && err == nil; link++ {
-				if i >= holders(g, link) {
+				if i >= savingRanks(g, link) {
 					continue
 				}
 				// Despite its name, this index is the rank among those that hold different shards.
-				stem := fmt.Sprintf("optimizer.distributed.dp_group_idx_%d.", stage*holders(g, link)+i)
+				prefix := fmt.Sprintf("optimizer.distributed.dp_group_idx_%d.", stage*savingRanks(g, link)+i)
 				if links > 1 {
-					stem = fmt.Sprintf("chained_%d.%s", link, stem)
+					prefix = fmt.Sprintf("chained_%d.%s", link, prefix)
 				}
-				err = use(s, link, stem)
+				err = use(s, link, prefix)
 			}
 			if err != nil {
 				return err

@@ -4,12 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
-	"github.com/moeckpt/moeckpt/formats/dcp"
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/layouts"
-	"github.com/moeckpt/moeckpt/layouts/internal/distcp"
 	"github.com/moeckpt/moeckpt/layouts/internal/padding"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/cond"
@@ -51,14 +48,6 @@ func FormOf(saved *disk.Saved, dist bool) string {
 	return cond.Pick(isDistributed, fmt.Sprintf("%.40q", recorded), Plain)
 }
 
-// adamOf returns Adam's own state dict. A link wraps it unless the run is plain and in float32.
-func adamOf(link any) any {
-	if inner := get(link, "optimizer"); inner != nil {
-		return inner
-	}
-	return link
-}
-
 // Name returns the run's kind of optimizer.
 func Name(a *args.Args) string {
 	name, _ := a.Values["optimizer"].(string)
@@ -83,7 +72,7 @@ func (s Source) Read(ctx context.Context) (*model.Training, error) {
 	case !s.Dist:
 		err = r.readTorch(ctx)
 	case form == Buckets || form == gathered:
-		err = r.readStems()
+		err = r.readRankBuffers()
 	case form == Named || form == flattened || form == Plain:
 		err = r.readNamed()
 	default:
@@ -139,14 +128,6 @@ func (r *reader) addLink(where string, link any) error {
 	return nil
 }
 
-// countLinks refuses a chain that is not one of dense parameters and then experts.
-func countLinks(where string, chain any) (int, error) {
-	if n := len(linksOf(chain)); n == 1 || n == 2 {
-		return n, nil
-	}
-	return 0, fmt.Errorf("%s: the optimizer is a chain of %d, and moeckpt reads chains of 1 or 2", where, len(linksOf(chain)))
-}
-
 // bind says that chunks hold one state of what e places.
 func (r *reader) bind(where, name string, state model.State, e shard.Expr, shape tensor.Shape, chunks []shard.Chunk) error {
 	name += " " + string(state)
@@ -182,7 +163,7 @@ func (r *reader) values() (shard.Values, error) {
 		}
 		for _, state := range model.OptimizerStates() {
 			if values[state.Of(name)] == nil {
-				return nil, fmt.Errorf("%s has no %s; %s", name, state, frozen)
+				return nil, fmt.Errorf("%s has no %s; %s", name, state, frozenNote)
 			}
 		}
 	}
@@ -190,50 +171,4 @@ func (r *reader) values() (shard.Values, error) {
 		return nil, errors.New("no parameter has any")
 	}
 	return values, nil
-}
-
-// stateTensors are those of a torch_dist checkpoint, by key. Each must be taken.
-type stateTensors map[string]stateTensor
-
-type stateTensor struct {
-	shape  tensor.Shape
-	chunks []shard.Chunk // in the order of their starts
-}
-
-// readTensors reads the headers of all chunks. rename gives each tensor its key.
-func (r *reader) readTensors(rename func(string) string) (stateTensors, error) {
-	all := r.Saved.OptimizerTensors
-	chunks, err := distcp.Chunks(all, disk.DataFiles(r.Dir))
-	if err != nil {
-		return nil, err
-	}
-	tensors := make(stateTensors, len(all))
-	for i, t := range all {
-		slices.SortFunc(chunks[i], func(a, b shard.Chunk) int { return slices.Compare(a.Box.Start, b.Box.Start) })
-		key := rename(t.Name)
-		if _, twice := tensors[key]; twice {
-			return nil, fmt.Errorf("%s: %s is stored twice", r.Dir.Path(dcp.MetadataName), t.Name)
-		}
-		tensors[key] = stateTensor{t.Shape, chunks[i]}
-	}
-	return tensors, nil
-}
-
-func (all stateTensors) take(key string) (stateTensor, bool) {
-	t, ok := all[key]
-	delete(all, key)
-	return t, ok
-}
-
-func (all stateTensors) checkNoneLeft(where string) error {
-	first := ""
-	for key := range all {
-		if first == "" || key < first {
-			first = key
-		}
-	}
-	if len(all) > 0 {
-		return fmt.Errorf("%s: %s is the state of no parameter of the model (%d such tensors)", where, first, len(all))
-	}
-	return nil
 }

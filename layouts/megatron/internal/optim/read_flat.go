@@ -7,7 +7,6 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats/dcp"
 	"github.com/moeckpt/moeckpt/formats/pickle"
-	"github.com/moeckpt/moeckpt/layouts/megatron/internal/disk"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/grid"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -17,8 +16,8 @@ import (
 // dtypesInKey matches the part of a bucket's key that its gbuf_idx implies.
 var dtypesInKey = regexp.MustCompile(`dtype_\([^)]*\)\.`)
 
-// readStems reads the forms of torch_dist in which each rank saves its flat buffers under a stem of its own.
-func (r *reader) readStems() error {
+// readRankBuffers reads the forms of torch_dist in which each rank saves its flat buffers under keys of its own.
+func (r *reader) readRankBuffers() error {
 	where, g := r.Dir.Path(dcp.MetadataName), r.Grid
 	links, err := countLinks(where, get(r.Saved.Common, "optimizer"))
 	if err != nil {
@@ -32,29 +31,29 @@ func (r *reader) readStems() error {
 		return err
 	}
 	object := r.objects()
-	err = r.eachHolder(links, func(s share, link int, stem string) error {
-		// A stage's first rank speaks for it.
+	err = r.eachSavingRank(links, func(s share, link int, prefix string) error {
+		// The groups and the loss scale are read from each stage's first rank.
 		if s.rank == (grid.Rank{}) {
-			adam, err := object(stem + "optimizer")
+			adam, err := object(prefix + "optimizer")
 			if err != nil {
 				return err
 			}
-			scaler, err := object(stem + "grad_scaler")
+			scaler, err := object(prefix + "grad_scaler")
 			if err != nil {
 				return err
 			}
-			if err := r.addLink(where+": "+stem+"optimizer", dict("optimizer", adam, "grad_scaler", scaler)); err != nil {
+			if err := r.addLink(where+": "+prefix+"optimizer", dict("optimizer", adam, "grad_scaler", scaler)); err != nil {
 				return err
 			}
 		}
 		if r.run.form == Buckets {
-			return r.readBuckets(fmt.Sprintf("%s: %s* of %v", where, stem, g.Public()), stem, tensors, s.ofLink(link, links))
+			return r.readBuckets(fmt.Sprintf("%s: %s* of %v", where, prefix, g.Public()), prefix, tensors, s.ofLink(link, links))
 		}
-		saved, err := object(stem + "param_state")
+		saved, err := object(prefix + "param_state")
 		if err != nil {
 			return err
 		}
-		return r.readBuffers(where+": "+stem+"param_state", saved, pack(s.ofLink(link, links), r.run.bucketing.limit(s)))
+		return r.readBuffers(where+": "+prefix+"param_state", saved, pack(s.ofLink(link, links), r.run.bucketing.bucketLimit(s)))
 	})
 	if err != nil {
 		return err
@@ -73,31 +72,10 @@ func (r *reader) checkGrid() error {
 	return r.Args.Err
 }
 
-// objects returns a function that reads an object, or gives nil if there is none.
-func (r *reader) objects() func(key string) (any, error) {
-	byName := map[string]dcp.Object{}
-	for _, object := range r.Saved.OptimizerObjects {
-		byName[object.Name] = object
-	}
-	return func(key string) (any, error) {
-		object, ok := byName[key+objectSuffix]
-		if !ok {
-			return nil, nil
-		}
-		value, err := dcp.ReadObject(object, disk.DataFiles(r.Dir))
-		if err != nil || len(items(value)) != 1 {
-			return nil, err
-		}
-		return items(value)[0], nil
-	}
-}
-
-const objectSuffix = "/shard_0_1"
-
-// readBuckets needs no limit, since each bucket is a tensor of its own.
-func (r *reader) readBuckets(where, stem string, tensors stateTensors, chunks [][]parameter) error {
+// readBuckets needs no bucket size from the args, since each bucket is a tensor of its own.
+func (r *reader) readBuckets(where, prefix string, tensors stateTensors, chunks [][]parameter) error {
 	key := func(buffer, bucket int, state model.State) string {
-		return fmt.Sprintf("%sgbuf_idx_%d.bucket_idx_%d.%s", stem, buffer, bucket, stateKey(state))
+		return fmt.Sprintf("%sgbuf_idx_%d.bucket_idx_%d.%s", prefix, buffer, bucket, stateKey(state))
 	}
 	stored := func(_, buffer, bucket int) int {
 		if t, ok := tensors[key(buffer, bucket, model.ExpAvg)]; ok {
@@ -111,7 +89,7 @@ func (r *reader) readBuckets(where, stem string, tensors stateTensors, chunks []
 				t, _ := tensors.take(key(i, j, state))
 				if !t.shape.Equal(tensor.Shape{bucket.length}) {
 					return fmt.Errorf("%s: %s of bucket %d of buffer %d has shape %v, but the parameters from %s on fill %d elements; %s",
-						where, stateKey(state), j, i, t.shape, bucket.slots[0].Name, bucket.length, frozen)
+						where, stateKey(state), j, i, t.shape, bucket.slots[0].Name, bucket.length, frozenNote)
 				}
 				if err := r.bindBucket(where, state, bucket, t.chunks, 0); err != nil {
 					return err
@@ -126,7 +104,7 @@ func (r *reader) readBuckets(where, stem string, tensors stateTensors, chunks []
 func (r *reader) readBuffers(where string, saved any, buffers []buffer) error {
 	stored := numbered(saved)
 	if len(stored) != len(buffers) {
-		return fmt.Errorf("%s: it has %d buffers, but the parameters fill %d; %s", where, len(stored), len(buffers), frozen)
+		return fmt.Errorf("%s: it has %d buffers, but the parameters fill %d; %s", where, len(stored), len(buffers), frozenNote)
 	}
 	for i, buffer := range buffers {
 		var vectors any
@@ -137,7 +115,7 @@ func (r *reader) readBuffers(where string, saved any, buffers []buffer) error {
 			view, _ := get(vectors, stateKey(state)).(tensor.View)
 			view.Name = fmt.Sprintf("%s of buffer %d", stateKey(state), i)
 			if length := grid.Sum(buffer.lengths()); !view.Shape.Equal(tensor.Shape{length}) {
-				return fmt.Errorf("%s: %s has shape %v, but the parameters fill %d elements; %s", where, view.Name, view.Shape, length, frozen)
+				return fmt.Errorf("%s: %s has shape %v, but the parameters fill %d elements; %s", where, view.Name, view.Shape, length, frozenNote)
 			}
 			offset := 0
 			for _, bucket := range buffer.buckets {

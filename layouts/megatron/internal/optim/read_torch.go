@@ -22,18 +22,14 @@ func (r *reader) readTorch(ctx context.Context) error {
 		return err
 	}
 	order := r.Grid.Ranks()
-	saves := func(rank *disk.Rank, link int) bool { return slices.Index(order, rank.Rank) < holders(r.Grid, link) }
+	saves := func(rank *disk.Rank, link int) bool {
+		return slices.Index(order, rank.Rank) < savingRanks(r.Grid, link)
+	}
 	ranks = slices.DeleteFunc(ranks, func(rank *disk.Rank) bool { return !saves(rank, 0) && !saves(rank, links-1) })
 
-	files, flat := make([]string, len(ranks)), make([]any, len(ranks))
-	if r.run.form == Distributed {
-		err := workers.Each(ctx, disk.ParallelOpens, len(ranks), func(i int) (err error) {
-			files[i], flat[i], err = disk.ReadTorchFile(r.Dir, path.Join(r.Grid.Directory(ranks[i].Stage, ranks[i].Rank), flatFile))
-			return err
-		})
-		if err != nil {
-			return err
-		}
+	files, flat, err := r.readFlatFiles(ctx, ranks)
+	if err != nil {
+		return err
 	}
 	for i, rank := range ranks {
 		s, err := r.share(rank.Stage, rank.Rank, r.Rank(rank.Stage, rank.Rank))
@@ -54,7 +50,7 @@ func (r *reader) readTorch(ctx context.Context) error {
 			case r.run.form == Plain:
 				err = r.readPlain(rank.File, saved, s.ofLink(link, links))
 			case saves(rank, link):
-				err = r.readBuffers(files[i], buffers[link], pack(s.ofLink(link, links), r.run.bucketing.limit(s)))
+				err = r.readBuffers(files[i], buffers[link], pack(s.ofLink(link, links), r.run.bucketing.bucketLimit(s)))
 			}
 			if err != nil {
 				return err
@@ -62,6 +58,18 @@ func (r *reader) readTorch(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// readFlatFiles returns the path and the contents of each rank's distrib_optim.pt. They are empty for the plain optimizer.
+func (r *reader) readFlatFiles(ctx context.Context, ranks []*disk.Rank) (paths []string, contents []any, err error) {
+	paths, contents = make([]string, len(ranks)), make([]any, len(ranks))
+	if r.run.form == Distributed {
+		err = workers.Each(ctx, disk.ParallelOpens, len(ranks), func(i int) (err error) {
+			paths[i], contents[i], err = disk.ReadTorchFile(r.Dir, path.Join(r.Grid.Directory(ranks[i].Stage, ranks[i].Rank), flatFile))
+			return err
+		})
+	}
+	return paths, contents, err
 }
 
 // readPlain reads one link of the plain optimizer. A group numbers its members, and lists the masters of those that are not float32.
@@ -78,7 +86,7 @@ func (r *reader) readPlain(where string, link any, chunks [][]parameter) error {
 		members := r.run.members(g, chunks)
 		numbers, _ := pickle.AsInts(get(saved, "params"))
 		if len(numbers) != len(members) {
-			return fmt.Errorf("%s: the group with wd_mult %v has %d parameters, but the model has %d such; %s", where, g["wd_mult"], len(numbers), len(members), frozen)
+			return fmt.Errorf("%s: the group with wd_mult %v has %d parameters, but the model has %d such; %s", where, g["wd_mult"], len(numbers), len(members), frozenNote)
 		}
 		var masters []any
 		if i < len(allMasters) {

@@ -1,20 +1,13 @@
 package optim
 
 import (
-	"encoding/binary"
-	"errors"
 	"fmt"
-	"maps"
 	"math"
-	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/moeckpt/moeckpt/formats/pickle"
 	"github.com/moeckpt/moeckpt/layouts/megatron/internal/args"
 	"github.com/moeckpt/moeckpt/model"
-	"github.com/moeckpt/moeckpt/shard"
-	"github.com/moeckpt/moeckpt/tensor"
 )
 
 // Run is all of a run's state that is no tensor of a parameter. It does not depend on the grid.
@@ -28,7 +21,7 @@ type Run struct {
 	groups []group
 	// frozen names the parameters that have no state.
 	frozen map[string]bool
-	// scaler is that of an fp16 run's loss.
+	// args, scheduler and scaler are Megatron's args, its opt_param_scheduler and an fp16 run's grad_scaler.
 	args, scheduler, scaler map[string]any
 	bucketing               bucketing
 }
@@ -39,7 +32,7 @@ var SampleCounters = []string{"consumed_train_samples", "consumed_valid_samples"
 // FlopsKey is the top-level entry that counts the work done.
 const FlopsKey = "num_floating_point_operations_so_far"
 
-// RunOf returns the record of a state. One that no run made gets Megatron's defaults, at a constant rate.
+// RunOf returns the run that saved a state. A synthetic state gets Megatron's defaults, at a constant rate.
 func RunOf(t *model.Training) *Run {
 	if r, ok := t.Native.(*Run); ok {
 		return r
@@ -105,9 +98,6 @@ func (r *Run) addScaler(saved any) error {
 	return nil
 }
 
-// floatTensor makes a small tensor that needs no storage, and that torch's weights_only loader allows.
-var floatTensor = pickle.Global{Module: "torch", Name: "FloatTensor"}
-
 // pickledScaler returns the loss scaler as a link saves it. One with a constant scale saves nothing.
 func (r *Run) pickledScaler() *pickle.Dict {
 	saved := sortedDict(r.scaler)
@@ -117,88 +107,26 @@ func (r *Run) pickledScaler() *pickle.Dict {
 	return saved
 }
 
-// Scalar returns a number, or the value of a tensor with one element.
-func Scalar(value any) (float64, error) {
-	if made, _ := value.(*pickle.Object); made != nil && made.Class == floatTensor && len(made.Args) == 1 && len(items(made.Args[0])) == 1 {
-		value = items(made.Args[0])[0]
-	}
-	if number, ok := pickle.AsFloat(value); ok {
-		return number, nil
-	}
-	view, ok := value.(tensor.View)
-	if !ok || view.Shape.Elements() != 1 {
-		return 0, errors.New("it is not a number")
-	}
-	block, err := shard.Load(shard.StoredView(view), view.DType)
-	if err != nil {
-		return 0, err
-	}
-	switch view.DType {
-	case tensor.F32:
-		return float64(math.Float32frombits(binary.LittleEndian.Uint32(block.Data))), nil
-	case tensor.F64:
-		return math.Float64frombits(binary.LittleEndian.Uint64(block.Data)), nil
-	case tensor.I32:
-		return float64(int32(binary.LittleEndian.Uint32(block.Data))), nil
-	case tensor.I64:
-		return float64(int64(binary.LittleEndian.Uint64(block.Data))), nil
-	default:
-		return 0, fmt.Errorf("it is %v; want F32, F64, I32 or I64", view.DType)
-	}
-}
-
-// counters spells the record out for model.Training.
+// counters returns the run as text, by name, for model.Training.
 func (r *Run) counters() map[string]string {
-	counters := map[string]string{"iteration": spell(r.iteration), "step": spell(r.step)}
+	counters := map[string]string{"iteration": asText(r.iteration), "step": asText(r.step)}
 	for _, key := range SampleCounters {
-		counters[key] = spell(r.Count(key))
+		counters[key] = asText(r.Count(key))
 	}
 	for key, value := range r.scheduler {
-		counters["scheduler "+key] = spell(value)
+		counters["scheduler "+key] = asText(value)
 	}
 	for key, value := range r.scaler {
-		counters["loss "+key] = spell(value)
+		counters["loss "+key] = asText(value)
 	}
 	for _, g := range r.groups {
-		name := "group wd_mult=" + spell(g["wd_mult"])
+		name := "group wd_mult=" + asText(g["wd_mult"])
 		if r.hasCustomGroups() || r.classOf(g).decoupled {
 			name = "group " + g.identity()
 		}
-		for key, text := range g.spelled() {
+		for key, text := range g.resumedSettings() {
 			counters[name+" "+key] = text
 		}
 	}
 	return counters
-}
-
-// spell writes a plain value so that equal ones read alike, whether Python had an int or a float, a list or a tuple.
-func spell(value any) string {
-	if all, isList := pickle.AsSlice(value); isList {
-		words := make([]string, len(all))
-		for i, item := range all {
-			words[i] = spell(item)
-		}
-		return strings.Join(words, " ")
-	}
-	switch v := value.(type) {
-	case float64:
-		if v == math.Trunc(v) && math.Abs(v) < 1<<53 {
-			return strconv.FormatFloat(v, 'f', -1, 64)
-		}
-	case *pickle.Dict:
-		var pairs pickle.Tuple
-		for _, entry := range v.Entries {
-			pairs = append(pairs, entry.Key, entry.Value)
-		}
-		return spell(pairs)
-	}
-	return fmt.Sprint(value)
-}
-
-func sortedDict(values map[string]any) *pickle.Dict {
-	d := &pickle.Dict{}
-	for _, key := range slices.Sorted(maps.Keys(values)) {
-		d.Add(key, values[key])
-	}
-	return d
 }

@@ -32,7 +32,8 @@ func NewWriter(run *Run, m Model, dist bool, form string, dp int) (*Writer, erro
 	w := &Writer{Run: run, model: &m, dist: dist, links: 1, bucketing: run.bucketing}
 	m.findUntrained()
 	valid := cond.Pick(dist, []string{Named, Buckets, Plain}, []string{Distributed, Plain})
-	if w.Form = cmp.Or(strings.ToLower(form), cond.Text(run.form == Plain && !dist, Plain), valid[0]); !slices.Contains(valid, w.Form) {
+	usual := cond.Pick(run.form == Plain && !dist, Plain, valid[0])
+	if w.Form = cmp.Or(strings.ToLower(form), usual); !slices.Contains(valid, w.Form) {
 		return nil, fmt.Errorf("--optimizer-form %s does not apply to this layout; valid: %s", form, strings.Join(valid, " "))
 	}
 	if len(run.frozen) > 0 && w.Form != Named {
@@ -107,7 +108,7 @@ func (w *Writer) dtypes(b buffer) pickle.Tuple {
 }
 
 func (w *Writer) buffers(s share, link int) []buffer {
-	return pack(s.ofLink(link, w.links), w.bucketing.limit(s))
+	return pack(s.ofLink(link, w.links), w.bucketing.bucketLimit(s))
 }
 
 // namedKey returns what precedes a weight's key in the key of one of its states.

@@ -34,8 +34,8 @@ func (w *Writer) Dist(root *pickle.Dict, global []shard.Placement) (*disk.DistSt
 
 	state := &disk.DistState{}
 	if w.Form == Buckets {
-		return state, w.model.eachHolder(w.links, func(s share, link int, stem string) error {
-			w.addBuckets(state, stem, link, w.buffers(s, link))
+		return state, w.model.eachSavingRank(w.links, func(s share, link int, prefix string) error {
+			w.addBuckets(state, prefix, link, w.buffers(s, link))
 			return nil
 		})
 	}
@@ -53,14 +53,14 @@ func (w *Writer) Dist(root *pickle.Dict, global []shard.Placement) (*disk.DistSt
 }
 
 // addBuckets adds what one rank saves of one link.
-func (w *Writer) addBuckets(state *disk.DistState, stem string, link int, buffers []buffer) {
+func (w *Writer) addBuckets(state *disk.DistState, prefix string, link int, buffers []buffer) {
 	lengths := list()
 	for i, b := range buffers {
 		dtypes, own := w.dtypes(b), list()
 		for j, bucket := range b.buckets {
 			own.Items = append(own.Items, bucket.length)
 			for _, kind := range model.OptimizerStates() {
-				key := fmt.Sprintf("%sgbuf_idx_%d.dtype_(%v, %v).bucket_idx_%d.%s", stem, i, dtypes[0], dtypes[1], j, stateKey(kind))
+				key := fmt.Sprintf("%sgbuf_idx_%d.dtype_(%v, %v).bucket_idx_%d.%s", prefix, i, dtypes[0], dtypes[1], j, stateKey(kind))
 				state.Vectors = append(state.Vectors, disk.Vector{Name: key, Parts: bucket.vectors(kind)})
 			}
 		}
@@ -70,6 +70,6 @@ func (w *Writer) addBuckets(state *disk.DistState, stem string, link int, buffer
 	objects.Add("per_bucket_numel_unpadded", lengths)
 	objects.Add("per_bucket_numel", nil) // The padded lengths depend on DP. Megatron loads them, and never looks.
 	for _, entry := range objects.Entries {
-		state.Objects = append(state.Objects, dcp.Value{Name: fmt.Sprint(stem, entry.Key, objectSuffix), Value: list(entry.Value)})
+		state.Objects = append(state.Objects, dcp.Value{Name: fmt.Sprint(prefix, entry.Key, objectSuffix), Value: list(entry.Value)})
 	}
 }

@@ -56,7 +56,7 @@ func (w *Writer) Describe(s *args.Settings) {
 			continue
 		}
 		s.Record(key, value)
-		switch words := spell(value); {
+		switch words := asText(value); {
 		case words == standard || w.isDerived(key) || len(words) > maxWordsLength || !plainWords.MatchString(words):
 		case items(value) != nil:
 			s.Flags = append(s.Flags, args.FlagName(key)+" "+words)
@@ -77,7 +77,9 @@ func (w *Writer) describeBuckets(s *args.Settings) {
 	b, add := w.bucketing, cond.Pick(w.IsFlat(), s.Add, s.Record)
 	add("overlap_grad_reduce", b.size > 0)
 	add("ddp_num_buckets", args.If(b.count > 0, b.count))
-	add("ddp_bucket_size", args.If(b.size > 0 && b.count == 0 && (w.IsFlat() || w.args["ddp_bucket_size"] != nil || b.size != defaultBucketSize(1)), b.size))
+	bySize := b.size > 0 && b.count == 0
+	sizeMatters := w.IsFlat() || w.args["ddp_bucket_size"] != nil || b.size != defaultBucketSize(1)
+	add("ddp_bucket_size", args.If(bySize && sizeMatters, b.size))
 	s.Record("overlap_param_gather_with_optimizer_step", false)
 }
 

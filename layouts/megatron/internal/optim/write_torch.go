@@ -45,7 +45,7 @@ func (w *Writer) Torch(directory string, stage, number int, rank grid.Rank, plac
 			}
 			continue
 		}
-		if links[link] = w.wrap(w.settings(link)); number < holders(w.model.Grid, link) {
+		if links[link] = w.wrap(w.settings(link)); number < savingRanks(w.model.Grid, link) {
 			flat[link] = w.flatLink(&held, w.buffers(s, link))
 		}
 	}
