@@ -31,6 +31,14 @@ func RepositoryDir(repository string) string {
 	return store.Join(CacheDir(), "models--"+strings.ReplaceAll(repository, "/", "--"))
 }
 
+// CachedCommit returns the commit at which the cache last saw a branch or a tag. Any other revision is returned as it is.
+func CachedCommit(repository, revision string) string {
+	if ref, err := store.ReadFile(store.Join(RepositoryDir(repository), "refs", revision), 1<<10); err == nil {
+		return strings.TrimSpace(string(ref))
+	}
+	return revision
+}
+
 // Token returns the user's token, or "".
 func Token() string {
 	if IsSet("HF_HUB_DISABLE_IMPLICIT_TOKEN") {

@@ -92,11 +92,7 @@ func (c *Checkpoint) resolveNamed(named string) string {
 	if !store.Exists(named) {
 		name, revision, pinned := strings.Cut(named, "@")
 		if pinned {
-			repository := hfenv.RepositoryDir(name)
-			if commit, err := store.ReadFile(store.Join(repository, "refs", revision), 1<<10); err == nil {
-				revision = strings.TrimSpace(string(commit))
-			}
-			named = store.Join(repository, "snapshots", revision)
+			named = store.Join(hfenv.RepositoryDir(name), "snapshots", hfenv.CachedCommit(name, revision))
 		} else {
 			named, _ = hf.Resolve(name) // One that is not there is only quoted.
 		}

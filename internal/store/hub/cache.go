@@ -2,7 +2,6 @@ package hub
 
 import (
 	"io/fs"
-	"strings"
 
 	"github.com/moeckpt/moeckpt/internal/errkind"
 	"github.com/moeckpt/moeckpt/internal/hfenv"
@@ -23,10 +22,7 @@ func (f *file) cached() string {
 
 // cachedSnapshot returns where the cache holds a location, by the commit that it last saw the revision at.
 func cachedSnapshot(path string, at location) (string, error) {
-	root, commit := hfenv.RepositoryDir(at.repository), at.revision
-	if ref, err := store.ReadFile(store.Join(root, "refs", at.revision), 1<<10); err == nil {
-		commit = strings.TrimSpace(string(ref))
-	}
+	root, commit := hfenv.RepositoryDir(at.repository), hfenv.CachedCommit(at.repository, at.revision)
 	if cached := store.Join(root, "snapshots", commit, at.name); commitPattern.MatchString(commit) && store.Exists(cached) {
 		return cached, nil
 	}

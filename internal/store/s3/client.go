@@ -58,7 +58,7 @@ func (s *Store) once(path string, try func(request) error) error {
 	if _, ofSDK := errors.AsType[*smithy.OperationError](err); !ofSDK {
 		return err
 	}
-	if answer := answerOf(err); answer != nil && s.moved(bucket, client, answer.Header.Get("X-Amz-Bucket-Region")) {
+	if answer := answerOf(err); answer != nil && s.followRegion(bucket, client, answer.Header.Get("X-Amz-Bucket-Region")) {
 		return web.Again(errors.New("the bucket is in another region"))
 	}
 	return explain(path, err)
@@ -77,8 +77,8 @@ func (s *Store) clientFor(bucket string) (*sdk.Client, error) {
 	return cmp.Or(s.regional[bucket], s.client), nil
 }
 
-// moved reports whether an answer names another region than was asked, and sends later requests there.
-func (s *Store) moved(bucket string, asked *sdk.Client, region string) bool {
+// followRegion reports whether an answer names another region than was asked, and sends later requests there.
+func (s *Store) followRegion(bucket string, asked *sdk.Client, region string) bool {
 	if region == "" || region == asked.Options().Region {
 		return false
 	}

@@ -61,7 +61,7 @@ type lease struct {
 }
 
 func (s *sink) Lock(name string) (unlock func(), err error) {
-	l := &lease{sink: s, path: s.record(name), holder: holder{current, rand.Text(), machine(), os.Getpid(), 0}}
+	l := &lease{sink: s, path: s.record(name), holder: holder{header: currentHeader, Token: rand.Text(), Machine: machine(), Process: os.Getpid()}}
 	if err := store.InOrder(s.usable, l.take); err != nil {
 		return nil, err
 	}

@@ -6,8 +6,6 @@ import (
 	"io/fs"
 	"slices"
 	"strings"
-	"sync"
-	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	sdk "github.com/aws/aws-sdk-go-v2/service/s3"
@@ -83,10 +81,10 @@ func (s *Store) filesBelow(dir string) (map[string]int64, error) {
 	return files, err
 }
 
-// survey lists the first page of the keys that begin with a path's, and keeps it. One request so tells of the
+// listAround lists the first page of the keys that begin with a path's, and keeps it. One request so tells of the
 // object of that name, and of all that lies in the directory of that name.
-func (s *Store) survey(path string) (*survey, error) {
-	if known := s.recent.covering(path); known != nil {
+func (s *Store) listAround(path string) (*listing, error) {
+	if known := s.cache.covering(path); known != nil {
 		return known, nil
 	}
 	_, key := split(path)
@@ -100,18 +98,18 @@ func (s *Store) survey(path string) (*survey, error) {
 	if err != nil {
 		return nil, err
 	}
-	fresh := &survey{root: path, whole: !more, tree: store.Tree{}, objects: map[string]object{}}
+	fresh := &listing{root: path, whole: !more, tree: store.Tree{}, objects: map[string]object{}}
 	for _, o := range found {
 		if !o.Dir {
 			fresh.tree.Add(nameOf(o.Path), o.Bytes)
 			fresh.objects[o.Path] = o
 		}
 	}
-	s.recent.keep(fresh)
+	s.cache.keep(fresh)
 	return fresh, nil
 }
 
-// nameOf returns a path's name in a survey's tree.
+// nameOf returns a path's name in a listing's tree.
 func nameOf(path string) string {
 	_, key := split(path)
 	return cmp.Or(key, ".")
@@ -122,7 +120,7 @@ func (s *Store) Stat(path string) (fs.FileInfo, error) {
 	if v, name := s.viewOf(path); v != nil {
 		return v.tree.Stat(name, path)
 	}
-	known, err := s.survey(store.Clean(path))
+	known, err := s.listAround(store.Clean(path))
 	if err != nil {
 		return nil, err
 	}
@@ -136,7 +134,7 @@ func (s *Store) List(path string) ([]fs.DirEntry, error) {
 		return v.tree.List(name, path)
 	}
 	path = store.Clean(path)
-	if known, err := s.survey(path); err != nil {
+	if known, err := s.listAround(path); err != nil {
 		return nil, err
 	} else if known.covers(path) {
 		return known.tree.List(nameOf(path), path)
@@ -145,7 +143,7 @@ func (s *Store) List(path string) ([]fs.DirEntry, error) {
 	if err != nil {
 		return nil, err
 	}
-	listed := &survey{root: path, tree: store.Tree{}, objects: map[string]object{}}
+	listed := &listing{root: path, tree: store.Tree{}, objects: map[string]object{}}
 	var entries []store.Entry
 	for _, o := range found {
 		if o.Path != path {
@@ -155,64 +153,15 @@ func (s *Store) List(path string) ([]fs.DirEntry, error) {
 			listed.tree.Add(nameOf(o.Path), o.Bytes)
 		}
 	}
-	s.recent.keep(listed)
+	s.cache.keep(listed)
 	return store.Sorted(entries), nil
 }
 
 // RecentVersion implements store.Remote.
 func (s *Store) RecentVersion(path string) (store.Version, error) {
-	path = s.behind(path)
-	if known := s.recent.covering(path); known != nil && known.objects[path].etag != "" {
+	path = s.objectPath(path)
+	if known := s.cache.covering(path); known != nil && known.objects[path].etag != "" {
 		return known.objects[path].version(), nil
 	}
 	return s.Version(path)
-}
-
-// A survey is what a listing said of a path and of what lies below it.
-type survey struct {
-	root string
-	// whole says that what it lacks there is absent.
-	whole   bool
-	tree    store.Tree
-	objects map[string]object
-	made    time.Time
-}
-
-func (s *survey) covers(path string) bool { return s.whole && strings.HasPrefix(path+"/", s.root+"/") }
-
-// recentSurveys spares a request for each of the many names that are looked for when a checkpoint is opened.
-// They are forgotten at each write, and at each look at the state of a run, with which every command begins.
-type recentSurveys struct {
-	mu      sync.Mutex
-	surveys []*survey
-}
-
-const surveyLife = 10 * time.Second
-
-func (r *recentSurveys) keep(fresh *survey) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	fresh.made = time.Now()
-	r.surveys = append(slices.DeleteFunc(r.surveys, func(s *survey) bool { return time.Since(s.made) > surveyLife }), fresh)
-}
-
-// covering returns a survey that knows of a path, or nil. None does of a staging, which other processes change.
-func (r *recentSurveys) covering(path string) *survey {
-	if strings.Contains(path, "/"+store.InsideStaging) {
-		return nil
-	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, s := range slices.Backward(r.surveys) {
-		if time.Since(s.made) <= surveyLife && (s.covers(path) || s.objects[path].etag != "") {
-			return s
-		}
-	}
-	return nil
-}
-
-func (r *recentSurveys) forget() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.surveys = nil
 }

@@ -31,7 +31,7 @@ type Store struct {
 	mu       sync.Mutex
 	client   *sdk.Client
 	regional map[string]*sdk.Client // by bucket, where that is in another region
-	recent   recentSurveys
+	cache    listingCache
 	// views holds the outputs that are being verified, each with its staging's DataDir.
 	views sync.Map
 }
@@ -57,7 +57,7 @@ func (s *Store) Pin(path string) (string, error) {
 
 // Version implements store.Store.
 func (s *Store) Version(path string) (store.Version, error) {
-	found, _, err := s.head(s.behind(path))
+	found, _, err := s.head(s.objectPath(path))
 	return found.version(), err
 }
 
@@ -78,7 +78,7 @@ func (s *Store) head(path string) (found object, token string, err error) {
 
 // Open implements store.Store. Each range is asked for on condition that the object is still that version.
 func (s *Store) Open(path string, version store.Version) (store.Reader, error) {
-	path, etag := s.behind(path), version.Tag[strings.LastIndexByte(version.Tag, ' ')+1:]
+	path, etag := s.objectPath(path), version.Tag[strings.LastIndexByte(version.Tag, ' ')+1:]
 	get := func(byteRange string) (web.Answer, error) {
 		var out *sdk.GetObjectOutput
 		err := s.once(path, func(r request) (err error) {
@@ -100,7 +100,7 @@ func (s *Store) Open(path string, version store.Version) (store.Reader, error) {
 
 // ReadFile implements store.Store.
 func (s *Store) ReadFile(path string, limit int64) ([]byte, error) {
-	data, _, err := s.get(s.behind(path), limit)
+	data, _, err := s.get(s.objectPath(path), limit)
 	return data, err
 }
 
@@ -130,7 +130,7 @@ func (s *Store) WriteFile(path string, write func(io.Writer) error) error {
 
 // put writes an object, with the conditions and metadata of in.
 func (s *Store) put(path string, data []byte, in sdk.PutObjectInput) (etag *string, err error) {
-	defer s.recent.forget()
+	defer s.cache.forget()
 	in.ContentMD5 = contentMD5(data)
 	err = s.do(path, func(r request) error {
 		in.Bucket, in.Key, in.Body = r.bucket, r.key, bytes.NewReader(data)
@@ -150,7 +150,7 @@ func contentMD5(data []byte) *string {
 
 // remove deletes objects, of which any may be absent.
 func (s *Store) remove(paths ...string) error {
-	defer s.recent.forget()
+	defer s.cache.forget()
 	return each(paths, func(path string) error { return unlessMissing(s.do(path, request.remove)) })
 }
 

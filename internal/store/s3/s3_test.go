@@ -141,7 +141,7 @@ func TestALockEndsWithItsHolder(t *testing.T) {
 	ended := exec.CommandContext(t.Context(), "true")
 	must.OK(t, ended.Run())
 	for process, free := range map[int]bool{ended.Process.Pid: machine() != "", os.Getpid(): false} {
-		must.OK(t, second.(*sink).saveJSON("b.lock", holder{current, "other", machine(), process, 0}))
+		must.OK(t, second.(*sink).saveJSON("b.lock", holder{currentHeader, "other", machine(), process, 0}))
 		if store.Busy(second) == free {
 			t.Errorf("the lock of process %d: want free %v", process, free)
 		}

@@ -75,7 +75,7 @@ func (s *sink) usable() error {
 }
 
 func (s *sink) State() store.State {
-	s.recent.forget()
+	s.cache.forget()
 	entries, err := s.List(s.Staging())
 	s.fail(unlessMissing(err))
 	defer s.locked()()
@@ -119,7 +119,7 @@ type header struct {
 	Version int `json:"format_version"`
 }
 
-var current = header{recordVersion}
+var currentHeader = header{recordVersion}
 
 func (s *sink) saveJSON(record string, value any) error {
 	data, err := json.Marshal(value)
@@ -144,7 +144,7 @@ var errDamaged = errors.New("damaged or from a newer release")
 
 func decode[T any](path string, data []byte) (*T, error) {
 	head, value := header{}, new(T)
-	if errors.Join(json.Unmarshal(data, &head), json.Unmarshal(data, value)) != nil || head != current {
+	if errors.Join(json.Unmarshal(data, &head), json.Unmarshal(data, value)) != nil || head != currentHeader {
 		return nil, fmt.Errorf("%s is %w; start again with --overwrite in place of --resume", path, errDamaged)
 	}
 	return value, nil
@@ -165,7 +165,8 @@ func (s *sink) Reset() error {
 	s.mu.Lock()
 	clear(s.uploads)
 	s.mu.Unlock()
-	// The run's record goes before what it speaks of, and the publication's after all that it vouches for.
+	// If this is interrupted, no run's record may be left to describe files that are gone, and the
+	// publication's must outlast the uploads' records, or the next Reset would withdraw a finished output.
 	return store.InOrder(
 		func() error { return s.withdraw(records) },
 		func() error { return s.remove(s.record(store.RunRecord)) },

@@ -66,7 +66,7 @@ func (s *sink) isSmall(size int64) bool { return size <= s.PartSize(0)/5 }
 func (s *sink) Begin(name string, size int64, held bool) error {
 	u := &upload{Name: name, Size: size, Held: true}
 	if !s.isSmall(size) {
-		u = &upload{current, "", name, size, s.PartSize(size), held, rand.Text()}
+		u = &upload{header: currentHeader, Name: name, Size: size, PartBytes: s.PartSize(size), Held: held, Token: rand.Text()}
 		if err := s.begin(uploadsDir+name, u); err != nil {
 			return err
 		}
@@ -119,8 +119,8 @@ func (s *sink) PutPart(name string, index int, data []byte) error {
 	}
 	sum := contentMD5(data)
 	return s.do(s.target(u), func(r request) error {
-		body := &loan{data: bytes.NewReader(data)}
-		defer body.end()
+		body := &revocableBody{data: bytes.NewReader(data)}
+		defer body.revoke()
 		_, err := r.UploadPart(r.ctx, &sdk.UploadPartInput{
 			Bucket: r.bucket, Key: r.key, UploadId: &u.ID, PartNumber: new(int32(index + 1)), Body: body, ContentMD5: sum,
 		}, unsignedPayload)
@@ -128,28 +128,28 @@ func (s *sink) PutPart(name string, index int, data []byte) error {
 	})
 }
 
-// A loan is a body that can be taken back: net/http may read one after the request has returned.
-type loan struct {
+// A revocableBody can be cut off from its bytes, since net/http may read a body after the request has returned.
+type revocableBody struct {
 	mu   sync.Mutex
 	data *bytes.Reader
 }
 
-func (l *loan) Read(into []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.data.Read(into)
+func (b *revocableBody) Read(into []byte) (int, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.data.Read(into)
 }
 
-func (l *loan) Seek(offset int64, whence int) (int64, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.data.Seek(offset, whence)
+func (b *revocableBody) Seek(offset int64, whence int) (int64, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.data.Seek(offset, whence)
 }
 
-func (l *loan) end() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.data.Reset(nil)
+func (b *revocableBody) revoke() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.data.Reset(nil)
 }
 
 func (s *sink) Parts(name string, size int64) (stored []bool, err error) {
@@ -210,7 +210,7 @@ func (s *sink) listParts(u *upload) ([]types.CompletedPart, error) {
 
 // complete makes an upload appear, unless it has already. It replaces nothing at a final key.
 func (s *sink) complete(u *upload) error {
-	defer s.recent.forget()
+	defer s.cache.forget()
 	path := s.target(u)
 	parts, err := s.listParts(u)
 	if err == nil && slices.ContainsFunc(parts, func(p types.CompletedPart) bool { return p.ETag == nil }) {
@@ -240,36 +240,4 @@ func (s *sink) Has(name string, size int64) bool {
 	stored, err := s.Parts(name, size)
 	s.fail(err)
 	return stored != nil && !slices.Contains(stored, false)
-}
-
-// Create keeps the file in memory until Finish. A large one comes by Begin and PutPart instead.
-func (s *sink) Create(name string, size int64) error {
-	defer s.locked()()
-	s.buffers[name] = make([]byte, size)
-	return nil
-}
-
-func (s *sink) WriteAt(name string, data []byte, offset int64) error {
-	defer s.locked()()
-	copy(s.buffers[name][offset:], data)
-	return nil
-}
-
-func (*sink) WriteBack(string, int64, int64, bool) error { return nil }
-func (*sink) Sync(string) error                          { return nil }
-
-func (s *sink) Finish(name string) error {
-	s.mu.Lock()
-	data, buffered := s.buffers[name]
-	delete(s.buffers, name)
-	s.mu.Unlock()
-	if !buffered {
-		return nil
-	}
-	size := int64(len(data))
-	step, err := s.PartSize(size), s.Begin(name, size, true)
-	for at := int64(0); err == nil && at < max(size, 1); at += step {
-		err = s.PutPart(name, int(at/step), data[at:min(at+step, size)])
-	}
-	return err
 }

@@ -19,8 +19,8 @@ func (v *view) add(name string, size int64, path string) {
 	v.paths[name] = path
 }
 
-// showing calls use while this process sees a view at dir. Parts that run in one process each have their own.
-func (s *Store) showing(dir string, v *view, use func(dir string) error) error {
+// withView calls use while this process sees a view at dir. Parts that run in one process each have their own.
+func (s *Store) withView(dir string, v *view, use func(dir string) error) error {
 	s.views.Store(v, dir)
 	defer s.views.Delete(v)
 	return use(dir)
@@ -38,8 +38,8 @@ func (s *Store) viewOf(path string) (*view, string) {
 	return nil, ""
 }
 
-// behind returns the path of the object that a path stands for.
-func (s *Store) behind(path string) string {
+// objectPath returns the path of the object that a path stands for.
+func (s *Store) objectPath(path string) string {
 	if v, name := s.viewOf(path); v != nil && v.paths[name] != "" {
 		return v.paths[name]
 	}
