@@ -138,7 +138,10 @@ func (c *Change) add(values shard.Values, cache *Cache) error {
 		if dtype := base.DType(); !dtype.IsFloat() || dtype.Size() == 1 {
 			return fmt.Errorf("%s is %v in the model, and cannot be decoded to take an adapter", c.Module, dtype)
 		}
-		d := &delta{Change: c, cache: cache, runs: byParam[name], out: shape[len(shape)-2], in: shape[len(shape)-1], toBF16: c.RoundsDelta && base.DType() == tensor.BF16}
+		d := &delta{
+			Change: c, cache: cache, runs: byParam[name], out: shape[len(shape)-2], in: shape[len(shape)-1],
+			toBF16: c.RoundsDelta && base.DType() == tensor.BF16,
+		}
 		d.b, d.a = c.Factors(d.runs[0].First / d.out)
 		values[name] = &shard.Adjusted{Value: base, Adjust: d.addTo, WholeRows: c.Magnitudes != nil, Reads: []shard.Value{d.b.Batch, d.a.Batch}}
 	}

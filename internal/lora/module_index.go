@@ -81,27 +81,42 @@ func (x *moduleIndex) whole(name string) (shard.Expr, bool) {
 	return shard.Expr{}, false
 }
 
+// usualExpertMatrices gives, for each stacked tensor, the ways in which one expert's share of it may be published.
+var usualExpertMatrices = map[string][][]string{
+	"gate_up_proj": {{"gate_proj", "up_proj"}, {"w1", "w3"}},
+	"up_proj":      {{"up_proj"}},
+	"down_proj":    {{"down_proj"}, {"w2"}},
+}
+
 // stackCarried stacks the experts of a family that is not known, by their usual names.
 func (x *moduleIndex) stackCarried(module, leaf string) (shard.Expr, bool) {
-	for _, parts := range map[string][][]string{
-		"gate_up_proj": {{"gate_proj", "up_proj"}, {"w1", "w3"}}, "up_proj": {{"up_proj"}}, "down_proj": {{"down_proj"}, {"w2"}},
-	}[leaf] {
+	for _, matrices := range usualExpertMatrices[leaf] {
 		var experts []shard.Expr
-		for more := true; more; {
-			var rows []shard.Expr
-			for _, part := range parts {
-				expr, found := x.whole(module + strconv.Itoa(len(experts)) + "." + part + ".weight")
-				rows, more = append(rows, expr), more && found
+		for {
+			expert, found := x.joined(module+strconv.Itoa(len(experts)), matrices)
+			if !found {
+				break
 			}
-			if more {
-				experts = append(experts, shard.Concat(0, rows...))
-			}
+			experts = append(experts, expert)
 		}
 		if experts != nil {
 			return shard.Stack(experts...), true
 		}
 	}
 	return shard.Expr{}, false
+}
+
+// joined returns the rows of some of a module's matrices, one after another.
+func (x *moduleIndex) joined(module string, matrices []string) (shard.Expr, bool) {
+	var rows []shard.Expr
+	for _, matrix := range matrices {
+		expr, found := x.whole(module + "." + matrix + ".weight")
+		if !found {
+			return shard.Expr{}, false
+		}
+		rows = append(rows, expr)
+	}
+	return shard.Concat(0, rows...), true
 }
 
 // stacked returns a tensor of stacked experts as [E, out, in].

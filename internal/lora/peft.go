@@ -43,18 +43,18 @@ func Peft(config []byte, tensors map[string]*shard.Stored) (*Adapter, error) {
 	a := &Adapter{Format: "peft", Base: c.text("base_model_name_or_path"), Rank: int(c.rank), Alpha: c.alpha, Features: c.features(), Tensors: tensors, Changes: p.changes}
 	a.Unsupported = c.unsupported()
 	for _, name := range slices.Sorted(maps.Keys(tensors)) {
-		a.Unsupported = cmp.Or(a.Unsupported, p.file(strings.TrimPrefix(name, "base_model.model."), tensors[name]))
+		a.Unsupported = cmp.Or(a.Unsupported, p.addTensor(strings.TrimPrefix(name, "base_model.model."), tensors[name]))
 		a.Unties = a.Unties || strings.Contains(name, ".lm_head.") || strings.Contains(name, ".embed_tokens.") || strings.Contains(name, ".lora_embedding_")
 	}
 	a.Modules = slices.Sorted(maps.Keys(p.modules))
 	for _, name := range a.Modules {
-		a.Unsupported = cmp.Or(a.Unsupported, p.modules[name].check(c.set("use_dora")))
+		a.Unsupported = cmp.Or(a.Unsupported, p.modules[name].check(c.isSet("use_dora")))
 	}
 	return a, nil
 }
 
-// file puts a tensor with its module.
-func (p *peft) file(name string, stored *shard.Stored) error {
+// addTensor puts a tensor with its module.
+func (p *peft) addTensor(name string, stored *shard.Stored) error {
 	match := peftKey.FindStringSubmatch(name)
 	if match == nil {
 		name = strings.NewReplacer(".base_layer.", ".", ".modules_to_save.default.", ".").Replace(name)
@@ -70,7 +70,9 @@ func (p *peft) file(name string, stored *shard.Stored) error {
 	if *slot != nil {
 		return fmt.Errorf("%s has its lora_%s twice", m.name, kind)
 	}
-	*slot, m.embedding, p.modules[m.name] = stored, m.embedding || embedding, m
+	*slot = stored
+	m.embedding = m.embedding || embedding
+	p.modules[m.name] = m
 	return nil
 }
 
@@ -101,7 +103,7 @@ func (p *peft) changes(m *model.Model) (changes []Change, err error) {
 	for _, name := range slices.Sorted(maps.Keys(p.modules)) {
 		module := p.modules[name]
 		if target, found := index.whole(name + ".weight"); found {
-			change, err := p.ofMatrix(module, target)
+			change, err := p.matrixChange(module, target)
 			if err != nil {
 				return nil, err
 			}
@@ -114,11 +116,11 @@ func (p *peft) changes(m *model.Model) (changes []Change, err error) {
 		}
 		stacks = append(stacks, s)
 	}
-	ofStacks, err := p.ofStacks(stacks, index.form)
-	return append(changes, ofStacks...), err
+	stackChanges, err := p.stackChanges(stacks, index.form)
+	return append(changes, stackChanges...), err
 }
 
-func (p *peft) ofMatrix(m *peftModule, target shard.Expr) (c Change, err error) {
+func (p *peft) matrixChange(m *peftModule, target shard.Expr) (c Change, err error) {
 	name, parameter := m.name, p.targets(m.name+".weight")
 	if parameter {
 		name += ".weight"

@@ -24,6 +24,7 @@ type pattern struct {
 	value float64
 }
 
+// number returns a JSON value as a number, or NaN if it is none.
 func number(value any) float64 {
 	switch v := pyjson.ToGo(value).(type) {
 	case int:
@@ -34,6 +35,8 @@ func number(value any) float64 {
 	return math.NaN()
 }
 
+func isFinite(x float64) bool { return !math.IsNaN(x) && !math.IsInf(x, 0) }
+
 func parsePeftConfig(data []byte) (c *peftConfig, err error) {
 	c = &peftConfig{}
 	if c.settings, err = pyjson.Parse(data); err != nil {
@@ -42,8 +45,10 @@ func parsePeftConfig(data []byte) (c *peftConfig, err error) {
 	if kind := c.text("peft_type"); kind != "LORA" {
 		return nil, fmt.Errorf("peft_type is %q, which is not supported; want \"LORA\"", kind)
 	}
-	if c.rank, c.alpha = number(c.settings.Value("r")), number(c.settings.Value("lora_alpha")); !(c.rank >= 1 && c.rank < math.MaxInt32) || math.IsNaN(c.alpha-c.alpha) {
-		return nil, fmt.Errorf("r is %s and lora_alpha %s; want numbers", pyjson.Show(c.settings.Value("r")), pyjson.Show(c.settings.Value("lora_alpha")))
+	rank, alpha := c.settings.Value("r"), c.settings.Value("lora_alpha")
+	c.rank, c.alpha = number(rank), number(alpha)
+	if !isFinite(c.rank) || !isFinite(c.alpha) || c.rank < 1 || c.rank >= math.MaxInt32 {
+		return nil, fmt.Errorf("r is %s and lora_alpha %s; want numbers", pyjson.Show(rank), pyjson.Show(alpha))
 	}
 	_, _ = fmt.Sscanf(c.text("peft_version"), "%d.%d.%d", &c.version[0], &c.version[1], &c.version[2]) // It may be absent.
 	if c.ranks, err = c.patterns("rank_pattern"); err == nil {
@@ -57,8 +62,8 @@ func (c *peftConfig) text(key string) string {
 	return text
 }
 
-// set reports whether a key has a value that Python takes for true.
-func (c *peftConfig) set(key string) bool {
+// isSet reports whether a key has a value that Python takes for true.
+func (c *peftConfig) isSet(key string) bool {
 	switch v := c.settings.Value(key).(type) {
 	case []any:
 		return len(v) > 0
@@ -76,7 +81,7 @@ func (c *peftConfig) patterns(key string) (patterns []pattern, err error) {
 		p := pattern{value: number(members.Value(text))}
 		if p.Regexp, err = regexp.Compile(`^(?:.*\.)?(?:` + text + `)$`); err != nil {
 			return nil, fmt.Errorf("%s: %w", key, err)
-		} else if math.IsNaN(p.value - p.value) {
+		} else if !isFinite(p.value) {
 			return nil, fmt.Errorf("%s: %q is %s; want a number", key, text, pyjson.Show(members.Value(text)))
 		}
 		patterns = append(patterns, p)
@@ -91,7 +96,7 @@ var variants = []string{
 }
 
 func (c *peftConfig) unsupported() error {
-	if i := slices.IndexFunc(variants, c.set); i >= 0 {
+	if i := slices.IndexFunc(variants, c.isSet); i >= 0 {
 		return fmt.Errorf("%s is set, which moeckpt cannot merge; use merge_and_unload in peft", variants[i])
 	}
 	method := c.text("init_lora_weights")
@@ -105,7 +110,7 @@ func (c *peftConfig) unsupported() error {
 
 func (c *peftConfig) features() (features []string) {
 	for _, key := range []string{"use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "target_parameters", "modules_to_save"} {
-		if c.set(key) {
+		if c.isSet(key) {
 			features = append(features, key)
 		}
 	}
@@ -125,12 +130,13 @@ func (c *peftConfig) scale(module string, rank int) (float32, error) {
 	if r := float64(rank); ranks[0] != r && (!slices.Contains(ranks, r) || slices.Min(alphas) != slices.Max(alphas)) {
 		return 0, fmt.Errorf("%s has factors of rank %d, but %s gives it %v", module, rank, PeftConfigFile, ranks[0])
 	}
-	if c.set("use_rslora") {
+	if c.isSet("use_rslora") {
 		return float32(alphas[0] / math.Sqrt(float64(rank))), nil
 	}
 	return float32(alphas[0] / float64(rank)), nil
 }
 
+// matching returns the values of the patterns that match a name, in order, or else otherwise.
 func matching(patterns []pattern, name string, otherwise float64) (values []float64) {
 	for _, p := range patterns {
 		if p.MatchString(name) {

@@ -5,9 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 
-	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -47,13 +45,13 @@ func (s stack) fits() (straight, swapped bool) {
 	return whole && want[1] == rows && want[2] == cols, whole && want[1] == cols && want[2] == rows
 }
 
-// ofStacks tells the orientation from a matrix that is not square or, failing that, from peft's version.
-func (p *peft) ofStacks(stacks []stack, form model.ExpertForm) (changes []Change, err error) {
+// stackChanges tells the orientation from a matrix that is not square or, failing that, from peft's version.
+func (p *peft) stackChanges(stacks []stack, form model.ExpertForm) (changes []Change, err error) {
 	swap := p.swapsStacks(form == model.Interleaved)
 	if i := slices.IndexFunc(stacks, func(s stack) bool { straight, swapped := s.fits(); return straight != swapped }); i >= 0 {
-		// A version's own orientation stands wherever it is known, so that a model of swapped sizes is refused.
-		if _, shown := stacks[i].fits(); form == model.Transposed || p.version == [3]int{} {
-			swap = shown
+		// The shapes decide only if the version cannot. Otherwise an adapter for a model with in and out swapped would pass.
+		if form == model.Transposed || p.version == [3]int{} {
+			_, swap = stacks[i].fits()
 		}
 	} else if len(stacks) > 0 && form == model.Transposed {
 		return nil, errors.New("the stacked experts are square, and this family has been held both as [E, in, out] and as [E, out, in], so nothing shows which way the adapter lies")
@@ -80,7 +78,7 @@ func (s stack) factors(rank int, swap bool) func(expert int) (b, a Factor) {
 	size := max(1, batchBytes/(rows*rank*tensor.F32.Size()))
 	var batches []shard.Value
 	for first := 0; first < experts; first += size {
-		batches = append(batches, &columns{s.b, first, min(size, experts-first), experts, swap})
+		batches = append(batches, &expertColumns{s.b, first, min(size, experts-first), experts, swap})
 	}
 	ofA := make([]shard.Value, experts)
 	for expert := range ofA {
@@ -97,47 +95,4 @@ func (s stack) factors(rank int, swap bool) func(expert int) (b, a Factor) {
 		}
 		return b, a
 	}
-}
-
-// columns is the B of count experts from first on, as [count, rows, r] or, if swapped, [count, r, rows].
-type columns struct {
-	shard.Value
-	first, count, experts int
-	swapped               bool
-}
-
-func (c *columns) Operands() []shard.Value { return []shard.Value{c.Value} }
-
-func (c *columns) Shape() tensor.Shape {
-	rows, rank := c.Value.Shape()[0], c.Value.Shape()[1]/c.experts
-	if c.swapped {
-		return tensor.Shape{c.count, rank, rows}
-	}
-	return tensor.Shape{c.count, rows, rank}
-}
-
-var bands = sync.Pool{New: func() any { return new([]byte) }}
-
-// Read takes only the whole value. It reads whole rows, since a read for each run of columns would be far slower.
-func (c *columns) Read(_ tensor.Box, dst tensor.Block) error {
-	const bandBytes = 512 << 10
-	all, size := tensor.Whole(c.Value.Shape()), c.DType().Size()
-	width, height := all.Size[1], max(1, bandBytes/size/all.Size[1])
-	if c.swapped {
-		dst.Shape, dst.Strides = tensor.Shape{c.count, dst.Shape[2], dst.Shape[1]}, []int{dst.Strides[0], dst.Strides[2], dst.Strides[1]}
-	}
-	buffer := bands.Get().(*[]byte)
-	defer bands.Put(buffer)
-	*buffer = slices.Grow((*buffer)[:0], height*width*size)[:height*width*size]
-	for top := 0; top < all.Size[0]; top += height {
-		band := all.With(0, top, min(height, all.Size[0]-top))
-		if err := c.Value.Read(band, tensor.BlockOf(*buffer, c.DType(), band.Size)); err != nil {
-			return err
-		}
-		to := dst.Slice(tensor.Whole(dst.Shape).With(1, top, band.Size[0]))
-		if err := kernels.Copy(to, tensor.Block{Data: (*buffer)[c.first*size:], DType: c.DType(), Shape: to.Shape, Strides: []int{1, width, c.experts}}); err != nil {
-			return err
-		}
-	}
-	return nil
 }
