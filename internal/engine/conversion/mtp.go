@@ -13,7 +13,7 @@ type mtpLimiter interface {
 	MTPObstacle(spec *model.Spec, target layouts.Target) string
 }
 
-// MTPObstacle asks any layout that question.
+// MTPObstacle says why a layout has no place for an architecture's MTP layers, or returns "".
 func MTPObstacle(layout layouts.Layout, spec *model.Spec, target layouts.Target) string {
 	if limiter, ok := layout.(mtpLimiter); ok && spec != nil && len(spec.MTP) > 0 {
 		return limiter.MTPObstacle(spec, target)

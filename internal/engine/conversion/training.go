@@ -1,22 +1,15 @@
 package conversion
 
 import (
-	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"maps"
-	"math"
 	"strings"
 
-	"github.com/moeckpt/moeckpt/internal/engine/source"
-	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
-	"github.com/moeckpt/moeckpt/shard/run"
-	"github.com/moeckpt/moeckpt/tensor"
 )
 
 var errFormWithoutState = errors.New("--optimizer-form needs optimizer state to write; give --with-optimizer, or reshard a checkpoint that has it")
@@ -29,7 +22,7 @@ func (c *Conversion) carries() bool {
 	return e.WithOptimizer || c.options.Reshard && !e.WeightsOnly && c.source.HasTraining()
 }
 
-// alsoRefuseState adds to the refusal of an edit that, once mended, it would still rule out the state.
+// alsoRefuseState adds to the error of a bad edit that even a good one would rule out the optimizer state.
 func (c *Conversion) alsoRefuseState(err error) error {
 	if !c.carries() || !c.options.Edits.ChangeWeights() {
 		return err
@@ -90,86 +83,16 @@ func (c *Conversion) offerWeightsOnly(err error) error {
 	return fmt.Errorf("%w; --weights-only leaves the state behind", err)
 }
 
-// placeModel has the target lay the model out, and tells a refusal of the state from one of the weights.
+// placeModel has the target lay the model out. If only the optimizer state is in the way, the error offers --weights-only.
 func (c *Conversion) placeModel(target layouts.Target) (err error) {
-	if target.Training = c.Training; c.Training == nil {
-		c.Output, err = c.layOut(target)
-		return err
-	}
-	if c.Output, err = c.layOut(target); err == nil || strings.Contains(err.Error(), "--weights-only") {
+	target.Training = c.Training
+	c.Output, err = c.layOut(target)
+	if err == nil || c.Training == nil || strings.Contains(err.Error(), "--weights-only") {
 		return err
 	}
 	target.Training, target.Dialect.OptimizerForm = nil, ""
 	if _, without := c.layOut(target); without == nil {
 		return c.offerWeightsOnly(err)
-	}
-	return err
-}
-
-// takeMasters puts the optimizer's float32 copies in the place of the source's weights.
-func (c *Conversion) takeMasters(ctx context.Context) (err error) {
-	src := c.source
-	if err := src.ReadTraining(ctx); err != nil {
-		return fmt.Errorf("--master-weights: %w", err)
-	}
-	c.states = src.TrainingValues()
-	maps.DeleteFunc(c.states, func(name string, _ shard.Value) bool { return !strings.HasSuffix(name, model.Master.Of("")) })
-	m := *src.Model
-	m.Values, m.Padding = maps.Clone(m.Values), maps.Clone(m.Padding)
-	for name, weight := range m.Values {
-		if master := src.Training.Values[model.Master.Of(name)]; master != nil {
-			weight, offset := model.AsTrained(weight)
-			if m.Values[name], err = plus(shard.RoundsTo(master, weight), offset); err != nil {
-				return fmt.Errorf("%s: %w", name, err)
-			}
-			if c.replacedDType == 0 || weight.DType().Size() < c.replacedDType.Size() {
-				c.replacedDType = weight.DType()
-			}
-		}
-	}
-	if c.replacedDType == 0 {
-		return fmt.Errorf("--master-weights: the optimizer of %s updates the weights themselves, and keeps no float32 copies", src.Path)
-	}
-	for role, rows := range m.Padding {
-		if master := src.Training.Padding[model.Master.Of(model.PaddingName(role))]; master != nil && master.Shape().Equal(rows.Shape()) {
-			m.Padding[role] = shard.RoundsTo(master, rows)
-		}
-	}
-	src.Model, err = m.Cast(tensor.F32)
-	return err
-}
-
-// plus adds an offset to a value, which is small if there is one.
-func plus(v shard.Value, offset float32) (shard.Value, error) {
-	if offset == 0 {
-		return v, nil
-	}
-	block, err := shard.Load(v, tensor.F32)
-	for i, x := range kernels.Floats(block) {
-		binary.LittleEndian.PutUint32(block.Data[4*i:], math.Float32bits(x+offset))
-	}
-	return shard.Constant(block), err
-}
-
-// checkStateReplicas requires the copies of a state to agree. Unlike weights they are never synchronised,
-// so kernels that are not deterministic can part them.
-func (c *Conversion) checkStateReplicas(ctx context.Context, part run.Part) error {
-	err := source.ReplicaCheck(ctx, c.states, c.options.Jobs)(part)
-	if disagreement, ok := errors.AsType[*source.Disagreement](err); ok {
-		return fmt.Errorf("in the optimizer's state, %w; --allow-lossy takes the first rank's copy", disagreement)
-	}
-	return err
-}
-
-// warnOfStateReplicas makes that check in advance if it may fail.
-func (c *Conversion) warnOfStateReplicas(ctx context.Context) error {
-	if !c.options.Edits.AllowLossy || c.options.DryRun {
-		return nil
-	}
-	err := c.checkStateReplicas(ctx, run.Part{Count: 1})
-	if disagreement, ok := errors.AsType[*source.Disagreement](err); ok {
-		c.source.Warnf("in the optimizer's state, %v; wherever they do, the first rank's copy is taken", disagreement)
-		return nil
 	}
 	return err
 }
@@ -183,12 +106,4 @@ func addTraining(values shard.Values, t *model.Training) {
 			values[name] = shard.RoundsTo(master, values[of])
 		}
 	}
-}
-
-// rounding returns the type whose precision sets the output's weights apart from those that the source runs with.
-func (c *Conversion) rounding() tensor.DType {
-	if rounded := c.model.RoundedTo; rounded != 0 && (rounded != tensor.F16 || c.replacedDType == 0) || c.replacedDType == tensor.F32 {
-		return rounded
-	}
-	return cmp.Or(c.replacedDType, c.model.RoundedTo)
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/moeckpt/moeckpt/verify"
 )
 
-// Verify holds the staged output in dir against the source, with the edits that were asked for.
+// Verify compares the staged output in dir with the source, with the edits that were asked for.
 // The report calls the output dst.
 func (c *Conversion) Verify(ctx context.Context, dir, dst string, o verify.Options) (*verify.Report, error) {
 	output, err := source.OpenAsStored(ctx, dir, source.Options{}, c.target.Traits().Plain)
@@ -20,7 +20,8 @@ func (c *Conversion) Verify(ctx context.Context, dir, dst string, o verify.Optio
 	a, b := c.source.Subject(), output.Subject()
 	a.Edited, b.Name = c.model.Model, dst
 	if merged := c.model.Merged; merged != nil { // The source's own ranks compute without the adapters.
-		if a.Model, a.Ranks, a.Modules, a.StateDict = merged, nil, nil, nil; merged.Spec != nil {
+		a.Model, a.Ranks, a.Modules, a.StateDict = merged, nil, nil, nil
+		if merged.Spec != nil {
 			a.Ranks = hf.RanksOf(merged)
 		}
 	}

@@ -2,13 +2,8 @@ package edit
 
 import (
 	"maps"
-	"path/filepath"
-	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/display"
-	"github.com/moeckpt/moeckpt/internal/engine/source"
-	"github.com/moeckpt/moeckpt/layouts"
-	"github.com/moeckpt/moeckpt/layouts/hf"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -20,7 +15,11 @@ func (m *Result) cast(dtype tensor.DType) error {
 	}
 	for name, value := range before.Values {
 		// Quantised weights, which are stored under other names than the result's, decode to BF16.
-		if after := m.Values[name]; after == nil && !dtype.Holds(tensor.BF16) || after != nil && !after.DType().Holds(value.DType()) {
+		from, to := tensor.BF16, dtype
+		if after := m.Values[name]; after != nil {
+			from, to = value.DType(), after.DType()
+		}
+		if !to.Holds(from) {
 			m.RoundedTo = dtype
 		}
 	}
@@ -28,7 +27,7 @@ func (m *Result) cast(dtype tensor.DType) error {
 	return nil
 }
 
-// widen gives these parameters back the F32 that a trainer did not keep. No value changes.
+// widen casts to F32 the parameters that the published model has in F32 and the trainer kept narrower. No value changes.
 func (m *Result) widen(params []string) {
 	wide, count := *m.Model, 0
 	wide.Values = maps.Clone(m.Values)
@@ -40,18 +39,4 @@ func (m *Result) widen(params []string) {
 	if count > 0 {
 		m.Model, m.Notes = &wide, append(m.Notes, "widened "+display.Count(count, "tensor")+" to F32, as the model of --config has them")
 	}
-}
-
-// leaveQuantiserFiles takes a quantiser's files out of the assets, unless they came with these very
-// weights and still describe them. A server would believe them over the weights.
-func (m *Result) leaveQuantiserFiles(src *source.Checkpoint) {
-	src.Assets = slices.DeleteFunc(src.Assets, func(asset layouts.Asset) bool {
-		beside := func(v tensor.View) bool { return filepath.Dir(v.File.Name()) == filepath.Dir(asset.File.Name()) }
-		if !hf.DescribesQuantisation(asset) || m.RoundedTo == 0 && m.Quantised() && slices.ContainsFunc(src.Tensors, beside) {
-			return false
-		}
-		m.Dropped = append(m.Dropped, layouts.Omission{Rule: "describes another quantisation", Name: asset.Path, Bytes: asset.File.Size()})
-		return true
-	})
-	src.Assets = append(src.Assets, m.quantiserFiles...)
 }

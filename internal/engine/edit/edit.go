@@ -126,7 +126,7 @@ func (e Options) Apply(ctx context.Context, src *source.Checkpoint, target layou
 	if err := m.checkZeroExperts(target); err != nil {
 		return nil, err
 	}
-	m.leaveQuantiserFiles(src)
+	m.dropStaleQuantiserFiles(src)
 	m.accountForCalibration(src.Model)
 	if !traits.Published {
 		m.Base = m.Base.WithScaleFormatOf(src.BaseConfig)
@@ -134,28 +134,39 @@ func (e Options) Apply(ctx context.Context, src *source.Checkpoint, target layou
 	if m.Spec == nil || !traits.Published && !traits.Plain {
 		return m, nil
 	}
-	if err := m.Require(); err != nil {
+	if err := m.describe(src); err != nil {
 		return nil, err
 	}
-	described := *m.Model
-	var err error
-	if described.Config, err = source.ConfigOf(m.Model, m.Base); err != nil && src.ConfigPath != "" {
-		return nil, fmt.Errorf("%s: %w; give this model's own config with --config", src.ConfigPath, err)
-	} else if err != nil {
-		return nil, err
+	if traits.Plain {
+		return m, m.become(m.Flatten())
 	}
-	if src.BaseConfig == nil {
-		if others := described.Config.OtherFamilies(); len(others) > 0 {
-			src.Warnf("the export is of the family %s, but others fit the checkpoint and compute the same (%s); --config with the original model chooses",
-				described.Config.Family(), strings.Join(others, ", "))
-		}
-	}
-	if m.Model = &described; traits.Plain {
-		err = m.become(m.Flatten())
-	}
-	return m, err
+	return m, nil
 }
 
+// describe gives the model the config with which it is exported.
+func (m *Result) describe(src *source.Checkpoint) error {
+	if err := m.Require(); err != nil {
+		return err
+	}
+	config, err := source.ConfigOf(m.Model, m.Base)
+	if err != nil && src.ConfigPath != "" {
+		return fmt.Errorf("%s: %w; give this model's own config with --config", src.ConfigPath, err)
+	} else if err != nil {
+		return err
+	}
+	if src.BaseConfig == nil {
+		if others := config.OtherFamilies(); len(others) > 0 {
+			src.Warnf("the export is of the family %s, but others fit the checkpoint and compute the same (%s); --config with the original model chooses",
+				config.Family(), strings.Join(others, ", "))
+		}
+	}
+	described := *m.Model
+	described.Config = config
+	m.Model = &described
+	return nil
+}
+
+// become takes the result of an edit as the model, unless the edit failed.
 func (m *Result) become(next *model.Model, err error) error {
 	if err == nil {
 		m.Model, m.Base = next, cmp.Or(next.Config, m.Base)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/engine/source"
@@ -97,4 +98,18 @@ func (m *Result) accountForCalibration(src *model.Model) {
 			m.Dropped = append(m.Dropped, layouts.Omission{Rule: "calibrated scale of a quantised model", Name: name, Bytes: sizeOf(src.Values[name])})
 		}
 	}
+}
+
+// dropStaleQuantiserFiles takes a quantiser's files out of the assets, unless they came with these very
+// weights and still describe them. A server would believe them over the weights.
+func (m *Result) dropStaleQuantiserFiles(src *source.Checkpoint) {
+	src.Assets = slices.DeleteFunc(src.Assets, func(asset layouts.Asset) bool {
+		beside := func(v tensor.View) bool { return filepath.Dir(v.File.Name()) == filepath.Dir(asset.File.Name()) }
+		if !hf.DescribesQuantisation(asset) || m.RoundedTo == 0 && m.Quantised() && slices.ContainsFunc(src.Tensors, beside) {
+			return false
+		}
+		m.Dropped = append(m.Dropped, layouts.Omission{Rule: "describes another quantisation", Name: asset.Path, Bytes: asset.File.Size()})
+		return true
+	})
+	src.Assets = append(src.Assets, m.quantiserFiles...)
 }

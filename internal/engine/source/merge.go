@@ -104,18 +104,3 @@ func (c *Checkpoint) carry(tensors shard.Values) (added int) {
 	}
 	return added
 }
-
-// warnOfConfig names the settings that nothing here understands, and those of the given or kept config
-// that the checkpoint overrules.
-func (c *Checkpoint) warnOfConfig() {
-	if c.BaseConfig == nil {
-		return
-	}
-	c.Warnings = append(c.Warnings, c.BaseConfig.Warnings()...)
-	if c.Model.Config == nil || c.Model.Config == c.BaseConfig {
-		return
-	}
-	if changes := c.Model.Config.Differences(c.BaseConfig); len(changes) > 0 {
-		c.Warnf("the checkpoint overrules %s: %s", c.ConfigPath, strings.Join(changes, "; "))
-	}
-}

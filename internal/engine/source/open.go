@@ -151,14 +151,6 @@ func (c *Checkpoint) read(ctx context.Context, o Options, own sideFiles, plain b
 	return nil
 }
 
-// ConfigOf returns the config that says what the model's Spec says, keeping all that it can of base.
-func ConfigOf(m *model.Model, base *model.Config) (*model.Config, error) {
-	if m.Config != nil || m.Spec == nil {
-		return cmp.Or(m.Config, base), nil
-	}
-	return model.ConfigFor(m.Spec, base)
-}
-
 // recognise gives a Spec to the state dict of a rule file, if its config is of a known family.
 func (c *Checkpoint) recognise() {
 	if !c.Format.Traits().Plain || c.BaseConfig == nil {

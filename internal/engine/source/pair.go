@@ -69,14 +69,6 @@ func OpenPair(ctx context.Context, a, b string, o Options) (_ Pair, err error) {
 	return p, nil
 }
 
-// configFile returns the path of the config with which the checkpoint was read, or "".
-func (c *Checkpoint) configFile() string {
-	if c.Format.Traits().Published && c.dir.Has("config.json") {
-		return c.dir.Path("config.json")
-	}
-	return c.ConfigPath
-}
-
 // optionsForEach keeps --from and its --set for the paths that look like that layout, or for the last if none does.
 func optionsForEach(paths []string, o Options) ([]Options, error) {
 	options := slices.Repeat([]Options{o}, len(paths))

@@ -164,31 +164,3 @@ func (c *sideFiles) readConfig(dir layouts.Dir, name string) (err error) {
 	c.config, err = hf.ReadConfig(dir, name)
 	return err
 }
-
-// AnnouncedMTP reports whether the config that came with the weights counts MTP layers.
-func (c *Checkpoint) AnnouncedMTP() bool {
-	config, err := hf.ReadConfig(c.dir, "config.json")
-	if err != nil {
-		config = c.BaseConfig
-	}
-	if config == nil || c.Model.Spec == nil {
-		return false
-	}
-	spec, err := config.Spec()
-	return err == nil && len(spec.MTP) > 0
-}
-
-// OwnConfigWins reports whether --config was given for a model that has a config of its own.
-func (c *Checkpoint) OwnConfigWins() bool {
-	return c.givenConfig != "" && c.Format.Traits().Published && c.dir.Has("config.json")
-}
-
-// ReadConfig reads a config.json, or that of a directory.
-func ReadConfig(path string) (*model.Config, error) {
-	dir := layouts.OpenDir(path)
-	defer dir.Close()
-	if store.IsDir(path) {
-		return hf.ReadConfig(dir, "config.json")
-	}
-	return hf.ReadConfig(dir, ".")
-}
