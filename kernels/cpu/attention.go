@@ -1,6 +1,10 @@
 package cpu
 
-import "github.com/moeckpt/moeckpt/kernels"
+import (
+	"sync"
+
+	"github.com/moeckpt/moeckpt/kernels"
+)
 
 // Rotate implements kernels.Device.
 func (d *Device) Rotate(x kernels.Heads, cos, sin kernels.Matrix, interleaved bool) {
@@ -27,50 +31,88 @@ func (d *Device) Rotate(x kernels.Heads, cos, sin kernels.Matrix, interleaved bo
 // Attend implements kernels.Device.
 func (d *Device) Attend(dst kernels.Heads, a kernels.Attention) {
 	rows := a.Q.Rows
-	queries := rows * a.Q.Count
+	queries, keys := rows*a.Q.Count, sequence(0, rows)
 	d.parallel(queries, queries*a.Length*(a.Q.Width+a.V.Width)/2, func(task int) {
 		i, h := task%rows, task/rows
 		seen := visible(&a, i%a.Length)
-		attendTo(head(dst, i, h), &a, i, h, sequence(i+1-seen, seen))
+		attendTo(head(dst, i, h), &a, i, h, keys[i+1-seen:i+1])
 	})
 }
 
 // attendTo computes head h of row i, which sees the keys in the given rows.
 func attendTo(dst []float32, a *kernels.Attention, i, h int, keys []int) {
 	seen, kv, query := len(keys), h/(a.Q.Count/a.K.Count), head(a.Q, i, h)
-	scratch := make([]float64, len(dst)+seen, len(dst)+seen+1)
-	mixed, weights := scratch[:len(dst)], scratch[len(dst):]
-	k, v, shared := rowsOf(a.K.ColRange(kv*a.K.Step, a.K.Width)), rowsOf(a.V.ColRange(kv*a.V.Step, a.V.Width)), rowsOf(a.SharedKey)
-	for j, key := range keys {
-		product := inner(query, k.at(key)) + inner(query[a.K.Width:], shared.at(key))
-		weights[j] = product * float64(a.Scale)
+	buffer := attentionScratch.Get().(*[]float64)
+	defer attentionScratch.Put(buffer)
+	*buffer = append((*buffer)[:0], make([]float64, len(dst)+seen+1)...)
+	mixed, weights := (*buffer)[:len(dst)], (*buffer)[len(dst):][:seen]
+
+	rowsOf(a.K.ColRange(kv*a.K.Step, a.K.Width)).addProducts(weights, keys, query[:a.K.Width])
+	if !a.SharedKey.Absent() {
+		rowsOf(a.SharedKey).addProducts(weights, keys, query[a.K.Width:][:a.SharedKey.Cols])
+	}
+	for j := range weights {
+		weights[j] *= float64(a.Scale)
 	}
 	if !a.Sinks.Absent() {
 		weights = append(weights, float64(row(a.Sinks, 0)[h]))
 	}
 	softmax(weights)
-	for j, weight := range weights[:seen] {
-		for c, value := range v.at(keys[j]) {
-			mixed[c] += weight * float64(value)
-		}
-	}
+	rowsOf(a.V.ColRange(kv*a.V.Step, a.V.Width)).addWeighted(mixed[:a.V.Width], keys, weights)
 	round(dst, mixed)
 }
 
+var attentionScratch = sync.Pool{New: func() any { return new([]float64) }}
+
 // rowList is a matrix whose rows cost less to look up than with row.
 type rowList struct {
-	values       []float32
-	stride, cols int
+	values []float32
+	stride int
 }
 
 func rowsOf(m kernels.Matrix) rowList {
 	if m.Absent() || m.Cols == 0 || m.Rows == 0 {
 		return rowList{}
 	}
-	return rowList{(*m.Memory.(*[]float32))[m.Offset:], m.Stride, m.Cols}
+	return rowList{(*m.Memory.(*[]float32))[m.Offset:], m.Stride}
 }
 
-func (r rowList) at(i int) []float32 { return r.values[i*r.stride:][:r.cols] }
+func (r rowList) at(i, cols int) []float32 { return r.values[i*r.stride:][:cols] }
+
+// addProducts adds to each sum the product of one of the rows with x. Four rows go
+// together, since each addition must wait for the one before.
+func (r rowList) addProducts(sums []float64, rows []int, x []float32) {
+	n := len(x)
+	for ; len(rows) >= 4; rows, sums = rows[4:], sums[4:] {
+		r0, r1, r2, r3 := r.at(rows[0], n), r.at(rows[1], n), r.at(rows[2], n), r.at(rows[3], n)
+		var s0, s1, s2, s3 float64
+		for c, value := range x {
+			v := float64(value)
+			s0, s1, s2, s3 = s0+v*float64(r0[c]), s1+v*float64(r1[c]), s2+v*float64(r2[c]), s3+v*float64(r3[c])
+		}
+		sums[0], sums[1], sums[2], sums[3] = sums[0]+s0, sums[1]+s1, sums[2]+s2, sums[3]+s3
+	}
+	for j, i := range rows {
+		sums[j] += inner(x, r.at(i, n))
+	}
+}
+
+// addWeighted adds each of the rows, times its weight, to sums.
+func (r rowList) addWeighted(sums []float64, rows []int, weights []float64) {
+	n := len(sums)
+	for ; len(rows) >= 4; rows, weights = rows[4:], weights[4:] {
+		r0, r1, r2, r3 := r.at(rows[0], n), r.at(rows[1], n), r.at(rows[2], n), r.at(rows[3], n)
+		w0, w1, w2, w3 := weights[0], weights[1], weights[2], weights[3]
+		for c, sum := range sums {
+			sums[c] = sum + w0*float64(r0[c]) + w1*float64(r1[c]) + w2*float64(r2[c]) + w3*float64(r3[c])
+		}
+	}
+	for j, i := range rows {
+		for c, value := range r.at(i, n) {
+			sums[c] += weights[j] * float64(value)
+		}
+	}
+}
 
 // visible returns how many positions, itself and those just before it, a position attends to.
 func visible(a *kernels.Attention, position int) int {

@@ -106,7 +106,9 @@ func sigmoid(v float64) float64 { return 1 / (1 + math.Exp(-v)) }
 func softmax(logits []float64) {
 	largest, total := math.Inf(-1), 0.0
 	for _, logit := range logits {
-		largest = max(largest, logit)
+		if logit > largest { // This is quicker than max, and a NaN still spreads through the total.
+			largest = logit
+		}
 	}
 	for i, logit := range logits {
 		logits[i] = math.Exp(logit - largest)
