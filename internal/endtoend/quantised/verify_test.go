@@ -22,8 +22,11 @@ func TestANaNScaleIsAFinding(t *testing.T) {
 				}
 			}
 		})
-		for _, checks := range [][]verify.Check{nil, {verify.CheckTensors}} {
-			report, err := moeckpt.Verify(t.Context(), src, broken, moeckpt.VerifyOptions{Checks: checks, Device: "cpu", Quantized: true, Tokens: 8})
+		for _, test := range []struct {
+			a, b   string
+			checks []verify.Check
+		}{{src, broken, nil}, {src, broken, []verify.Check{verify.CheckTensors}}, {broken, "", nil}} {
+			report, err := moeckpt.Verify(t.Context(), test.a, test.b, moeckpt.VerifyOptions{Checks: test.checks, Device: "cpu", Quantized: test.b != "", Tokens: 8})
 			if err != nil || !slices.ContainsFunc(report.Findings, func(f verify.Finding) bool { return strings.HasPrefix(f.Tensor, module) }) {
 				t.Errorf("%s: want a finding in %s, got %+v (%v)", format, module, report, err)
 			}

@@ -4,11 +4,13 @@ package diagnose
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/internal/lists"
+	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -32,12 +34,13 @@ type fingerprints map[model.Role]fingerprint
 
 // Locate adds to a finding the stage, the file and the likely cause, as far as the two sides' weights tell.
 func Locate(f outcome.Finding, a, b Inputs) outcome.Finding {
-	want, err := gather(a)
-	if err != nil {
-		return f
-	}
-	got, err := gather(b)
-	if err != nil {
+	want, errA := gather(a)
+	got, errB := gather(b)
+	if err := cmp.Or(errA, errB); err != nil {
+		if undecodable, ok := errors.AsType[*schemes.DecodeError](err); ok { // A device makes NaN of it.
+			f = f.At(undecodable.Parts)
+			f.Cause = fmt.Sprintf("a quantised weight cannot be decoded: %v", undecodable)
+		}
 		return f
 	}
 	stage, views, cause := blame(a, b, want, got)
