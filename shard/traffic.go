@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 )
 
-// severalFiles stands for the file of work that writes to more than one.
+// severalFiles takes the place of a file's index for work that writes to more than one.
 const severalFiles = -1
 
 // traffic counts, for each of a plan's files, the movers that write to it or are about to. Writes to one
@@ -29,7 +29,7 @@ func quietestFirst[T any](t traffic, items []T, file func(T) int32) iter.Seq[T] 
 	}
 }
 
-// quietest looks no further than the first item of several files, which may share one with its neighbours.
+// quietest does not look past an item of several files, which would overtake others for one of those.
 func quietest[T any](t traffic, items []T, file func(T) int32) (best int) {
 	least, previous := int32(math.MaxInt32), int32(severalFiles)
 	for i := 0; i < len(items) && least > 0 && file(items[i]) != severalFiles; i++ {

@@ -166,7 +166,7 @@ func (q *quantiser) divide(stored, scale vector) (words vector) {
 	return words
 }
 
-// largestOfTiles has the least of 0x7fff - magnitude found, since only for that is there an instruction.
+// largestOfTiles looks for the least 0x7fff - magnitude, since an instruction finds the least lane but none the greatest.
 func largestOfTiles() {
 	function("largestOfTiles", "(largest *float32, weights *uint16, rows, cols, group int)")
 	largest, top, cols, pitch := pointer("largest"), argument("weights"), argument("cols"), argument("cols")
