@@ -14,8 +14,8 @@ import (
 )
 
 // journalVersion covers run.json and part-I.json. Bump it when the cutting of a plan into jobs changes.
-// Version 1 has no Sample, Inputs or Sums.
-const journalVersion = 2
+// Versions 1 and 2 have other jobs, and 1 has no Sample, Inputs or Sums.
+const journalVersion = 3
 
 // identity is run.json: what all parts of a run, and each resumption of it, must agree on.
 type identity struct {

@@ -40,11 +40,11 @@ func (r *runner) reusable(ctx context.Context, w *writer, saved *journal) (*jour
 	if fits, err := w.fits(ctx, saved); !fits {
 		return nil, err
 	}
-	if saved.Inputs == r.inputs {
+	if r.trusts(saved) {
 		r.audit.inherit(saved)
 		return saved, nil
 	}
-	// The source's files have other versions, as after a chmod or a copy. Only their contents can tell.
+	// The source's files have other versions, as after a chmod or a copy, or the jobs may be others. Only the contents can tell.
 	switch same, err := w.reproduces(ctx, saved); {
 	case err != nil:
 		return nil, err
@@ -56,6 +56,9 @@ func (r *runner) reusable(ctx context.Context, w *writer, saved *journal) (*jour
 	}
 	return nil, nil
 }
+
+// trusts reports whether a journal speaks of this run's jobs, done from the same files.
+func (r *runner) trusts(j *journal) bool { return j.Version == journalVersion && j.Inputs == r.inputs }
 
 // forget removes a part's journal and any seal, which must be gone before its files are emptied. If the part
 // had finished, another process may be publishing those files.
@@ -85,7 +88,7 @@ func (r *runner) gather(ctx context.Context) (journals []*journal, waiting []int
 	for i := 0; i < len(journals) && len(waiting) == 0 && err == nil; i++ {
 		part, same := Part{Index: i, Count: len(journals)}, true
 		switch j := journals[i]; {
-		case j.Inputs == r.inputs:
+		case r.trusts(j):
 			r.audit.inherit(j)
 		case j.Version < journalVersion:
 			journals[i], err = r.takeOver(ctx, part)

@@ -1,7 +1,11 @@
 package run
 
 import (
+	"bytes"
+	"context"
+	"encoding/base64"
 	"encoding/binary"
+	"encoding/json"
 	"errors"
 	"hash/crc32"
 	"maps"
@@ -13,6 +17,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/moeckpt/moeckpt/internal/must"
 	"github.com/moeckpt/moeckpt/internal/store"
@@ -124,6 +129,37 @@ func TestResumeRefusesChanges(t *testing.T) {
 	changed := newPlan(t, 2)
 	must.Get(Run(t.Context(), changed, dst, o))
 	checkFinished(t, dst, undisturbed(t, changed))
+}
+
+// Version 2 cut a plan into other jobs, so its list of those done holds only where the contents bear it out.
+func TestAJournalOfOtherJobsIsNotTrusted(t *testing.T) {
+	for _, sameJobs := range []bool{true, false} {
+		plan, dst := newPlan(t, 1), filepath.Join(t.TempDir(), "out")
+		ctx, cancel := context.WithCancel(t.Context())
+		o := options(quiet())
+		o.checkpointEvery, o.Workers = time.Hour, 1
+		o.Progress = func(done, total int64) {
+			if 2*done >= total {
+				cancel()
+			}
+		}
+		_, err := Run(ctx, plan, dst, o)
+		must.Fail(t, err, "canceled")
+		for _, name := range []string{store.RunRecord, journalName(0)} {
+			path, record := filepath.Join(dst+store.BesideStaging, name), map[string]any{}
+			must.OK(t, json.Unmarshal(must.Get(os.ReadFile(path)), &record))
+			record["format_version"] = 2
+			if done, ok := record["done"].(string); ok && !sameJobs {
+				record["done"] = bytes.Repeat([]byte{0xff}, len(must.Get(base64.StdEncoding.DecodeString(done))))
+			}
+			must.OK(t, os.WriteFile(path, must.Get(json.Marshal(record)), 0o666))
+		}
+		result := must.Get(Run(t.Context(), plan, dst, resuming(options(quiet()))))
+		if half := int64(parameters * rows * columns / 2); sameJobs != (result.Written == half) {
+			t.Errorf("with the same jobs %v, wrote %d bytes; half is %d", sameJobs, result.Written, half)
+		}
+		checkFinished(t, dst, undisturbed(t, plan))
+	}
 }
 
 func TestTwoRunsExcludeEachOther(t *testing.T) {

@@ -219,7 +219,7 @@ func (v *verifier) checkSource(ctx context.Context) error {
 		return err
 	}
 	for _, j := range journals {
-		if j != nil && j.Inputs == v.inputs {
+		if j != nil && v.trusts(j) {
 			v.audit.inherit(j)
 		}
 	}
