@@ -1,0 +1,9 @@
+package model_test
+
+import (
+	"testing"
+
+	"github.com/moeckpt/moeckpt/internal/fixtures"
+)
+
+func TestMain(m *testing.M) { fixtures.Main(m) }
