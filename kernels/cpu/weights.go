@@ -34,10 +34,11 @@ func weightRows(w kernels.Weights, first, rows int) []byte {
 }
 
 // pool keeps freed weights for reuse, since zeroing and faulting in fresh memory costs more than
-// reading into it. It never holds more than was once in use at the same time.
+// reading into it. Idle and in use together, it holds at most an eighth more than was once in use.
 type pool struct {
-	mu   sync.Mutex
-	idle [][]byte // oldest first
+	mu                              sync.Mutex
+	idle                            [][]byte // oldest first
+	idleBytes, usedBytes, peakBytes int
 }
 
 // minPooled is the size below which the allocator is as good.
@@ -65,10 +66,14 @@ func (p *pool) take(size int) []byte {
 	if best >= 0 {
 		data := p.idle[best]
 		p.idle = slices.Delete(p.idle, best, best+1)
+		p.idleBytes, p.usedBytes = p.idleBytes-cap(data), p.usedBytes+cap(data)
+		p.peakBytes = max(p.peakBytes, p.usedBytes)
 		return data[:size]
 	}
-	for size > 0 && len(p.idle) > 0 {
-		size -= cap(p.idle[0])
+	p.usedBytes += size
+	p.peakBytes = max(p.peakBytes, p.usedBytes)
+	for p.idleBytes+p.usedBytes > p.peakBytes+p.peakBytes/8 {
+		p.idleBytes -= cap(p.idle[0])
 		p.idle = slices.Delete(p.idle, 0, 1)
 	}
 	return nil
@@ -79,11 +84,12 @@ func (p *pool) put(data []byte) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		p.idle = append(p.idle, data)
+		p.idleBytes, p.usedBytes = p.idleBytes+cap(data), p.usedBytes-cap(data)
 	}
 }
 
 func (p *pool) clear() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.idle = nil
+	p.idle, p.idleBytes = nil, 0
 }
