@@ -64,12 +64,12 @@ func supported(regions []region.Region) bool {
 
 // computeOnHost has the readers gather and decode the piece.
 func (p *Piece) computeOnHost() {
-	p.onHost, p.samples = true, make([][]byte, len(p.matrices))
+	p.onHost = true
 	p.load = &load{Weights: p.shape(), ready: make(chan struct{}), read: func(matrix, first, rows int, dst []byte) error {
 		box := p.box(first, rows)
 		err := p.matrices[matrix].Read(box, tensor.BlockOf(dst, p.dtype, box.Size))
 		if box.Start[0] == 0 {
-			p.samples[matrix] = slices.Clone(dst[:min(len(dst), sampleBytes)])
+			p.hashes[matrix] = xxh3.Hash(dst[:min(len(dst), sampleBytes)])
 		}
 		return err
 	}}
@@ -100,7 +100,7 @@ func (p *Piece) inPlace(part region.Placed) bool {
 }
 
 func (p *Piece) hash() {
-	for i := 0; p.FirstRow == 0 && i < len(p.samples); i++ {
-		p.hashes[i] = xxh3.Hash(p.samples[i])
+	for i, sample := range p.samples {
+		p.hashes[i] = xxh3.Hash(sample)
 	}
 }
