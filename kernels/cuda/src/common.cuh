@@ -23,6 +23,16 @@ typedef unsigned short u16;
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
 
+enum DType { BF16 = 1, F16, F32, F64, E4M3, E5M2, E8M0, BOOL, U8 };  // as tensor.DType
+
+INLINE float fromBF16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+
+INLINE float fromHalf(u16 bits) {
+  float v;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(v) : "h"(bits));
+  return v;
+}
+
 template <class T> INLINE T warpSum(T v) {
   for (int d = WARP / 2; d > 0; d /= 2) v += __shfl_xor_sync(ALL_LANES, v, d);
   return v;

@@ -2,15 +2,10 @@
 // load: F16, F32, and BF16 rows that are not a multiple of 16 bytes.
 #include "gemm.cuh"
 
-enum DType { BF16 = 1, F16, F32 };  // as tensor.DType
-
 INLINE float weight(const void* w, i64 i, int dtype) {
   if (dtype == F32) return static_cast<const float*>(w)[i];
   u16 bits = static_cast<const u16*>(w)[i];
-  if (dtype == BF16) return __uint_as_float(u32(bits) << 16);
-  float v;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(v) : "h"(bits));
-  return v;
+  return dtype == BF16 ? fromBF16(bits) : fromHalf(bits);
 }
 
 constexpr int SIDE = 64, DEPTH = 32;

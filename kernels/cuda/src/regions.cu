@@ -2,7 +2,6 @@
 // The Go package region says what is computed. blockIdx.y picks a task from a list.
 #include "common.cuh"
 
-enum DType { BF16 = 1, F16, F32, F64, E4M3, E5M2, E8M0, BOOL, U8 };  // as tensor.DType
 enum Codes { PLAIN, BYTES, NIBBLES };
 enum Result { DOUBT, GAP, NORM };
 
@@ -38,12 +37,6 @@ static_assert(sizeof(Task) == 592, "a test holds the Go type to the same size");
 INLINE float notANumber() { return __uint_as_float(0x7fc00000); }
 INLINE bool finiteBits(float v) { return (__float_as_uint(v) & 0x7f800000) != 0x7f800000; }
 
-INLINE float fromHalf(u16 bits) {
-  float v;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(v) : "h"(bits));
-  return v;
-}
-
 INLINE u16 toHalf(float v) {
   u16 bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(v));
@@ -64,7 +57,7 @@ INLINE const unsigned char* cell(const Part& p, int row, int col) { return p.dat
 
 INLINE float number(const Part& p, int row, int col) {
   const unsigned char* at = cell(p, row, col);
-  if (p.dtype == BF16) return __uint_as_float(u32(*reinterpret_cast<const u16*>(at)) << 16);
+  if (p.dtype == BF16) return fromBF16(*reinterpret_cast<const u16*>(at));
   if (p.dtype == F32) return *reinterpret_cast<const float*>(at);
   if (p.dtype == F16) return fromHalf(*reinterpret_cast<const u16*>(at));
   if (p.dtype == E4M3) return fromE4M3(*at);
