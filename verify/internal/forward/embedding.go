@@ -44,19 +44,25 @@ func (p *pass) embed() {
 		p.stream = p.upload(p.normal(0, p.Tokens))
 		return
 	}
-	if !p.Share.HasEmbedding() {
+	if p.Share.HasEmbedding() {
+		p.embedInput()
+	} else {
 		p.seedStream()
-		return
 	}
-	p.predicted = p.embedded(lists.Map(p.sides, func(_ int, s *side) rankview.Weight {
+	p.predicted = p.stream
+	if spec := p.spec(); len(spec.MTP) > 0 && (spec.Streams() > 1 || spec.MTP[0].SharesFinalNorm) {
+		p.predicted = p.matrix(p.stream.Rows, spec.Hidden)
+	}
+}
+
+// embedInput starts each side from its own embedding of the input, and compares the two.
+func (p *pass) embedInput() {
+	embeddings := lists.Map(p.sides, func(_ int, s *side) rankview.Weight {
 		embedding, _ := s.outer(model.Embedding)
 		return embedding
-	}), p.ids)
-	if p.stream = p.spread(p.predicted); p.loader.Err() == nil {
+	})
+	if p.stream = p.spread(p.embedded(embeddings, p.ids)); p.loader.Err() == nil {
 		p.judge(p.outerInputs(model.Embedding), &p.result.Outer, p.distance(p.stream.RowRange(0, p.Tokens), p.own(p.stream)))
-	}
-	if mtp := p.spec().MTP; len(mtp) > 0 && mtp[0].SharesFinalNorm { // The stream goes on without that norm.
-		p.predicted = p.matrix(p.predicted.Rows, p.predicted.Cols)
 	}
 }
 

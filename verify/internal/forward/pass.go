@@ -74,7 +74,8 @@ type pass struct {
 	random *rand.Rand
 	// stream is the residual stream.
 	stream matrix
-	// predicted is what an MTP layer gives to the head. Without hyper-connections that is the stream itself.
+	// predicted is what an MTP layer gives to the head. It is the stream itself, unless the next MTP layer takes
+	// something else: all the streams of hyper-connections, or the stream before a shared final norm.
 	predicted matrix
 	result    Result
 	// diagnoses counts those made, and broken says that A's activations are no longer finite.

@@ -15,9 +15,6 @@ func (p *pass) seedStream() {
 	spec := p.spec()
 	noise := p.normal(0, p.Tokens*spec.Streams()).Values
 	p.stream = p.upload(table{Values: slices.Repeat(noise, len(p.sides)), Cols: spec.Streams() * spec.Hidden})
-	if p.predicted = p.stream; spec.Streams() > 1 {
-		p.predicted = p.matrix(p.stream.Rows, spec.Hidden)
-	}
 }
 
 // judgeShareEnd takes the place of the head in a share that has none.
