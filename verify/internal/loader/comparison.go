@@ -3,6 +3,7 @@ package loader
 import (
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/region"
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/kernels"
@@ -10,8 +11,8 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// Comparison is a box of two values that should be equal. A device can only clear it: the host makes those
-// that it leaves or doubts, and so describes every difference.
+// Comparison is a box of two values that should be equal. A device can only confirm that they are. Unless it
+// has, the host compares them afterwards, so it is always the host that describes a difference.
 type Comparison struct {
 	Want, Got shard.Value
 	Box       tensor.Box
@@ -25,34 +26,31 @@ type Comparison struct {
 	scheduled bool
 }
 
-// match is pairs that are compared at one time.
+// match is the portions that the device compares in one call.
 type match struct {
-	pairs []region.Pair
-	// load has the bytes that no piece needs, such as a replica's. It may be nil.
-	load *load
-	// results counts the comparisons of the batch.
-	results int
-
-	// These are gathered for finish. own has the extents of load.
 	portions []portion
+	// own lists the bytes that they need and no piece does, such as a replica's.
 	own      []*extent
 	ownBytes int64
+
+	// finish turns portions into pairs, and own into load, which may be nil.
+	pairs []region.Pair
+	load  *load
 }
 
 // addComparisons makes each portion of a comparison as soon as the last of its bytes has come for a piece.
 func (s *schedule) addComparisons(comparisons []*Comparison) {
 	for row, c := range comparisons {
 		for _, p := range s.portionsOf(c) {
-			m, got := s.matchAfter(p), p.regions[1]
-			m.pairs = append(m.pairs, region.Pair{Rounded: c.Rounded && got.Scheme != nil && got.Cast == 0, Result: row})
-			m.results, c.scheduled = len(comparisons), true
-			s.pieces[len(s.pieces)-1].settles = comparisons
+			got := p.regions[1]
+			p.result, p.rounded, c.scheduled = row, c.Rounded && got.Scheme != nil && got.Cast == 0, true
+			s.addPortion(p)
 		}
 	}
 }
 
-// matchAfter adds a portion to its piece's last match, or to a new one if that would have too much to load.
-func (s *schedule) matchAfter(p portion) *match {
+// addPortion puts a portion in its piece's last match, or in a new one if the last would then have too much to load.
+func (s *schedule) addPortion(p portion) {
 	own := slices.DeleteFunc(slices.Concat(p.extents[:]...), func(e *extent) bool { return e.load != nil })
 	matches := &s.pieces[p.piece].matches
 	if n := len(*matches); n == 0 || (*matches)[n-1].ownBytes+loadSize(own) > s.pieceBytes {
@@ -60,26 +58,25 @@ func (s *schedule) matchAfter(p portion) *match {
 	}
 	m := (*matches)[len(*matches)-1]
 	m.portions, m.own, m.ownBytes = append(m.portions, p), append(m.own, own...), m.ownBytes+loadSize(own)
-	return m
 }
 
-// finish gives the pairs their operands, and returns the match's load.
+// finish works out where the device will hold each portion, and returns the match's load.
 func (m *match) finish() *load {
 	m.load = loadOf(m.own)
-	for i, p := range m.portions {
-		m.pairs[i].Want, m.pairs[i].Got = operandOf(p.regions[0], p.extents[0]), operandOf(p.regions[1], p.extents[1])
-	}
+	m.pairs = lists.Map(m.portions, func(_ int, p portion) region.Pair {
+		return region.Pair{Want: operandOf(p.regions[0], p.extents[0]), Got: operandOf(p.regions[1], p.extents[1]), Rounded: p.rounded, Result: p.result}
+	})
 	m.portions = nil
 	return m.load
 }
 
-// match reports whether the loader is still running.
-func (l *Loader) match(m *match) bool {
+// match has the device compare a match of a batch. It returns false if the loader has stopped.
+func (l *Loader) match(m *match, b *batch) bool {
 	if !l.await(m.load) {
 		return false
 	}
 	if l.results.Absent() {
-		l.results = l.device.NewMatrix(m.results, region.ResultCols)
+		l.results = l.device.NewMatrix(len(b.comparisons), region.ResultCols)
 	}
 	l.regions.Match(l.results, m.pairs)
 	l.free(m.load)
@@ -88,7 +85,7 @@ func (l *Loader) match(m *match) bool {
 
 // settle takes the results of a batch's comparisons from the device.
 func (l *Loader) settle(comparisons []*Comparison) {
-	if comparisons == nil || l.results.Absent() {
+	if l.results.Absent() {
 		return
 	}
 	values, err := l.device.Download(l.results)

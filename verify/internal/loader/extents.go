@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sort"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/region"
 	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/kernels"
@@ -40,7 +41,7 @@ func extentOf(view tensor.View) *extent {
 
 func (e *extent) size() int64 { return e.end - e.start }
 
-// holds also asks that the elements be aligned, as a GPU needs them.
+// holds reports whether all of a view lies in the extent, with its elements aligned as a GPU needs them.
 func (e *extent) holds(view tensor.View) bool {
 	own := extentOf(view)
 	return e.start <= own.start && own.end <= e.end && (own.start-e.start)%int64(view.DType.Size()) == 0
@@ -94,7 +95,7 @@ func (files extents) holding(view tensor.View) *extent {
 	return nil
 }
 
-// touches reports whether a view begins in or runs into an extent that has a load.
+// touches reports whether a view overlaps bytes that will be loaded for a piece. Only its first extent counts.
 func (files extents) touches(view tensor.View) bool {
 	e := files.first(view)
 	return e != nil && e.load != nil && e.start < extentOf(view).end
@@ -120,7 +121,7 @@ const extentAlignment = 16
 // loadSize returns the size of a load of some extents.
 func loadSize(all []*extent) (size int64) {
 	for _, e := range all {
-		size += (e.size() + extentAlignment - 1) &^ (extentAlignment - 1)
+		size += arith.RoundUp(e.size(), extentAlignment)
 	}
 	return size
 }

@@ -122,6 +122,8 @@ func deviceType(matrices []rankview.Weight) tensor.DType {
 
 // batch is the pieces between two calls of Start.
 type batch struct {
+	comparisons []*Comparison
+	last        *Piece
 	// scheduled is closed once it has its loads, and its pieces know theirs.
 	scheduled chan struct{}
 	loads     []*load
@@ -133,7 +135,8 @@ func (l *Loader) Start(comparisons []*Comparison) {
 	if l.Err() != nil || len(l.planned) == 0 {
 		return
 	}
-	b, pieces := &batch{scheduled: make(chan struct{})}, l.planned
+	pieces := l.planned
+	b := &batch{comparisons: comparisons, last: pieces[len(pieces)-1], scheduled: make(chan struct{})}
 	for _, p := range pieces {
 		p.batch = b
 	}
@@ -176,14 +179,16 @@ func (l *Loader) Use(p *Piece, compute func(kernels.Weights)) {
 		l.free(p.load)
 	}
 	for _, m := range p.matches {
-		if !l.match(m) {
+		if !l.match(m, p.batch) {
 			return
 		}
 	}
 	for _, done := range p.frees {
 		l.free(done)
 	}
-	l.settle(p.settles)
+	if p == p.batch.last {
+		l.settle(p.batch.comparisons)
+	}
 }
 
 // Close stops the readers and frees what was loaded but not used.

@@ -32,10 +32,9 @@ type Piece struct {
 	onHost bool
 	// parts is what to unpack, or nil if the load has the matrices as they are multiplied.
 	parts []region.Placed
-	// After its use come some matches, the end of some loads and, after a batch's last piece, the results.
+	// Once it has been used, the device makes these comparisons, and then these loads are freed.
 	matches []*match
 	frees   []*load
-	settles []*Comparison
 }
 
 func (p *Piece) shape() kernels.Weights {

@@ -14,6 +14,9 @@ type portion struct {
 	extents [2][]*extent
 	// piece is the one after which it is compared.
 	piece int
+	// result and rounded are those of its region.Pair.
+	result  int
+	rounded bool
 }
 
 // portionsOf cuts a comparison up, and keeps the loads that it needs. It returns nil if the device cannot make all
