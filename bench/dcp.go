@@ -15,6 +15,7 @@ import (
 
 	"github.com/moeckpt/moeckpt/formats"
 	"github.com/moeckpt/moeckpt/formats/dcp"
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -34,7 +35,7 @@ func writeDCP(src, dst string, ranks int) error {
 	for rank := range ranks {
 		var parts []dcp.Part
 		for _, t := range tensors {
-			step := (t.Shape[0] + ranks - 1) / ranks
+			step := arith.CeilDiv(t.Shape[0], ranks)
 			if start := rank * step; start < t.Shape[0] {
 				parts = append(parts, dcp.Part{Tensor: t, Box: tensor.Whole(t.Shape).With(0, start, min(step, t.Shape[0]-start))})
 			}

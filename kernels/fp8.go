@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
@@ -60,7 +61,7 @@ func newScaleGrid(scales tensor.Block, codes matrix, block, origin [2]int) (scal
 		if origin[axis] < 0 || origin[axis] >= block[axis] || block[axis] > math.MaxInt32 {
 			return scaleGrid{}, fmt.Errorf("FP8 block %v with origin %v: want positive 32-bit sizes and an origin inside", block, origin)
 		}
-		want[axis] = (origin[axis] + n + block[axis] - 1) / block[axis]
+		want[axis] = arith.CeilDiv(origin[axis]+n, block[axis])
 	}
 	if codes.rows > 0 && codes.cols > 0 && want != [2]int{m.rows, m.cols} {
 		return scaleGrid{}, fmt.Errorf("FP8 scales: shape [%d %d], want %v for [%d %d] codes in blocks of %v",

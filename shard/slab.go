@@ -14,6 +14,7 @@ const (
 	maxGapRatio = 7
 )
 
+// leastRunBytes is the shortest run of a lone view that is worth a read of its own.
 const leastRunBytes = 64
 
 // A slab plans the reads or writes for some views of a file: one call for each of several runs of

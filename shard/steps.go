@@ -41,7 +41,8 @@ func CompareRounded(want, got Value, box tensor.Box) (d Difference, rounded sche
 	return d, rounded, nil
 }
 
-// Rounded returns want as CompareRounded holds it against got: cast to got's type, unless that is quantised or no narrower.
+// Rounded casts want to got's type if that is a narrower float, and otherwise returns it unchanged.
+// A quantised got does not count as one, since its rounding depends on its scales.
 func Rounded(want, got Value) Value {
 	if _, quantised := got.(*decoded); quantised || !want.DType().IsFloat() || got.DType().Size() == 1 || got.DType().Holds(want.DType()) {
 		return want

@@ -11,8 +11,8 @@ import (
 // garbage again. Each collection stops every core, and planning would otherwise cause a dozen.
 var heapFloor = make([]byte, min(2*runtime.GOMAXPROCS(0), 32)<<20) //nolint:unused // the collector reads it
 
-// limitGarbage halves what the collector allows, unless GOGC says otherwise. A forward pass on the CPU holds
-// half a GiB of buffers, and as much garbage again would double the process.
+// limitGarbage collects when the heap has grown by half, unless GOGC is set. A forward pass on the CPU holds
+// half a GiB of buffers, and Go's default would let the process grow to twice that.
 var limitGarbage = sync.OnceFunc(func() {
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(50)

@@ -7,8 +7,8 @@ import (
 	"github.com/moeckpt/moeckpt/tensor"
 )
 
-// Device is a kernels.Device that computes regions from stored bytes. Its NewWeights also takes U8, and n
-// bytes are one matrix [n, 1]. The memory of any weights may be used as weights of another type and shape that fit in it.
+// Device is a kernels.Device that computes regions from stored bytes. n such bytes go up as one U8 matrix [n, 1],
+// so its NewWeights takes that type too. It must let their Memory be used as weights of any type and shape that fit.
 type Device interface {
 	kernels.Device
 	// FreeMemory returns how many bytes of its own memory are unused, or 0 if it uses the host's.

@@ -1,5 +1,7 @@
 package vector
 
+import "github.com/moeckpt/moeckpt/internal/arith"
+
 // Rows are BF16 weights, in whole rows that are cut into groups alike. The groups above each other form a tile.
 type Rows struct {
 	Weights     []uint16
@@ -7,7 +9,7 @@ type Rows struct {
 }
 
 func (r Rows) count() int { return len(r.Weights) / r.Cols }
-func (r Rows) tiles() int { return (r.Cols + r.Group - 1) / r.Group }
+func (r Rows) tiles() int { return arith.CeilDiv(r.Cols, r.Group) }
 
 // Largest sets each of largest to the greatest magnitude in its tile, as the function of that name would.
 // It is a short cut with no portable form, and reports whether it could be taken.

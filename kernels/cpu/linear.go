@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -54,7 +55,7 @@ func (d *Device) GroupedLinear(dst, x kernels.Matrix, w kernels.Weights, offsets
 
 // multiply applies matrix i of w to rows [bounds[i], bounds[i+1]), one panel a task.
 func (d *Device) multiply(dst, x kernels.Matrix, w kernels.Weights, bounds []int, opt kernels.LinearOptions) {
-	panels := (w.Out + panelRows - 1) / panelRows
+	panels := arith.CeilDiv(w.Out, panelRows)
 	rows := max(bounds[w.Count]-bounds[0], groupRows)
 	d.parallel(w.Count*panels, rows*w.Out*w.In/multiplyAddsPerNano, func(task int) {
 		i, first := task/panels, task%panels*panelRows
@@ -69,7 +70,7 @@ func (d *Device) multiply(dst, x kernels.Matrix, w kernels.Weights, bounds []int
 }
 
 func multiplyPanel(dst, x kernels.Matrix, w panel, bias []float32, accumulate bool) {
-	groups := (x.Rows + groupRows - 1) / groupRows
+	groups := arith.CeilDiv(x.Rows, groupRows)
 	ahead := newLookahead(w, groups)
 	for first := 0; first < x.Rows; first += groupRows {
 		var total sums
@@ -95,7 +96,7 @@ type lookahead struct {
 }
 
 func newLookahead(w panel, groups int) lookahead {
-	return lookahead{len(w.data), (3*8*w.dtype.Size() + groups - 1) / groups}
+	return lookahead{len(w.data), arith.CeilDiv(3*8*w.dtype.Size(), groups)}
 }
 
 // add adds the products of every row of w with every row of x.

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/region"
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/kernels"
@@ -143,7 +144,7 @@ func (d *Device) eachBand(bands []band, do func(n int, s *scratch)) {
 	})
 }
 
-// operand is a band of a region.Operand, whose Parts have given way to blocks.
+// operand is some rows of a region.Operand. blocks holds those rows of each of its Parts.
 type operand struct {
 	region.Operand
 	blocks []tensor.Block
@@ -158,7 +159,7 @@ func (b band) in(whole region.Operand) operand {
 	for i, part := range whole.Parts {
 		if height := tiles[i].Tile[0]; height > 0 {
 			part.Offset += (o.At[0]/height - whole.At[0]/height) * part.Strides[0] * part.DType.Size()
-			part.Shape[0] = (o.At[0]%height + o.Rows + height - 1) / height
+			part.Shape[0] = arith.CeilDiv(o.At[0]%height+o.Rows, height)
 		}
 		data := (*part.Bytes.Memory.(*[]byte))[part.Offset:]
 		o.blocks = append(o.blocks, tensor.Block{Data: data, DType: part.DType, Shape: part.Shape[:], Strides: part.Strides[:]})

@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/kernels"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -53,7 +54,7 @@ func (d *Device) chooseGemm(rows int, w kernels.Weights) gemm {
 // grid has the most blocks that any division of the rows among w's matrices can need.
 func (g gemm) grid(rows int, w kernels.Weights) grid {
 	bands := min(rows, (rows+w.Count*(g.height-1))/g.height)
-	return grid{x: bands * ((w.Out + g.width - 1) / g.width), y: 1, threads: g.threads, sharedBytes: g.sharedBytes}
+	return grid{x: bands * arith.CeilDiv(w.Out, g.width), y: 1, threads: g.threads, sharedBytes: g.sharedBytes}
 }
 
 // Linear implements kernels.Device.

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/internal/store"
 	"github.com/moeckpt/moeckpt/internal/workers"
@@ -78,7 +79,7 @@ func (w *writer) name(file int) string { return w.plan.Files[file].Path }
 
 // begin makes the files anew, at their full size. What is never written stays zero.
 func (w *writer) begin(ctx context.Context) error {
-	w.journal = &journal{Version: journalVersion, Inputs: w.inputs, Done: make([]byte, (len(w.jobs)+7)/8), Terms: map[int][]uint32{}}
+	w.journal = &journal{Version: journalVersion, Inputs: w.inputs, Done: make([]byte, arith.CeilDiv(len(w.jobs), 8)), Terms: map[int][]uint32{}}
 	for _, file := range w.files {
 		w.journal.Terms[file] = make([]uint32, len(w.plan.Files[file].Tensors))
 	}
@@ -97,7 +98,7 @@ func (w *writer) begin(ctx context.Context) error {
 
 // fits reports whether a journal is of these files and jobs, and the files are still there.
 func (w *writer) fits(ctx context.Context, j *journal) (bool, error) {
-	if j == nil || len(j.Done) != (len(w.jobs)+7)/8 {
+	if j == nil || len(j.Done) != arith.CeilDiv(len(w.jobs), 8) {
 		return false, nil
 	}
 	var misfit atomic.Bool

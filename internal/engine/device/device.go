@@ -32,11 +32,11 @@ func Parse(name string) (Choice, error) {
 	return Choice{name, kind, index}, nil
 }
 
-// Started is a device that is on its way. A GPU takes a quarter of a second.
+// Started is a device that is being opened in the background, since a GPU takes a quarter of a second.
 type Started struct {
 	// Wait returns the device.
 	Wait func() (kernels.Device, error)
-	// MayFail says that a GPU was asked for by name.
+	// MayFail says that a GPU was asked for by name, so that the CPU will not stand in for it.
 	MayFail bool
 }
 

@@ -75,10 +75,11 @@ func (t *TensorCheck) OfLayer(layer int) []*loader.Comparison {
 	return t.waiting[layer]
 }
 
-// OfHead returns those that wait for the head's.
+// OfHead returns the comparisons that wait for the head's bytes.
 func (t *TensorCheck) OfHead() []*loader.Comparison { return t.OfLayer(headLayer) }
 
-// OfEmbedding returns the embedding's if it has replicas. Otherwise the host reads it only once too.
+// OfEmbedding returns the comparisons that wait for the embedding's bytes. There are none unless it has replicas:
+// a single copy is compared on the host, since the forward pass reads only a few of its rows.
 func (t *TensorCheck) OfEmbedding() []*loader.Comparison { return t.OfLayer(embeddingLayer) }
 
 // Doubts reports whether any comparison so far has failed, or is likely to.

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/schemes"
 	"github.com/moeckpt/moeckpt/internal/workers"
@@ -89,7 +90,7 @@ func (c *comparison) bytes(box tensor.Box) int64 {
 
 // parts cuts the box into runs of rows.
 func (c *comparison) parts() []tensor.Box {
-	n := int((c.bytes(c.Box) + PartBytes - 1) / PartBytes)
+	n := int(arith.CeilDiv(c.bytes(c.Box), PartBytes))
 	if n == 1 {
 		return []tensor.Box{c.Box}
 	}

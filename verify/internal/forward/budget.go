@@ -22,10 +22,11 @@ const (
 	// that grows with the square of the experts.
 	routedForced = 256
 
-	// These bound the weights in the host's memory, and mostOwnBytes those on a device that has its own.
+	// These bound the weights that are in the host's memory at once.
 	mostWeightBytes  = 256 << 20
 	leastWeightBytes = 8 << 20
-	mostOwnBytes     = 6 << 30
+	// mostGPUBytes bounds those in a GPU's.
+	mostGPUBytes = 6 << 30
 
 	bytesPerTensor = 1536 // its header, its place in the model, and its comparison
 )
@@ -39,22 +40,22 @@ type Workload struct {
 	Tokens, perExpert int
 	// length is that of each sequence of the input.
 	length int
-	// weightBytes is how much of the weights may be in the host's memory at once, and if they are
-	// limited, on any device.
+	// weightBytes is how much of the weights may be in the host's memory at once.
 	weightBytes int64
-	limited     bool
+	// limitsGPU says that the caller chose weightBytes, which then bounds a GPU's memory too.
+	limitsGPU bool
 }
 
 // Fit sets the Workload, cut down until the process fits in maxMemory. An input that the caller chose keeps
 // its length. Any argument may be 0, for the default.
 func (o *Options) Fit(tokens int, weightBytes, maxMemory int64) error {
-	full := Workload{Tokens: cmp.Or(tokens, defaultTokens), perExpert: forcedTokens, weightBytes: cmp.Or(weightBytes, mostWeightBytes), limited: weightBytes > 0}
+	full := Workload{Tokens: cmp.Or(tokens, defaultTokens), perExpert: forcedTokens, weightBytes: cmp.Or(weightBytes, mostWeightBytes), limitsGPU: weightBytes > 0}
 	shortest := cmp.Or(tokens, leastTokens)
 	if ids := o.recordedIDs(); len(ids) > 0 {
 		full.Tokens, shortest, full.length = len(ids), len(ids), o.Expect.Length
 	} else if o.Logits {
 		full.length = sequenceLength(o.A.Model.Spec, full.Tokens)
-		if full.Tokens = full.length * arith.CeilDiv(full.Tokens, full.length); tokens > 0 {
+		if full.Tokens = arith.RoundUp(full.Tokens, full.length); tokens > 0 {
 			shortest = full.Tokens
 		}
 	}
@@ -89,16 +90,16 @@ func (o *Options) Fit(tokens int, weightBytes, maxMemory int64) error {
 // newLoader takes a third of a GPU's free memory at most, since its pool of memory may hold twice what is in use.
 func (o *Options) newLoader(ctx context.Context, on kernels.Device) *loader.Loader {
 	budget, jobs := o.weightBytes, o.Jobs
-	if device, ok := on.(region.Device); ok && !o.limited {
+	if device, ok := on.(region.Device); ok && !o.limitsGPU {
 		if free := device.FreeMemory(); free > 0 { // The host then holds only each reader's band.
-			budget, jobs = max(min(free/3, mostOwnBytes), leastWeightBytes), min(jobs, int(o.weightBytes/kernels.FillBytes))
+			budget, jobs = max(min(free/3, mostGPUBytes), leastWeightBytes), min(jobs, int(o.weightBytes/kernels.FillBytes))
 		}
 	}
 	return loader.New(ctx, on, budget, jobs)
 }
 
 // mebibytes rounds up, so that the figure will do for --max-memory.
-func mebibytes(bytes int64) string { return fmt.Sprint((bytes+1<<20-1)>>20, "MiB") }
+func mebibytes(bytes int64) string { return fmt.Sprint(arith.CeilDiv(bytes, 1<<20), "MiB") }
 
 // memoryFor estimates the peak of the whole process. The factors are the garbage collector's slack.
 func (o *Options) memoryFor(w Workload) int64 {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/display"
 	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/verify/internal/diagnose"
@@ -40,7 +41,7 @@ func (p *pass) moe(result *outcome.Layer, sides []block) computation {
 	}
 	m.experts = min(blocks[0].routed(), blocks[len(blocks)-1].routed())
 	if k := blocks[0].Router.TopK; p.MoE {
-		m.place.Check, m.forced = outcome.MoE, (p.perExpert*m.experts+k-1)/k
+		m.place.Check, m.forced = outcome.MoE, arith.CeilDiv(p.perExpert*m.experts, k)
 	}
 	m.record = p.recordedMoE(result.Layer)
 	m.streamStart = m.forced + m.record.Input.Rows()

@@ -3,6 +3,7 @@ package rankview
 import (
 	"slices"
 
+	"github.com/moeckpt/moeckpt/internal/arith"
 	"github.com/moeckpt/moeckpt/internal/region"
 	"github.com/moeckpt/moeckpt/shard"
 	"github.com/moeckpt/moeckpt/tensor"
@@ -55,7 +56,7 @@ func (s selected) regions(box tensor.Box) ([]region.Region, bool) {
 }
 
 func (s stepped) regions(box tensor.Box) ([]region.Region, bool) {
-	stepsBefore := func(index int) int { return (index - s.start + s.step - 1) / s.step }
+	stepsBefore := func(index int) int { return arith.CeilDiv(index-s.start, s.step) }
 	return rearranged(s.inner, s.source(box), func(box *tensor.Box, view *tensor.View) {
 		first, stride := stepsBefore(box.Start[s.axis]), view.Strides[s.axis]
 		view.Offset += int64((s.start + first*s.step - box.Start[s.axis]) * stride * view.DType.Size())
