@@ -89,8 +89,8 @@ type step func()
 // Run makes the pass. A pair must be SideBySide.
 func Run(ctx context.Context, on kernels.Device, o Options) (*Result, error) {
 	p := &pass{Options: o, device: &device{Device: on}, ctx: ctx, random: rand.New(rand.NewPCG(o.Seed, 0))}
-	for _, s := range o.Subjects() {
-		p.sides = append(p.sides, &side{device: p.device, Subject: s, spec: s.Model.Spec, length: o.length})
+	for i, s := range o.Subjects() {
+		p.sides = append(p.sides, &side{device: p.device, Subject: s, index: i, spec: s.Model.Spec, length: o.length})
 	}
 	if err := p.chooseInput(); err != nil {
 		return nil, err

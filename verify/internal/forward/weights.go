@@ -17,7 +17,9 @@ import (
 type side struct {
 	*device
 	*rankview.Subject
-	spec *model.Spec
+	// index is 0 for A and 1 for B.
+	index int
+	spec  *model.Spec
 	// length is that of each sequence of the input.
 	length int
 	// where names the part of the model being prepared.
@@ -98,7 +100,7 @@ func (s *side) stack(matrices, biases []rankview.Weight, role model.Role, out, i
 			st.bias.Values = append(st.bias.Values, s.vector(biases[i], role+" bias", out)...)
 		}
 	}
-	st.pieces = s.loader.Plan(matrices, st.hashes)
+	st.pieces = s.loader.Plan(s.index, matrices, st.hashes)
 	return st
 }
 

@@ -1,8 +1,10 @@
 package loader
 
 import (
+	"sync"
 	"sync/atomic"
 
+	"github.com/moeckpt/moeckpt/internal/crash"
 	"github.com/moeckpt/moeckpt/kernels"
 )
 
@@ -12,6 +14,8 @@ type load struct {
 	kernels.Weights
 	// read fills dst with some rows of one matrix.
 	read func(matrix, first, rows int, dst []byte) error
+	// side is that of its piece.
+	side int
 	// slow says that some of it comes from a slow store.
 	slow bool
 	// cost is the room that it takes.
@@ -40,8 +44,26 @@ type band struct {
 	matrix, first, rows int
 }
 
+// sideQueue is how many loads of one side may have room and wait for readers.
+const sideQueue = 256
+
+// dispatch allocates the loads in order, as room comes free. The readers then take bands of the two sides in turn,
+// which keeps both checkpoints' storage busy.
 func (l *Loader) dispatch() {
 	defer close(l.bands)
+	var dealers sync.WaitGroup
+	defer dealers.Wait()
+	var queues [2]chan *load
+	for side := range queues {
+		queues[side] = make(chan *load, sideQueue)
+		defer close(queues[side])
+		dealers.Go(func() {
+			defer crash.Catch()
+			for next := range queues[side] {
+				l.deal(next)
+			}
+		})
+	}
 	for b := range l.batches {
 		<-b.scheduled
 		for _, next := range b.loads {
@@ -52,14 +74,14 @@ func (l *Loader) dispatch() {
 				l.held = l.held[1:]
 			}
 			l.held = append(l.held, next)
-			l.deal(next)
+			next.Memory = l.device.NewWeights(next.DType, next.Count, next.Out, next.In).Memory
+			queues[next.side] <- next
 		}
 	}
 }
 
-// deal allocates a load and hands its bands to the readers.
+// deal hands a load's bands to the readers.
 func (l *Loader) deal(to *load) {
-	to.Memory = l.device.NewWeights(to.DType, to.Count, to.Out, to.In).Memory
 	to.unfilled.Store(int64(to.Count * to.Out))
 	rows := max(1, to.bandBytes()/(to.In*to.DType.Size()))
 	for matrix := range to.Count {

@@ -30,7 +30,7 @@ var errOutOfOrder = errors.New("internal error: weights were used in another ord
 
 // Loader streams weights to a device under a budget.
 //
-// Pieces are loaded in the order in which they were planned, and each waits for room that earlier
+// Pieces get their room in the order in which they were planned, and each waits for what earlier
 // ones give back. So every piece must be used, once, and in that order.
 type Loader struct {
 	device kernels.Device
@@ -86,9 +86,9 @@ func (l *Loader) Fail(err error) { l.fail(err) }
 // PieceBytes returns the size of the largest pieces.
 func (l *Loader) PieceBytes() int { return int(l.pieceBytes) }
 
-// Plan cuts a stack of matrices of one shape into pieces, and queues them. As they are used, hashes
-// receives a hash of the first bytes of each matrix.
-func (l *Loader) Plan(matrices []rankview.Weight, hashes []uint64) []*Piece {
+// Plan cuts a stack of matrices of one shape into pieces, and queues them. side is 0 or 1, for the checkpoint
+// that they are from. As they are used, hashes receives a hash of the first bytes of each matrix.
+func (l *Loader) Plan(side int, matrices []rankview.Weight, hashes []uint64) []*Piece {
 	dtype := deviceType(matrices)
 	out, in := matrices[0].Len(0), matrices[0].Len(1)
 	rows := max(1, l.PieceBytes()/max(1, in*dtype.Size()))
@@ -98,7 +98,8 @@ func (l *Loader) Plan(matrices []rankview.Weight, hashes []uint64) []*Piece {
 		end := min(first+together, len(matrices))
 		for row := 0; row < out && in > 0; row += rows {
 			pieces = append(pieces, &Piece{
-				First: first, FirstRow: row, Rows: min(rows, out-row), matrices: matrices[first:end], dtype: dtype, hashes: hashes[first:end],
+				First: first, FirstRow: row, Rows: min(rows, out-row),
+				side: side, matrices: matrices[first:end], dtype: dtype, hashes: hashes[first:end],
 			})
 		}
 	}

@@ -144,8 +144,8 @@ func pass(t *testing.T, device kernels.Device, budget int64, f *file, matrices [
 	l := loader.New(t.Context(), device, budget, 3)
 	defer l.Close()
 	var pieces [][]*loader.Piece
-	for _, w := range matrices {
-		pieces = append(pieces, l.Plan([]rankview.Weight{w}, make([]uint64, 1)))
+	for n, w := range matrices {
+		pieces = append(pieces, l.Plan(n%2, []rankview.Weight{w}, make([]uint64, 1)))
 	}
 	l.Start(comparisons)
 	for n, w := range matrices {
@@ -285,7 +285,7 @@ func TestNoPieceMayBeSkipped(t *testing.T) {
 	stored := f.whole(weights(tensor.BF16, rand.New(rand.NewPCG(8, 9))), false)
 	l, c := loader.New(t.Context(), cpu.New(0), roomy, 2), comparisonOf(stored, stored)
 	defer l.Close()
-	pieces := l.Plan(ranksOf(stored), make([]uint64, 1))
+	pieces := l.Plan(0, ranksOf(stored), make([]uint64, 1))
 	l.Start([]*loader.Comparison{c})
 	for _, p := range pieces[1:] {
 		l.Use(p, func(kernels.Weights) {})
@@ -404,7 +404,7 @@ func TestBadCodesAreDoubted(t *testing.T) {
 			plain, bad := f.whole(original, false), f.quantised(t, original, test.scheme, 0, false)
 			f.data[int(shard.Views(bad)[test.part].Offset)+test.at] = test.value
 			l, c := loader.New(t.Context(), device, roomy, 2), comparisonOf(bad, bad)
-			pieces := slices.Concat(l.Plan(ranksOf(plain), make([]uint64, 1)), l.Plan(ranksOf(bad), make([]uint64, 1)))
+			pieces := slices.Concat(l.Plan(0, ranksOf(plain), make([]uint64, 1)), l.Plan(1, ranksOf(bad), make([]uint64, 1)))
 			l.Start([]*loader.Comparison{c})
 			for _, p := range pieces {
 				l.Use(p, func(kernels.Weights) {})

@@ -21,6 +21,7 @@ type Piece struct {
 	// First is the index of its first matrix in the stack.
 	First, FirstRow, Rows int
 
+	side     int
 	batch    *batch
 	matrices []rankview.Weight
 	dtype    tensor.DType

@@ -74,7 +74,7 @@ func (s *schedule) loads(capacity int64) (loads []*load) {
 			} else { // A single row that exceeds the budget must still be loaded.
 				next.cost = min(next.cost, capacity-s.held[i])
 			}
-			loads = append(loads, next)
+			next.side, loads = p.side, append(loads, next)
 		}
 	}
 	return loads
