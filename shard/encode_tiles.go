@@ -50,7 +50,7 @@ func (g *group) alignToSchemes() (found bool) {
 	for _, f := range g.flows {
 		if e := f.tiled(); e != nil {
 			for axis, size := range schemes.Tile(e.Scheme, g.shape) {
-				g.tile[axis], found = arith.CeilDiv(g.tile[axis], size)*size, true
+				g.tile[axis], found = arith.RoundUp(g.tile[axis], size), true
 			}
 		}
 	}

@@ -66,8 +66,9 @@ func readIndexed(ctx context.Context, dir layouts.Dir, name string) (*weights, e
 
 // readListed reads every shard that an index names. Like transformers, it takes what they hold.
 func readListed(ctx context.Context, dir layouts.Dir, name string, weightMap map[string]string) (*weights, error) {
-	shards := slices.Compact(slices.Sorted(maps.Values(weightMap)))
+	shards, paths := slices.Compact(slices.Sorted(maps.Values(weightMap))), map[string]string{}
 	for _, file := range shards {
+		paths[file] = dir.Path(file)
 		if _, err := dir.Stat(file); errors.Is(err, fs.ErrNotExist) {
 			return nil, fmt.Errorf("%s: names the shard %q, which is missing; download it", dir.Path(name), file)
 		} else if err != nil {
@@ -82,7 +83,7 @@ func readListed(ctx context.Context, dir layouts.Dir, name string, weightMap map
 		file, stored := weightMap[tensorName], w.tensors[tensorName]
 		if stored == nil && w.unmet == nil {
 			w.unmet = fmt.Errorf("%s: says that %s is in %s, but no shard has it", dir.Path(name), tensorName, file)
-		} else if stored != nil && stored.Chunks()[0].View.File.Name() != dir.Path(file) && w.warnings == nil {
+		} else if stored != nil && stored.Chunks()[0].View.File.Name() != paths[file] && w.warnings == nil {
 			w.warnings = []string{fmt.Sprintf("%s is out of date: %s is not in %s, and is read from the shard that has it", dir.Path(name), tensorName, file)}
 		}
 	}

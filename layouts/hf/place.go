@@ -2,11 +2,14 @@ package hf
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"fmt"
 	"slices"
 
 	"github.com/moeckpt/moeckpt/formats/safetensors"
+	"github.com/moeckpt/moeckpt/internal/cores"
+	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/layouts"
 	"github.com/moeckpt/moeckpt/model"
 	"github.com/moeckpt/moeckpt/shard"
@@ -111,26 +114,26 @@ func addShards(out *layouts.Output, tensors []shard.Tensor, metadata map[string]
 		total += t.Size()
 	}
 	shards := cut(tensors, cmp.Or(out.Dialect.MaxShardSize, min(max(total/wantedShards, leastShard), mostShard)))
-	weightMap := make(map[string]string, len(tensors))
+	files, weightMap := make([]shard.File, len(shards)), make(map[string]string, len(tensors))
 	for i, held := range shards {
-		name := singleFile
-		if len(shards) > 1 {
-			name = fmt.Sprintf("model-%05d-of-%05d.safetensors", i+1, len(shards))
+		if files[i] = (shard.File{Path: singleFile, Tensors: held}); len(shards) > 1 {
+			files[i].Path = fmt.Sprintf("model-%05d-of-%05d.safetensors", i+1, len(shards))
 		}
 		for _, t := range held {
 			if weightMap[t.Name] != "" {
 				return fmt.Errorf("%s is carried, but the model has a tensor of that name too", t.Name)
 			}
-			weightMap[t.Name] = name
+			weightMap[t.Name] = files[i].Path
 		}
-		image, err := safetensors.Image(shard.Infos(held), metadata)
-		if err != nil {
-			return fmt.Errorf("%s: %w", name, err)
-		}
-		out.Files = append(out.Files, shard.File{Path: name, Tensors: held, Image: image})
 	}
-	if out.Marker = singleFile; len(shards) == 1 {
+	err := workers.Each(context.Background(), cores.Count(), len(files), func(i int) (err error) {
+		if files[i].Image, err = safetensors.Image(shard.Infos(files[i].Tensors), metadata); err != nil {
+			return fmt.Errorf("%s: %w", files[i].Path, err)
+		}
 		return nil
+	})
+	if out.Marker, out.Files = singleFile, append(out.Files, files...); err != nil || len(shards) == 1 {
+		return err
 	}
 	text, err := json.MarshalIndent(index{fmt.Appendf(nil, `{"total_size": %d}`, total), weightMap}, "", "  ")
 	out.Marker, out.Files = indexFile, append(out.Files, shard.TextFile(indexFile, append(text, '\n')))

@@ -73,8 +73,14 @@ func unfinished(journals []*journal) (parts []int) {
 
 func journalName(part int) string { return fmt.Sprintf("part-%d.json", part) }
 
+// versioned is a record that knows its format_version.
+type versioned interface{ version() int }
+
+func (i identity) version() int { return i.Version }
+func (j journal) version() int  { return j.Version }
+
 // load reads one of the staging's records, of any version up to newest, or returns nil if there is none.
-func load[T any](sink store.Sink, name string, newest int) (*T, error) {
+func load[T versioned](sink store.Sink, name string, newest int) (*T, error) {
 	const maxRecord = 1 << 30
 	path := store.Join(sink.Staging(), name)
 	data, err := store.ReadFile(path, maxRecord)
@@ -83,14 +89,11 @@ func load[T any](sink store.Sink, name string, newest int) (*T, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	var head struct {
-		Version int `json:"format_version"`
-	}
-	record := new(T)
-	if err := errors.Join(json.Unmarshal(data, &head), json.Unmarshal(data, record)); err != nil || head.Version < 1 || head.Version > newest {
+	var record T
+	if err := json.Unmarshal(data, &record); err != nil || record.version() < 1 || record.version() > newest {
 		return nil, errkind.Errorf(ErrUnfinished, "%s is damaged or from a newer release; %s", path, startAgain)
 	}
-	return record, nil
+	return &record, nil
 }
 
 // loadJournal returns a part's journal. A damaged one counts as none, so that its part is written again.

@@ -24,6 +24,8 @@ type seal struct {
 	Digest string `json:"digest"`
 }
 
+func (s seal) version() int { return s.Version }
+
 func (r *runner) sealed() bool { return store.Exists(store.Join(r.sink.Staging(), sealName)) }
 
 // loadSeal returns the digest, or nothing if there is no seal that this release can use.

@@ -40,6 +40,8 @@ type shareRecord struct {
 	Report json.RawMessage `json:"report,omitempty"`
 }
 
+func (s shareRecord) version() int { return s.Version }
+
 const sharePrefix = "share-"
 
 func shareName(index int) string { return fmt.Sprintf("%s%d.json", sharePrefix, index) }
