@@ -13,7 +13,11 @@ import (
 	"github.com/moeckpt/moeckpt/internal/sniff"
 )
 
-const maxConfigSize = 2 << 20
+// Limits on a config. They leave room for a quantization_config that lists every expert, which takes megabytes.
+const (
+	maxConfigSize    = 16 << 20
+	maxConfigEntries = 1 << 20
+)
 
 // Config is a Hugging Face config.json. It keeps every key, known or not, and never changes:
 // edits return another Config.
@@ -27,6 +31,10 @@ type Config struct {
 func ParseConfig(data []byte) (*Config, error) {
 	if len(data) > maxConfigSize {
 		return nil, fmt.Errorf("%d bytes; the limit for a config is %d", len(data), maxConfigSize)
+	}
+	// Each key or value takes memory, and nearly all follow one of these marks.
+	if bytes.Count(data, []byte(","))+bytes.Count(data, []byte(":"))+bytes.Count(data, []byte("[")) > maxConfigEntries {
+		return nil, fmt.Errorf("has more keys and values than the limit of %d", maxConfigEntries)
 	}
 	if err := sniff.FailedDownload(data, "a config"); err != nil {
 		return nil, err

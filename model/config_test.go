@@ -3,6 +3,7 @@ package model_test
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"maps"
 	"math"
 	"slices"
@@ -172,10 +173,22 @@ func TestNotAConfig(t *testing.T) {
 	for text, want := range map[string]string{
 		"": "cut short", `{"a": [1`: "cut short", "[]": "one JSON object", "{} {}": "one JSON object", "{\n\n'a': 1}": "line 3",
 		`{1: 2}`: "not valid", `{"a"}`: "not valid", "<!DOCTYPE html>": "HTML", "version https://git-lfs.github.com/spec/v1": "Git LFS",
-		`{"a":` + strings.Repeat("[", 1000): "deep", strings.Repeat(" ", 5<<20): "limit",
+		`{"a":` + strings.Repeat("[", 1000): "deep", strings.Repeat(" ", 17<<20): "limit",
+		`{"a": [` + strings.Repeat("{},", 1<<20) + "{}]}": "limit",
 	} {
 		_, err := model.ParseConfig([]byte(text))
 		must.Fail(t, err, want)
+	}
+}
+
+func TestConfigThatListsEveryExpert(t *testing.T) {
+	var modules []string
+	for i := range 30_000 {
+		modules = append(modules, fmt.Sprintf(`"language_model.model.layers.%d.mlp.experts.%d.up_proj": {"quant_algo": "NVFP4", "group_size": 16}`, i/512, i%512))
+	}
+	text := `{"quantization_config": {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": {` + strings.Join(modules, ",") + `}}}`
+	if set := must.Get(must.Get(model.ParseConfig([]byte(text))).Schemes()); len(set) != 1 || !strings.Contains(fmt.Sprint(set[0]), "NVFP4") {
+		t.Errorf("the schemes are %v, want NVFP4", set)
 	}
 }
 

@@ -26,9 +26,9 @@ func TestEveryKeyOfTheFixturesAndPresetsIsKnown(t *testing.T) {
 }
 
 func TestUnknownSettingsAreNamedIfSwitchedOn(t *testing.T) {
-	config := fixtureConfig(t, "qwen3_moe", `"final_logit_softcapping": 30, "use_qk_norm": true, "mup": false, "clip": null, "extra": [],
+	config := fixtureConfig(t, "qwen3_moe", `"final_logit_softcapping": 30, "use_qk_norm": true, "clip_qkv": 8, "mup": false, "clip": null, "extra": [],
 		"temperature": 0.7, "image_token_id": 3, "rope_parameters": {"rope_theta": 1e4, "mrope_section": [1, 2]}`)
-	want := `: final_logit_softcapping 30, use_qk_norm true, rope_parameters.mrope_section [ 1, 2 ]`
+	want := `: clip_qkv 8, final_logit_softcapping 30, rope_parameters.mrope_section [ 1, 2 ]`
 	if got := config.Warnings(); len(got) != 1 || !strings.HasSuffix(got[0], want) {
 		t.Errorf("got %q, want one that ends in %q", got, want)
 	}

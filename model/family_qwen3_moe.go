@@ -13,6 +13,7 @@ var qwen3MoE = Family{
 		k.Bool("attention_bias", &b.Attention.QKVBias, &b.Attention.OutBias)
 		k.SwitchedWindow(b)
 		b.Attention.QKNorm = QKNormPerHead
+		k.Harmless("use_qk_norm") // Qwen3-Coder states it, but the norm is always there.
 		k.Require("hidden_act", "silu", "swish")
 		k.SparseStepRouter(b)
 	},
