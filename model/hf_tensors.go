@@ -178,14 +178,12 @@ func (m *Model) Placements(names Names) ([]shard.Placement, error) {
 	var placements []shard.Placement
 	if m.Spec != nil {
 		schemeOf, tensors := m.schemeFinder(), slices.Collect(names.Tensors(m.Spec))
-		byTensor := make([][]shard.Placement, len(tensors))
-		err := workers.Each(context.Background(), cores.Count(), len(tensors), func(i int) error {
+		byTensor, err := workers.Collect(context.Background(), cores.Count(), len(tensors), func(i int) ([]shard.Placement, error) {
 			if !m.writes(tensors[i]) {
-				return nil
+				return nil, nil
 			}
 			scheme, err := schemeOf(tensors[i].Param)
-			byTensor[i] = m.placementsOf(tensors[i], scheme)
-			return err
+			return m.placementsOf(tensors[i], scheme), err
 		})
 		if err != nil {
 			return nil, err

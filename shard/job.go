@@ -56,11 +56,7 @@ type cutting struct {
 
 func (p *Plan) jobs(wanted func(file int) bool, c cutting) []Job {
 	groups := p.groups(wanted, c.shortRunBytes)
-	byGroup := make([][]Job, len(groups))
-	_ = inParallel(len(groups), func(i int) error { // It cannot fail.
-		byGroup[i] = p.jobsOf(groups[i], c)
-		return nil
-	})
+	byGroup, _ := inParallel(len(groups), func(i int) ([]Job, error) { return p.jobsOf(groups[i], c), nil })
 	jobs := slices.Concat(byGroup...)
 	// Replicated weights go first. Their jobs write to many files, and writes to one file take a lock,
 	// so later on they would hold up the workers that each keep to one file.
@@ -260,8 +256,8 @@ func (g *group) cut(c cutting) {
 	}
 }
 
-// extent returns the shape to cut evenly into tiles. That is one rank's share, so that each tile goes to
-// one file, unless reads would be much shorter for it.
+// extent returns the shape to cut evenly into tiles. It prefers one rank's share, so that each tile goes to
+// one file. If that would make the reads much shorter, it returns the whole matrix.
 func (g *group) extent(c cutting, read, written int) tensor.Shape {
 	f := g.flows[0]
 	share := f.targets[0].box.Size

@@ -8,9 +8,9 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
-	"sync"
 
 	"github.com/moeckpt/moeckpt/internal/cores"
+	"github.com/moeckpt/moeckpt/internal/lists"
 	"github.com/moeckpt/moeckpt/internal/workers"
 	"github.com/moeckpt/moeckpt/tensor"
 )
@@ -43,12 +43,12 @@ func NewPlan(values Values, files []File) (*Plan, error) {
 	if err := checkPaths(files); err != nil {
 		return nil, err
 	}
-	byFile := make([][]target, len(files))
-	err := inParallel(len(files), func(i int) (err error) {
-		if byFile[i], err = values.targetsIn(files[i], i); err != nil {
-			return fmt.Errorf("%s: %w", files[i].Path, err)
+	byFile, err := inParallel(len(files), func(i int) ([]target, error) {
+		targets, err := values.targetsIn(files[i], i)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", files[i].Path, err)
 		}
-		return nil
+		return targets, nil
 	})
 	if err != nil {
 		return nil, err
@@ -67,8 +67,8 @@ func NewPlan(values Values, files []File) (*Plan, error) {
 	return &Plan{Files: files, flows: b.flows, traffic: make(traffic, len(files))}, nil
 }
 
-func inParallel(n int, do func(i int) error) error {
-	return workers.Each(context.Background(), cores.Count(), n, do)
+func inParallel[R any](n int, do func(i int) (R, error)) ([]R, error) {
+	return workers.Collect(context.Background(), cores.Count(), n, do)
 }
 
 // Size returns the bytes of all files together.
@@ -152,28 +152,28 @@ func flowOf[K comparable](b *planBuilder, flows map[K]*flow, key K, p *param) *f
 }
 
 func (b *planBuilder) checkNothingLost() error {
-	var mu sync.Mutex
-	var lost []string
 	names := slices.AppendSeq(make([]string, 0, len(b.values)), maps.Keys(b.values))
-	_ = inParallel(len(names), func(i int) error { // It cannot fail.
-		var boxes []tensor.Box
-		if f := b.named[names[i]]; f != nil {
-			boxes = make([]tensor.Box, len(f.targets))
-			for j := range boxes {
-				boxes[j] = f.targets[j].box
-			}
+	hasGap, _ := inParallel(len(names), func(i int) (bool, error) { return b.hasGap(names[i]), nil })
+	var lost []string
+	for i, name := range names {
+		if hasGap[i] {
+			lost = append(lost, name)
 		}
-		if _, found := findUncovered(b.values[names[i]].Shape(), boxes); found {
-			mu.Lock()
-			defer mu.Unlock()
-			lost = append(lost, names[i])
-		}
-		return nil
-	})
+	}
 	if len(lost) > 0 {
 		return fmt.Errorf("the target has no place for all of %s (%d such tensors)", slices.Min(lost), len(lost))
 	}
 	return nil
+}
+
+// hasGap reports whether some element of a value goes to no target.
+func (b *planBuilder) hasGap(name string) bool {
+	var boxes []tensor.Box
+	if f := b.named[name]; f != nil {
+		boxes = lists.Convert(f.targets, func(t target) tensor.Box { return t.box })
+	}
+	_, found := findUncovered(b.values[name].Shape(), boxes)
+	return found
 }
 
 func checkPaths(files []File) error {

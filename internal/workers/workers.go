@@ -35,3 +35,16 @@ func Each(ctx context.Context, limit, n int, do func(i int) error) error {
 	group.Wait()
 	return cmp.Or(cmp.Or(errs...), ctx.Err())
 }
+
+// Collect is Each for calls that have a result. It returns the results in order, or none with an error.
+func Collect[R any](ctx context.Context, limit, n int, do func(i int) (R, error)) ([]R, error) {
+	results := make([]R, n)
+	err := Each(ctx, limit, n, func(i int) (err error) {
+		results[i], err = do(i)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return results, nil
+}

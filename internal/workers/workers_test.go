@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -54,5 +55,15 @@ func TestEachStopsWithItsContext(t *testing.T) {
 	})
 	if !errors.Is(err, context.Canceled) || calls != 1 {
 		t.Errorf("%d calls, error %v", calls, err)
+	}
+}
+
+func TestCollectKeepsTheOrder(t *testing.T) {
+	squares, err := workers.Collect(t.Context(), 3, 5, func(i int) (int, error) { return i * i, nil })
+	if want := []int{0, 1, 4, 9, 16}; err != nil || !slices.Equal(squares, want) {
+		t.Errorf("got %v and %v, want %v", squares, err, want)
+	}
+	if squares, err := workers.Collect(t.Context(), 3, 5, func(int) (int, error) { return 1, errors.ErrUnsupported }); squares != nil || err == nil {
+		t.Errorf("a failure gave %v and %v", squares, err)
 	}
 }

@@ -21,13 +21,12 @@ type piece struct {
 
 // eachFile reads headers in parallel: there is one for each rank, often on a network file system.
 func eachFile[T any](ctx context.Context, dir layouts.Dir, names []string, read func(tensor.File) (T, error)) ([]T, error) {
-	results := make([]T, len(names))
-	return results, workers.Each(ctx, store.InFlight, len(names), func(i int) error {
+	return workers.Collect(ctx, store.InFlight, len(names), func(i int) (none T, err error) {
 		file, err := dir.Open(names[i])
-		if err == nil {
-			results[i], err = read(file)
+		if err != nil {
+			return none, err
 		}
-		return err
+		return read(file)
 	})
 }
 

@@ -116,7 +116,8 @@ func addShards(out *layouts.Output, tensors []shard.Tensor, metadata map[string]
 	shards := cut(tensors, cmp.Or(out.Dialect.MaxShardSize, min(max(total/wantedShards, leastShard), mostShard)))
 	files, weightMap := make([]shard.File, len(shards)), make(map[string]string, len(tensors))
 	for i, held := range shards {
-		if files[i] = (shard.File{Path: singleFile, Tensors: held}); len(shards) > 1 {
+		files[i] = shard.File{Path: singleFile, Tensors: held}
+		if len(shards) > 1 {
 			files[i].Path = fmt.Sprintf("model-%05d-of-%05d.safetensors", i+1, len(shards))
 		}
 		for _, t := range held {
@@ -132,8 +133,12 @@ func addShards(out *layouts.Output, tensors []shard.Tensor, metadata map[string]
 		}
 		return nil
 	})
-	if out.Marker, out.Files = singleFile, append(out.Files, files...); err != nil || len(shards) == 1 {
+	if err != nil {
 		return err
+	}
+	out.Marker, out.Files = singleFile, append(out.Files, files...)
+	if len(shards) == 1 {
+		return nil
 	}
 	text, err := json.MarshalIndent(index{fmt.Appendf(nil, `{"total_size": %d}`, total), weightMap}, "", "  ")
 	out.Marker, out.Files = indexFile, append(out.Files, shard.TextFile(indexFile, append(text, '\n')))

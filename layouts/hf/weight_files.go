@@ -63,11 +63,7 @@ func readFiles(ctx context.Context, dir layouts.Dir, files ...string) (*weights,
 
 // readShards reads headers in parallel: a large model has hundreds, often on a network file system.
 func readShards(ctx context.Context, dir layouts.Dir, files []string) (*weights, error) {
-	shards := make([]shardHeader, len(files))
-	err := workers.Each(ctx, store.InFlight, len(files), func(i int) (err error) {
-		shards[i], err = readShard(dir, files[i])
-		return err
-	})
+	shards, err := workers.Collect(ctx, store.InFlight, len(files), func(i int) (shardHeader, error) { return readShard(dir, files[i]) })
 	if err != nil {
 		return nil, err
 	}

@@ -65,20 +65,18 @@ func (p *plan) distFiles(directory string, common *pickle.Dict) (_ []shard.File,
 // torchFiles gives a directory to every rank that loads one, which can be more than Megatron saves.
 func (p *plan) torchFiles(directory string, common *pickle.Dict) ([]shard.File, error) {
 	g, ranks, values := p.grid, p.grid.Ranks(), p.values()
-	files := make([][]shard.File, g.PP*len(ranks))
-	err := workers.Each(context.Background(), cores.Count(), len(files), func(i int) (err error) {
+	files, err := workers.Collect(context.Background(), cores.Count(), g.PP*len(ranks), func(i int) (_ []shard.File, err error) {
 		stage, number := i/len(ranks), i%len(ranks)
 		own, chunks := path.Join(directory, g.Directory(stage, ranks[number])), p.layout.placeRank(p.site(), g, stage, ranks[number])
 		root, state := common.Clone(), optim.Rank{}
 		if p.optimizer != nil {
 			if state, err = p.optimizer.Torch(own, stage, number, ranks[number], chunks); err != nil {
-				return err
+				return nil, err
 			}
 			root.Add("optimizer", state.Optimizer)
 		}
 		weights, err := disk.TorchFile(own, root, state.Tensors, values, chunks)
-		files[i] = append([]shard.File{weights}, state.Files...)
-		return err
+		return append([]shard.File{weights}, state.Files...), err
 	})
 	return slices.Concat(files...), err
 }

@@ -112,17 +112,15 @@ func (r *runner) stampOf(ctx context.Context, dir string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	versions := make([]store.Version, len(r.plan.Files))
-	err = workers.Each(ctx, r.Workers, len(versions), func(i int) error {
+	versions, err := workers.Collect(ctx, r.Workers, len(r.plan.Files), func(i int) (store.Version, error) {
 		version, err := store.VersionOf(store.Join(dir, r.plan.Files[i].Path))
 		if errors.Is(err, fs.ErrNotExist) {
-			return nil // That is a state too, which verifying will report.
+			return store.Version{}, nil // That is a state too, which verifying will report.
 		}
 		if !store.IsRemote(dir) {
 			version.Tag = "" // Nodes may number the inodes differently.
 		}
-		versions[i] = version
-		return err
+		return version, err
 	})
 	return fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, digest, versions))), err
 }
