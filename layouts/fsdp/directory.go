@@ -41,7 +41,7 @@ func find(dir layouts.Dir) *save {
 	if names.has(wholeModel) {
 		return nil // The trainer has exported it, or has saved into a model's directory.
 	}
-	if found := saveAt(dir); found != nil {
+	if found := saveAmong(names, dir); found != nil {
 		return found
 	}
 	for _, folder := range names.matching(modelFolder) {
@@ -66,8 +66,11 @@ func find(dir layouts.Dir) *save {
 	return latest
 }
 
-func saveAt(dir layouts.Dir) *save {
-	found, base, names := &save{dir: dir}, filepath.Base(dir.Path(".")), list(dir)
+func saveAt(dir layouts.Dir) *save { return saveAmong(list(dir), dir) }
+
+// saveAmong is saveAt for a directory that has been listed already.
+func saveAmong(names listing, dir layouts.Dir) *save {
+	found, base := &save{dir: dir}, filepath.Base(dir.Path("."))
 	switch {
 	case names.has(verlFile):
 		found.read = readRankFiles

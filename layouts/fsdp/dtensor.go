@@ -25,7 +25,8 @@ var (
 
 // readRankFiles reads verl's files, each a torch.save of one rank's state dict.
 func readRankFiles(ctx context.Context, dir layouts.Dir, s *stateDict) error {
-	present := list(dir).matching(verlFile)
+	names := list(dir)
+	present := names.matching(verlFile)
 	world, _ := strconv.Atoi(verlFile.FindStringSubmatch(present[0])[1])
 	var files []string
 	for rank := range world {
@@ -38,7 +39,7 @@ func readRankFiles(ctx context.Context, dir layouts.Dir, s *stateDict) error {
 	if i := slices.IndexFunc(present, func(name string) bool { return !slices.Contains(files, name) }); i >= 0 {
 		return fmt.Errorf("%s is no file of a save on %d ranks; give each save a directory of its own", dir.Path(present[i]), world)
 	}
-	for _, name := range list(dir).matching(verlStateFile) {
+	for _, name := range names.matching(verlStateFile) {
 		if info, err := dir.Stat(name); err == nil && strings.HasPrefix(name, "optim") {
 			s.omitted = append(s.omitted, omission(omit.OptimizerState, name, info.Size()))
 		} else if err == nil {

@@ -35,7 +35,11 @@ func (c *Checkpoint) AnnouncedMTP() bool {
 
 // OwnConfigWins reports whether --config was given for a model that has a config of its own.
 func (c *Checkpoint) OwnConfigWins() bool {
-	return c.givenConfig != "" && c.Format.Traits().Published && c.dir.Has("config.json")
+	return c.givenConfig != "" && c.hasOwnConfig()
+}
+
+func (c *Checkpoint) hasOwnConfig() bool {
+	return c.Format.Traits().Published && c.dir.Has("config.json")
 }
 
 // ConfigOf returns the config that says what the model's Spec says, keeping all that it can of base.
@@ -48,7 +52,7 @@ func ConfigOf(m *model.Model, base *model.Config) (*model.Config, error) {
 
 // configFile returns the path of the config with which the checkpoint was read, or "".
 func (c *Checkpoint) configFile() string {
-	if c.Format.Traits().Published && c.dir.Has("config.json") {
+	if c.hasOwnConfig() {
 		return c.dir.Path("config.json")
 	}
 	return c.ConfigPath
