@@ -52,4 +52,4 @@ func quantiseE2M1AVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles 
 func quantiseInt4AVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 
 //go:noescape
-func climbStairsAVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+func lookUpE4M3AVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)

@@ -1133,9 +1133,9 @@ DATA splat4b000008<>+16(SB)/8, $0x4b0000084b000008
 DATA splat4b000008<>+24(SB)/8, $0x4b0000084b000008
 GLOBL splat4b000008<>(SB), RODATA|NOPTR, $32
 
-// func climbStairsAVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// func lookUpE4M3AVX2(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 // Requires: AVX, AVX2, CMOV, FMA3
-TEXT ·climbStairsAVX2(SB), NOSPLIT, $0-60
+TEXT ·lookUpE4M3AVX2(SB), NOSPLIT, $0-60
 	MOVB         toBF16+56(FP), AL
 	VMOVUPS      splat00000000<>+0(SB), Y1
 	VMOVUPS      splat00000000<>+0(SB), Y2

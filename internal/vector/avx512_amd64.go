@@ -20,4 +20,4 @@ func quantiseE2M1AVX512(sums *[2][16]float32, codes *byte, weights *uint16, tile
 func quantiseInt4AVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 
 //go:noescape
-func climbStairsAVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+func lookUpE4M3AVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)

@@ -683,9 +683,9 @@ DATA splat4b000008<>+48(SB)/8, $0x4b0000084b000008
 DATA splat4b000008<>+56(SB)/8, $0x4b0000084b000008
 GLOBL splat4b000008<>(SB), RODATA|NOPTR, $64
 
-// func climbStairsAVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
+// func lookUpE4M3AVX512(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows int, cols int, group int, toBF16 bool, plusZero uint16)
 // Requires: AVX, AVX512BW, AVX512F, CMOV
-TEXT ·climbStairsAVX512(SB), NOSPLIT, $0-60
+TEXT ·lookUpE4M3AVX512(SB), NOSPLIT, $0-60
 	MOVB         toBF16+56(FP), AL
 	VMOVUPS      splat00000000<>+0(SB), Z1
 	VMOVUPS      splat00000000<>+0(SB), Z2

@@ -146,7 +146,7 @@ func largestOfTilesVector(largest []float32, r Rows) bool {
 	return true
 }
 
-// A quantiseLoop has, for each tile, a scale or else its stairs.
+// A quantiseLoop encodes rows. Its argument tiles has a scale for each tile or, in lookingUp, a codeTable.
 type quantiseLoop struct {
 	avx2, avx512 func(sums *[2][16]float32, codes *byte, weights *uint16, tiles *byte, rows, cols, group int, toBF16 bool, plusZero uint16)
 	bits         int
@@ -158,7 +158,7 @@ var (
 		CodeInt4: {quantiseInt4AVX2, quantiseInt4AVX512, 4},
 		CodeE2M1: {quantiseE2M1AVX2, quantiseE2M1AVX512, 4},
 	}
-	climbing = quantiseLoop{climbStairsAVX2, climbStairsAVX512, 8}
+	lookingUp = quantiseLoop{lookUpE4M3AVX2, lookUpE4M3AVX512, 8}
 )
 
 func quantiseVector(codes []byte, code Code, r Rows, scales []float32, d Division) (sums [2][16]float32, ok bool) {
@@ -166,12 +166,12 @@ func quantiseVector(codes []byte, code Code, r Rows, scales []float32, d Divisio
 		return sums, false
 	}
 	loop, tiles := dividing[code], As[byte](scales[:r.tiles()])
-	if code == CodeE4M3 && r.count()*min(r.Group, r.Cols) >= stairsWeights {
-		all := make([]stairs, r.tiles())
+	if code == CodeE4M3 && r.count()*min(r.Group, r.Cols) >= leastTableWeights {
+		all := make([]codeTable, r.tiles())
 		for i := range all {
-			all[i] = newStairs(scales[i], d)
+			all[i] = newCodeTable(scales[i], d)
 		}
-		loop, tiles = climbing, As[byte](all)
+		loop, tiles = lookingUp, As[byte](all)
 	}
 	run, plusZero := loop.avx2, uint16(0)
 	if wide(r.Cols) && wide(r.Group) {

@@ -68,8 +68,8 @@ func quantiseLoops(u unit) {
 		q := newQuantiser(u, f, "quantise"+f.name)
 		q.eachStep(4, func(stored vector, scale Mem) vector { return q.divide(stored, u.apply(VBROADCASTSS, scale)) })
 	}
-	q := newQuantiser(u, codeFormats[0], "climbStairs")
-	q.eachStep(stairsBytes, q.climb)
+	q := newQuantiser(u, codeFormats[0], "lookUpE4M3")
+	q.eachStep(tableBytes, q.lookUpCodes)
 }
 
 // A quantiser emits one function.

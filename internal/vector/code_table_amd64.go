@@ -7,28 +7,28 @@ import (
 	"slices"
 )
 
-// stairsWeights is the size from which a tile repays the making of its stairs.
-const stairsWeights = 8 << 10
+// leastTableWeights is the size of the smallest tile for which a codeTable is quicker than dividing.
+const leastTableWeights = 8 << 10
 
-// stairs give the E4M3 codes under one scale with no division. Doubling a weight adds 128 to its BF16 bits
-// and 8 to its code, so the 128 fractions decide all normal codes. Among 8 neighbours the code rises at most once.
-// With the bits of a magnitude as size, and modulo 2^16:
+// A codeTable gives the E4M3 codes under one scale with no division. Doubling a weight adds 128 to its BF16 bits
+// and 8 to its code, so the 128 BF16 mantissas decide all normal codes. Within 8 consecutive mantissas the code
+// rises at most once, so 16 entries are enough. With size as the BF16 bits of a weight's magnitude, and modulo 2^16:
 //
 //	code    = (size + rise[size>>3&15] + toCode) >> 4
 //	decoded = code<<4 + value[code&15] + toValue
 //
 // The assembly knows the order of the fields, and wants each 16-bit number twice.
-type stairs struct {
+type codeTable struct {
 	rise, value     [16]byte
 	toCode, toValue [2]uint16
-	// The stairs hold for sizes from least to least + span.
+	// The table holds for sizes from least to least + span.
 	least, span [2]uint16
 	scale       float32
 }
 
-func newStairs(scale float32, d Division) stairs {
-	if scale < 0x1p-100 { // Weights may then be subnormal themselves, so no size is left on the stairs.
-		return stairs{least: twice(math.MaxUint16), scale: scale}
+func newCodeTable(scale float32, d Division) codeTable {
+	if scale < 0x1p-100 { // Weights may then be subnormal themselves, so the table holds for no size.
+		return codeTable{least: twice(math.MaxUint16), scale: scale}
 	}
 	sizeBelow := func(v float32) int { return int(math.Float32bits(v) >> 16) }
 	var sizes [128]uint16
@@ -49,7 +49,7 @@ func newStairs(scale float32, d Division) stairs {
 		value[i] = int(half(E4M3[0x40+i]*scale)) - (0x40+i)<<4
 	}
 	least, greatest := sizeBelow(scale*0x1p-6)+1, sizeBelow(scale*448)+1
-	s := stairs{least: twice(least), span: twice(greatest - least), scale: scale}
+	s := codeTable{least: twice(least), span: twice(greatest - least), scale: scale}
 	s.rise, s.toCode = asBytes(rise)
 	s.value, s.toValue = asBytes(value)
 	return s
