@@ -64,7 +64,7 @@ func wantSingleRead(t *testing.T, a, b *verify.Subject, o verify.Options) {
 
 func TestEachStoredMatrixIsReadOnce(t *testing.T) {
 	t.Parallel()
-	for _, pattern := range []string{"megatron/*-tp2-*", "nanotron/*-tp2-*", "mindspeed/long*", "linear/megatron/*-torch-*", "sparse/megatron/*-torch-*"} {
+	for _, pattern := range []string{"megatron/*", "nanotron/*-tp*", "mindspeed/*", "linear/megatron/*", "sparse/megatron/*-torch-*"} {
 		for _, name := range fixtures.Glob(t, pattern) {
 			twin := twinOf(name)
 			if twin == "" {
