@@ -192,7 +192,7 @@ func (w *workspace) preparePair(ctx context.Context) (int64, error) {
 		if _, err := output(w.write(ctx, w.current.pair, sourceDir, pairDir)); err != nil {
 			return 0, err
 		}
-		// The first read of fresh pages is the slowest, so it is nobody's.
+		// The first read of fresh pages is the slowest, so it is made here, before any contestant is timed.
 		if _, err := w.runLoop(ctx, "read", sourceDir, pairDir); err != nil {
 			return 0, err
 		}

@@ -14,8 +14,8 @@ const severalFiles = -1
 // file take a lock, so a mover that has a choice goes where the fewest are.
 type traffic []atomic.Int32
 
-// quietestFirst yields each item once, and counts as traffic for its file meanwhile. Neighbours of one file
-// keep their order. It uses up the slice.
+// quietestFirst yields each item once, always one whose file has the fewest writers, and counts the caller as
+// one more while it has the item. Consecutive items of one file keep their order. The slice is overwritten.
 func quietestFirst[T any](t traffic, items []T, file func(T) int32) iter.Seq[T] {
 	return func(yield func(T) bool) {
 		for goOn := true; goOn && len(items) > 0; {
@@ -29,7 +29,8 @@ func quietestFirst[T any](t traffic, items []T, file func(T) int32) iter.Seq[T] 
 	}
 }
 
-// quietest does not look past an item of several files, which would overtake others for one of those.
+// quietest returns the index of the next item. It stops looking at an item that writes to several files, so that
+// no later write to one of those overtakes it.
 func quietest[T any](t traffic, items []T, file func(T) int32) (best int) {
 	least, previous := int32(math.MaxInt32), int32(severalFiles)
 	for i := 0; i < len(items) && least > 0 && file(items[i]) != severalFiles; i++ {

@@ -68,7 +68,7 @@ func (r *Report) add(share *Report) {
 	r.Rounding, r.Forward = sum(r.Rounding, share.Rounding, addRounding), sum(r.Forward, share.Forward, addForward)
 }
 
-// sum adds what may be absent, and changes neither.
+// sum adds two totals, either of which may be nil, without changing them.
 func sum[T any](a, b *T, add func(a, b T) T) *T {
 	if a == nil || b == nil {
 		return cmp.Or(a, b)

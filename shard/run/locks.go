@@ -26,7 +26,7 @@ func (r *runner) isHeld(name string) (bool, error) {
 	return unlock == nil && err == nil, err
 }
 
-// awaitLock waits for a lock whose holder is at work and waits for nobody.
+// awaitLock waits without a time limit, so it is only for locks whose holders never wait for another process.
 func (r *runner) awaitLock(ctx context.Context, name string) (unlock func(), err error) {
 	for pause := new(backoff); unlock == nil && err == nil; {
 		if unlock, err = r.tryLock(name); unlock == nil && err == nil {

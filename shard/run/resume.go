@@ -44,7 +44,8 @@ func (r *runner) reusable(ctx context.Context, w *writer, saved *journal) (*jour
 		r.audit.inherit(saved)
 		return saved, nil
 	}
-	// The source's files have other versions, as after a chmod or a copy, or the jobs may be others. Only the contents can tell.
+	// The source's files have other versions, as after a chmod or a copy, or an earlier release wrote the journal.
+	// Only the contents can show whether its work still holds.
 	switch same, err := w.reproduces(ctx, saved); {
 	case err != nil:
 		return nil, err
@@ -57,7 +58,8 @@ func (r *runner) reusable(ctx context.Context, w *writer, saved *journal) (*jour
 	return nil, nil
 }
 
-// trusts reports whether a journal speaks of this run's jobs, done from the same files.
+// trusts reports whether a journal can be believed without reading the source: it has this release's way of
+// cutting jobs, and the source's files are unchanged.
 func (r *runner) trusts(j *journal) bool { return j.Version == journalVersion && j.Inputs == r.inputs }
 
 // forget removes a part's journal and any seal, which must be gone before its files are emptied. If the part

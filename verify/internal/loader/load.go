@@ -14,7 +14,7 @@ type load struct {
 	kernels.Weights
 	// read fills dst with some rows of one matrix.
 	read func(matrix, first, rows int, dst []byte) error
-	// side is that of its piece.
+	// side is 0 or 1, for the checkpoint of the piece that it is loaded for.
 	side int
 	// slow says that some of it comes from a slow store.
 	slow bool
@@ -44,7 +44,7 @@ type band struct {
 	matrix, first, rows int
 }
 
-// sideQueue is how many loads of one side may have room and wait for readers.
+// sideQueue is how many allocated loads of one checkpoint may be waiting to be read.
 const sideQueue = 256
 
 // dispatch allocates the loads in order, as room comes free. The readers then take bands of the two sides in turn,

@@ -19,8 +19,8 @@ type portion struct {
 	rounded bool
 }
 
-// portionsOf cuts a comparison up, and keeps the loads that it needs. It returns nil if the device cannot make all
-// of it, or if it shares no bytes with the pieces, so that the host too would read them only once.
+// portionsOf cuts a comparison up, and keeps the loads that it needs. It returns nil to leave it to the host: if the
+// device cannot make all of it, or if the forward pass reads none of its bytes, so that no read would be saved.
 func (s *schedule) portionsOf(c *Comparison) (portions []portion) {
 	if len(c.Box.Size) != 2 || !slices.ContainsFunc(slices.Concat(shard.Views(c.Want), shard.Views(c.Got)), s.extents.touches) {
 		return nil

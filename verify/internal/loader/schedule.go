@@ -61,7 +61,7 @@ func (s *schedule) findRegions() [][][]region.Region {
 	return regions
 }
 
-// loads lists them in the order of their use, and sets the cost and the end of each.
+// loads lists the batch's loads in the order of their use. It sets the room that each takes, and when it is freed.
 func (s *schedule) loads(capacity int64) (loads []*load) {
 	for i, p := range s.pieces {
 		own := []*load{p.load}
